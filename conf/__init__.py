@@ -1,0 +1,1 @@
+"""The packaged Hydra groups: model, data, stage, trainer and experiment."""

@@ -1,0 +1,82 @@
+"""Build, initialise, cut and verify a PyTorch model from one recipe."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainprep._lightning import Callback, callbacks
+    from trainprep._prepare import Result, prepare
+    from trainprep._protocol import Context, Options, Rule, Rules, Stage, finding
+    from trainprep._storage import load
+    from trainprep.core import (
+        CheckFailed,
+        Node,
+        RecipeError,
+        TrainprepError,
+        Tree,
+        apply,
+        output_range,
+        parent_of,
+        path_of,
+        register_family,
+        select,
+        walk,
+    )
+    from trainprep.stages._init import init_tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Callback",
+    "CheckFailed",
+    "Context",
+    "Node",
+    "Options",
+    "RecipeError",
+    "Result",
+    "Rule",
+    "Rules",
+    "Stage",
+    "TrainprepError",
+    "Tree",
+    "apply",
+    "callbacks",
+    "finding",
+    "init_tensor",
+    "load",
+    "output_range",
+    "parent_of",
+    "path_of",
+    "prepare",
+    "register_family",
+    "select",
+    "walk",
+]
+
+# Names load on first use: `--help` needs no torch, and `prepare` no Lightning. The rest are core's.
+_HOMES = {
+    "_lightning": ("Callback", "callbacks"),
+    "_prepare": ("Result", "prepare"),
+    "_protocol": ("Context", "Options", "Rule", "Rules", "Stage", "finding"),
+    "_storage": ("load",),
+    "stages._init": ("init_tensor",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'trainprep' has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names), "core")
+        value = globals()[name] = getattr(importlib.import_module(f"trainprep.{home}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+# A host's Hydra app resolves `${trainprep.calc:...}` before it instantiates anything of ours.
+if "omegaconf" in sys.modules:
+    importlib.import_module("trainprep._resolvers").register()

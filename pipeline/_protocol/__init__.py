@@ -1,0 +1,36 @@
+"""The Stage protocol: all that a stage needs besides the core."""
+
+from trainprep._protocol.context import Context
+from trainprep._protocol.options import (
+    Number,
+    Options,
+    PathName,
+    Rule,
+    Rules,
+    Selection,
+    Selectors,
+    Target,
+    listed,
+    one_of,
+    validated,
+)
+from trainprep._protocol.stage import Effect, Plan, Stage, finding
+
+__all__ = [
+    "Context",
+    "Effect",
+    "Number",
+    "Options",
+    "PathName",
+    "Plan",
+    "Rule",
+    "Rules",
+    "Selection",
+    "Selectors",
+    "Stage",
+    "Target",
+    "finding",
+    "listed",
+    "one_of",
+    "validated",
+]

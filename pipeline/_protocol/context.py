@@ -1,0 +1,96 @@
+"""What a stage may know about the run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from trainprep.core._batch import Batch
+from trainprep.core._errors import RecipeError, problem
+from trainprep.core._probe import placement
+from trainprep.core._random import derive_seed, isolated_rng
+
+Source = Callable[[], Iterable[Batch]]
+
+
+class Deferred(Protocol):
+    def flush(self) -> None:
+        """Run the constructor's fills that are still pending."""
+
+
+class Instantiate(Protocol):
+    def __call__(self, config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `config`'s `_target_`. A failure is a RecipeError that starts with `key`."""
+
+
+def _silently(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+    return items
+
+
+@dataclass
+class Context:
+    seed: int
+    #: The resolved recipe, as plain data.
+    recipe: dict[str, Any]
+    instantiate: Instantiate
+    #: Whether the caller constructed the model.
+    handed_in: bool = False
+    #: True in `mode=plan`: the model's tensors are fake, with shapes but no values.
+    dry: bool = False
+    #: The manifest's entries for the stages that have run.
+    records: list[dict[str, Any]] = field(default_factory=list)
+    #: Every path of the tensors that hold loaded weights.
+    loaded: set[str] = field(default_factory=set)
+    #: The constructor's postponed fills, from build to the end of the init stages right after it.
+    deferred: Deferred | None = None
+    #: The caller's optimizer, which structure stages keep in step with the model.
+    optimizer: torch.optim.Optimizer | None = None
+    #: Example batches and real ones. A stage that changes the model's arguments replaces these.
+    inputs: Source | None = None
+    data: Source | None = None
+    #: The task's loss, from the model's output and its batch; None from it means no loss.
+    loss: Callable[[Any, Batch], Tensor | None] | None = None
+    #: Where training will run, the weights' dtype there, and its autocast. None means as it is.
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    #: Wraps a long loop, `(items, label, total)`, to show progress on a terminal.
+    progress: Callable[..., Iterable[Any]] = _silently
+
+    @property
+    def has_batches(self) -> bool:
+        return self.inputs is not None or self.data is not None
+
+    def example(self, model: nn.Module, key: str) -> Batch:
+        """One batch for tracing, placed like `model`: from `inputs`, or else from `data`."""
+        with closing(self._draw(self.inputs or self.data, 1, key)) as batches:
+            return next(batches).to(*placement(model))
+
+    def batches(self, model: nn.Module, count: int, key: str) -> Iterator[Batch]:
+        """Up to `count` batches for measuring, placed like `model`: `data`, or else `inputs`."""
+        where = placement(model)
+        return (batch.to(*where) for batch in self._draw(self.data or self.inputs, count, key))
+
+    def _draw(self, source: Source | None, count: int, key: str) -> Any:
+        if source is None:
+            hint = "Add `inputs`, such as `inputs: {x: {shape: [8, 3, 64, 64]}}`, or `data`."
+            raise RecipeError(problem(key, "needs an example batch.", hint))
+        with isolated_rng(derive_seed(self.seed, "batches")):
+            batches = iter(source())
+        for index in range(count):
+            with isolated_rng(derive_seed(self.seed, "batch", index)):
+                batch = next(batches, None)
+            if batch is None and index == 0:
+                raise RecipeError(problem("data", f"gave no batch, and {key} needs one."))
+            if batch is None:
+                return
+            yield batch
+
+    def settle(self) -> None:
+        """Give every tensor its values. Call it before reading any while `deferred` is set."""
+        deferred, self.deferred = self.deferred, None
+        if deferred is not None:
+            deferred.flush()

@@ -1,0 +1,191 @@
+"""Hydra composition: the neutral settings, the recipe, its groups, and overrides."""
+
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from trainprep import _resolvers, conf
+from trainprep._recipe.files import Document, read_document
+from trainprep.core._errors import RecipeError, did_you_mean, problem
+
+PACKAGED = Path(conf.__file__).parent
+_NEUTRAL = "/_neutral@_global_"
+
+
+class RecipeSource(FileConfigSource):
+    """A folder of groups, read as forgivingly as a recipe: any BOM, and `.yml` too."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "trainprep"
+
+    def _file(self, config_path: str) -> Path | None:
+        names = (config_path + suffix for suffix in (".yaml", ".yml", ""))
+        files = (Path(self.path, name) for name in names if name.endswith((".yaml", ".yml")))
+        return next((file for file in files if file.is_file()), None)
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        assert file is not None
+        document = read_document(file)
+        header = self._get_header_dict(document.text)
+        return ConfigResult(self.provider, self.full_path(), as_config(document), header)
+
+
+def as_config(document: Document) -> DictConfig:
+    try:
+        return OmegaConf.create(document.data)
+    except OmegaConfBaseException as error:
+        mistake = problem(str(error.full_key), str(error).splitlines()[0])
+        raise RecipeError(document.located(mistake)) from None
+
+
+@dataclass(frozen=True)
+class Composer:
+    """What Hydra needs to compose one recipe."""
+
+    search_path: ConfigSearchPath
+    config_name: str
+
+
+@contextmanager
+def composer(
+    document: Document, overrides: Sequence[str], folders: Sequence[Path] = ()
+) -> Iterator[Composer]:
+    """Make `document` a primary config for the block, and word Hydra's errors as ours.
+
+    The document goes into Hydra's store under a name of its own, so no file can shadow it. The
+    Hydra app that may be calling us is left alone.
+    """
+    _resolvers.register()
+    SourcesRegistry.instance().register(RecipeSource)
+    search_path = create_config_search_path(None)
+    beside = [document.path.parent] if document.path else []
+    for folder in (*beside, *folders, PACKAGED):
+        location = f"trainprep://{folder.resolve()}"
+        search_path.prepend("trainprep", location, SearchPathQuery(provider="schema"))
+    name, store = f"recipe_{uuid.uuid4().hex}", ConfigStore.instance()
+    loader, base = ConfigLoaderImpl(search_path), version.VersionBase.instance()
+    host_version = base.version_base
+    version.setbase("1.3")
+    try:
+        store.store(name, _primary(document, loader, name, overrides))
+        yield Composer(search_path, name)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explained(error, loader, name, overrides) from error
+    finally:
+        base.version_base = host_version
+        store.repo.pop(f"{name}.yaml", None)
+
+
+def compose(document: Document, overrides: Sequence[str]) -> DictConfig:
+    with composer(document, overrides) as ready:
+        loader = ConfigLoaderImpl(ready.search_path)
+        config = loader.load_configuration(ready.config_name, list(overrides), RunMode.RUN, False)
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+def _primary(
+    document: Document, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str]
+) -> DictConfig:
+    config = as_config(document)
+    written = document.data.get("defaults") or []
+    if not isinstance(written, list):
+        mistake = problem("defaults", "must be a list, such as `defaults: [model: resnet18]`.")
+        raise RecipeError(document.located(mistake))
+    for key in ("stages", "trainer", "save", "vars"):  # Hydra cannot merge these over a mapping
+        if isinstance(document.data.get(key), list):
+            hint = "Write `name: {...}` for each entry, without dashes, so each can be overridden."
+            raise RecipeError(document.located(problem(key, "is a list, not a mapping.", hint)))
+    last = [e for e in written if isinstance(e, dict) and str(*list(e)[:1]).startswith("override ")]
+    defaults = [_NEUTRAL, *(entry for entry in written if entry not in last)]
+    defaults += [] if "_self_" in defaults else ["_self_"]
+    config.defaults = defaults + last
+
+    # `model=timm` should work on any recipe, also one that has no such entry in its defaults.
+    chosen = [
+        override
+        for override in OverridesParser.create().parse_overrides(list(overrides))
+        if loader.repository.group_exists(override.key_or_group)
+        and loader.get_group_options(override.key_or_group)
+        and not (override.is_delete() or override.is_hydra_override())
+        and not isinstance(override.value(), dict)
+    ]
+    if chosen:
+        ConfigStore.instance().store(name, config)
+        known = loader.compute_defaults_list(name, [], RunMode.MULTIRUN).overrides.known_choices
+        for override in chosen:
+            group = override.key_or_group
+            if override.get_key_element() in known:
+                continue
+            if not override.is_add():
+                defaults.append({override.get_key_element(): None})
+            # A chosen model replaces the written one; merged, their arguments would mix.
+            if group in ("model", "data") and "_target_" in (document.data.get(group) or {}):
+                del config[group]
+                if group == "model":
+                    config.pop("inputs", None)
+        config.defaults = defaults + last
+    return config
+
+
+def _explained(
+    error: Exception, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str]
+) -> RecipeError:
+    if isinstance(error, OverrideParseException):
+        hint = "Write key=value, and quote a value with special characters: \"key='a=b (c)'\"."
+        return RecipeError(problem(error.override, "is not a valid override.", hint))
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        hint = did_you_mean(option, loader.get_group_options(group, ObjectType.CONFIG))
+        return RecipeError(problem(group or "defaults", f"has no option {option!r}.", hint))
+    text = (str(error) or str(error.__cause__)).replace(name, "the recipe")
+    if missing := re.match(r"Could not override '([^']+)'\.\nTo append", text):
+        key = missing[1]
+        add = f"To add the key, write +{key}=..."
+        hint = _near_key(key, loader, name, overrides)
+        return RecipeError(
+            problem(key, "is not in the recipe, so it cannot be overridden.", hint, add)
+        )
+    cause = str(error.__cause__ or "").splitlines()[:1] if str(error) else []
+    return RecipeError(problem("", *text.partition("\n\nConfig search")[0].splitlines(), *cause))
+
+
+def _near_key(key: str, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str]) -> str:
+    groups = [o for o in overrides if loader.repository.group_exists(o.partition("=")[0])]
+    try:
+        config = loader.load_configuration(name, groups, RunMode.RUN)
+    except HydraException:
+        return ""
+    node: Any = OmegaConf.to_container(config)
+    for step in key.split("."):
+        if not isinstance(node, dict):
+            break
+        if step not in node:
+            return did_you_mean(step, map(str, node))
+        node = node[step]
+    return ""

@@ -1,0 +1,157 @@
+"""Reading a recipe file, as people save them."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf._utils import get_yaml_loader
+
+from trainprep.core._errors import RecipeError, did_you_mean, problem
+from trainprep.core._walk import join
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+
+
+@dataclass(frozen=True)
+class Document:
+    """A recipe before composition."""
+
+    data: dict[str, Any]
+    path: Path | None = None
+    text: str = ""
+    #: The line of each key path.
+    lines: dict[str, int] = field(default_factory=dict)
+
+    def located(self, mistake: str) -> str:
+        """Add the file and line to a mistake that starts with a key path of this file."""
+        line = self.lines.get(mistake.partition(": ")[0])
+        return f"{mistake}\n  At {self.path}, line {line}." if line else mistake
+
+
+def read_document(path: Path) -> Document:
+    text = _read_text(path)
+    try:
+        _check_size(path, text)
+        loader = get_yaml_loader()(text)  # reads 1e-3 as a number, and dates as text
+        root, lines = loader.get_single_node(), dict[str, int]()
+        _index_keys(path, root, "", lines)
+        data = None if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, text, error) from None
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        if isinstance(error, RecipeError):
+            raise
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        raise _refusal(path, line, f"is not valid YAML: {str(error).splitlines()[0]}.") from None
+    if data is not None and not isinstance(data, dict):
+        found = "a list" if isinstance(data, list) else "a single value"
+        raise _refusal(path, 1, f"holds {found}, but a recipe is a mapping, as in `model: ...`.")
+    return Document(data or {}, path, text, lines)
+
+
+def _refusal(path: Path, line: int, text: str, *hints: str) -> RecipeError:
+    return RecipeError(problem(f"{path}, line {line}", text, *hints))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        others = [other.name for other in path.parent.glob("*.y*ml")]
+        hint = did_you_mean(path.name, sorted(others))
+        raise RecipeError(problem(str(path), "there is no such file.", hint)) from None
+    except OSError as error:
+        raise RecipeError(problem(str(path), f"cannot be read: {error.strerror}.")) from None
+    if len(raw) > MAX_BYTES:
+        raise RecipeError(problem(str(path), "is larger than 1 MiB, the limit for a recipe."))
+    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise _refusal(path, line, "is not UTF-8 text.", "Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise _refusal(path, 1, "is not UTF-8 text.", "Save the file as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _check_size(path: Path, text: str) -> None:
+    """Count values as aliases would expand them, before anything is built or recursed into."""
+    total = 0
+    anchors: dict[str, tuple[int, int]] = {}  # values, and levels below
+    opened: list[list[Any]] = []  # anchor, total at the start, deepest level
+    for event in yaml.parse(text, yaml.SafeLoader):
+        line, size, depth = event.start_mark.line + 1, 0, len(opened)
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, total, depth])
+            size = 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, depth = opened.pop()
+            anchors[anchor] = (total - start, depth - len(opened))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _, _ in opened):
+                raise _refusal(path, line, f"the alias *{event.anchor} contains itself.")
+            size, below = anchors.get(str(event.anchor), (1, 0))
+            depth += below
+        elif isinstance(event, yaml.ScalarEvent):
+            size = 1 + len(event.value) // 100
+            anchors[str(event.anchor)] = (size, 0)
+        total += size
+        if opened:
+            opened[-1][2] = max(opened[-1][2], depth)
+        if depth > MAX_DEPTH:
+            raise _refusal(path, line, f"nests deeper than {MAX_DEPTH} levels, the limit.")
+        if total > MAX_VALUES:
+            text = f"holds more than {MAX_VALUES:,} values, the limit, once aliases are expanded."
+            raise _refusal(path, line, text)
+
+
+def _index_keys(path: Path, node: yaml.Node | None, key: str, lines: dict[str, int]) -> None:
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            lines[join(key, str(index))] = item.start_mark.line + 1
+            _index_keys(path, item, join(key, str(index)), lines)
+    if not isinstance(node, yaml.MappingNode):
+        return
+    seen: dict[str, int] = {}
+    for name, value in node.value:
+        line = name.start_mark.line + 1
+        if not isinstance(name, yaml.ScalarNode):
+            hint = "Quote an interpolation inside braces or brackets: '${...}'."
+            raise _refusal(path, line, "has a key that is not plain text.", hint)
+        inner = join(key, name.value)
+        if name.value in seen:
+            text = f"duplicate key {inner!r}, first written on line {seen[name.value]}."
+            raise _refusal(path, line, text, "Merge the two, or rename one.")
+        # A rule called `on`, `no` or `1.10` keeps its name.
+        if name.tag.rpartition(":")[2] in ("bool", "float", "null"):
+            name.tag = "tag:yaml.org,2002:str"
+        seen[name.value] = lines[inner] = line
+        _index_keys(path, value, inner, lines)
+
+
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeError:
+    mark = error.problem_mark or error.context_mark
+    number = mark.line + 1 if mark else 1
+    line = "".join(text.split("\n")[number - 1 : number])
+    cause = " ".join(filter(None, (error.context, error.problem)))
+    hint = ""
+    if "'\\t'" in cause:
+        cause, hint = "it has a tab", "YAML indents and separates with spaces only."
+    elif "alias" in cause and (glob := re.search(r"\*[^\s,\]}]*", line)):
+        cause = f"an unquoted {glob[0]} reads as a YAML alias"
+        hint = f"Quote the pattern: '{glob[0]}'."
+    elif "flow" in cause and "${" in line:
+        hint = "Quote an interpolation inside braces or brackets: '${...}'."
+    elif "escape" in cause:
+        hint = "Put text with backslashes in single quotes."
+    elif "\xa0" in line:
+        hint = "The line has a no-break space; replace it with a plain one."
+    elif error.context_mark and error.context_mark.line + 1 != number:
+        hint = f"That part starts on line {error.context_mark.line + 1}."
+    return _refusal(path, number, f"is not valid YAML: {cause}.", line.strip()[:120], hint)

@@ -1,0 +1,129 @@
+"""The `inputs` key: an example batch, described by shapes."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import NonNegativeInt, model_validator
+
+from trainprep._protocol import Number, Options, listed, one_of, validated
+from trainprep.core._batch import Batch
+from trainprep.core._errors import Problems, RecipeError, problem
+from trainprep.core._random import derive_seed
+from trainprep.core._torch import tree_leaves, tree_map_only
+
+MAX_BATCH_BYTES = 4 << 30
+
+_DTYPES = (
+    "float32",
+    "float64",
+    "float16",
+    "bfloat16",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "uint8",
+    "bool",
+)
+_SPELLINGS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "long": "int64",
+    "int": "int64",
+}
+_Dtype = Annotated[
+    str,
+    one_of(
+        *_DTYPES,
+        **_SPELLINGS,
+        **{f"torch.{k}": _SPELLINGS.get(k, k) for k in (*_DTYPES, *_SPELLINGS)},
+    ),
+]
+
+
+class TensorSpec(Options):
+    """One tensor of the example batch. Floats are standard normal unless given limits."""
+
+    shape: Annotated[list[NonNegativeInt], listed(NonNegativeInt)]
+    dtype: _Dtype = "float32"
+    low: Number | None = None
+    """The least value; 0 where only `high` is given."""
+    high: Number | None = None
+    """Values stay below this one. Integers need it."""
+    value: float | list[Any] | None = None
+    """Fixed values, broadcast to `shape`, instead of random ones."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        low, high = self.low or 0, self.high
+        if self.value is not None:
+            try:
+                torch.tensor(self.value).expand(self.shape)
+            except (RuntimeError, TypeError, ValueError):
+                raise ValueError(f"`value` does not fill the shape {self.shape}.") from None
+        elif high is None and ("int" in self.dtype or self.low is not None):
+            raise ValueError(
+                "needs `high`, the limit that values stay below (a vocabulary's size)."
+            )
+        elif high is not None and not -math.inf < low < high < math.inf:
+            raise ValueError(
+                "needs finite limits, with `low` below `high`.\nFor a constant, use `value`."
+            )
+        elif high is not None and "int" in self.dtype:
+            limits = torch.iinfo(self.torch_dtype)
+            if low % 1 or high % 1 or low < limits.min or high > limits.max + 1:
+                raise ValueError(f"`low` and `high` must be whole numbers that {self.dtype} holds.")
+        return self
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    def draw(self, generator: torch.Generator) -> torch.Tensor:
+        tensor, low = torch.empty(self.shape, dtype=self.torch_dtype, device="cpu"), self.low or 0
+        if self.value is not None:
+            return tensor.copy_(torch.tensor(self.value, dtype=torch.float64, device="cpu"))
+        if not tensor.is_floating_point():
+            return tensor.random_(int(low), int(self.high or 2), generator=generator)
+        if self.high is None:
+            return tensor.normal_(generator=generator)
+        return tensor.uniform_(low, self.high, generator=generator)
+
+
+def parse_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
+    """`inputs` with a TensorSpec for each tensor. Other values go to forward as they are."""
+    problems = Problems()
+
+    def parse(value: Any, key: str) -> Any:
+        if isinstance(value, list):
+            return [parse(item, f"{key}.{index}") for index, item in enumerate(value)]
+        if not isinstance(value, dict):
+            return value
+        if value and all(isinstance(item, dict) for item in value.values()):
+            return {name: parse(item, f"{key}.{name}") for name, item in value.items()}
+        with problems.collect():
+            return validated(TensorSpec, value, key)
+
+    parsed = {name: parse(v, f"inputs.{name}") for name, v in inputs.items() if v is not None}
+    problems.raise_any()
+    specs = [leaf for leaf in tree_leaves(parsed) if isinstance(leaf, TensorSpec)]
+    if parsed and not specs:
+        hint = "Write each by the name of forward's argument: `x: {shape: [8, 3, 64, 64]}`."
+        raise RecipeError(problem("inputs", "describes no tensor.", hint))
+    size = sum(math.prod(spec.shape) * spec.torch_dtype.itemsize for spec in specs)
+    if size > MAX_BATCH_BYTES:
+        text = f"would take {size >> 30:,} GiB, and the limit is {MAX_BATCH_BYTES >> 30} GiB."
+        raise RecipeError(problem("inputs", text, "A small batch is enough for every stage."))
+    return parsed
+
+
+def random_batches(specs: dict[str, Any], seed: int) -> Iterator[Batch]:
+    """Endless batches, each with values of its own."""
+    for index in count():
+        generator = torch.Generator().manual_seed(derive_seed(seed, "inputs", index))
+        yield Batch(kwargs=tree_map_only(TensorSpec, lambda s, g=generator: s.draw(g), specs))

@@ -1,0 +1,185 @@
+"""A recipe, checked as a whole before any model is built."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import Container, DictConfig, OmegaConf
+
+from trainprep._plain import plain
+from trainprep._protocol import validated
+from trainprep._recipe.compose import as_config, compose
+from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
+from trainprep._recipe.inputs import parse_inputs
+from trainprep._recipe.resolve import resolve
+from trainprep._recipe.settings import Settings, trainer_arguments
+from trainprep._recipe.steps import PLACEMENT, Step, ordered, parse_step
+from trainprep._targets import locate, targets_in
+from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
+from trainprep.core._families import qualified_name
+from trainprep.core._walk import join
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | DictConfig
+
+
+@dataclass(frozen=True)
+class Recipe:
+    settings: Settings
+    steps: list[Step]
+    #: `settings.inputs`, parsed.
+    inputs: dict[str, Any]
+    #: The resolved recipe, with its stages in running order.
+    data: dict[str, Any]
+    #: `data` as it is saved. It runs again as it is, and holds no value of the environment.
+    stored: dict[str, Any]
+    #: The environment variables that the recipe read.
+    environment: dict[str, str]
+    document: Document
+
+    @contextmanager
+    def imports(self) -> Iterator[None]:
+        """Let `_target_` find modules beside the recipe's file and in the working directory."""
+        with _importing_beside(self.document):
+            yield
+
+
+@contextmanager
+def _importing_beside(document: Document) -> Iterator[None]:
+    folders = [document.path.resolve().parent] if document.path else []
+    added = [str(folder) for folder in (*folders, Path.cwd()) if str(folder) not in sys.path]
+    sys.path[:0] = added
+    try:
+        yield
+    finally:
+        for folder in added:
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+
+def load_recipe(
+    source: RecipeLike, overrides: Sequence[str] = (), *, handed_in: bool = False
+) -> Recipe:
+    """Read, compose and check a recipe. With a model `handed_in`, it needs no `model`."""
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    if isinstance(source, DictConfig):
+        if not overrides and "defaults" not in source:
+            return check_recipe(source, Document({}), handed_in=handed_in)
+        # Part of a larger config: its interpolations may point outside it, so they go first.
+        problems = Problems()
+        inner = source._get_parent() is not None
+        document = Document(resolve(source, problems).stored if inner else _from_python(source))
+        problems.raise_any()
+    elif isinstance(source, Mapping):
+        document = Document(_from_python(source))
+    elif isinstance(source, (str, os.PathLike)):
+        document = read_recipe(Path(source))
+    else:
+        text = f"should be a path, a dict or a DictConfig, got {type(source).__name__}."
+        raise RecipeError(problem("recipe", text))
+    if overrides or "defaults" in document.data:
+        config = compose(document, overrides)
+    else:
+        config = as_config(document)
+        config.pop("hydra", None)
+    return check_recipe(config, document, handed_in=handed_in)
+
+
+def read_recipe(path: Path) -> Document:
+    document = read_document(path.expanduser())
+    if not document.data:
+        hint = "A recipe has a `model` and `stages`; `trainprep --new` prints one to start from."
+        raise RecipeError(problem(f"{path}, line 1", "the file is empty.", hint))
+    return document
+
+
+def _from_python(source: Any) -> Any:
+    """Plain data from what Python callers write: tuples, paths, dtypes, and classes by name."""
+    budget = iter(range(MAX_VALUES))
+
+    def convert(value: Any, key: str, depth: int) -> Any:
+        if depth > MAX_DEPTH or next(budget, None) is None:
+            text = f"is beyond a recipe's limits of {MAX_DEPTH} levels and {MAX_VALUES:,} values."
+            raise RecipeError(problem(key, text))
+        if isinstance(value, Container):
+            value = OmegaConf.to_container(value)
+        if isinstance(value, Mapping):
+            return {k: convert(v, join(key, str(k)), depth + 1) for k, v in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [convert(v, join(key, str(i)), depth + 1) for i, v in enumerate(value)]
+        if isinstance(value, torch.dtype):
+            return str(value).removeprefix("torch.")
+        if callable(value) and hasattr(value, "__qualname__"):
+            return qualified_name(value)
+        try:
+            return plain(value)
+        except TypeError as error:
+            hint = "Use a `_target_`, or hand the object over as `model=` or `inputs=`."
+            raise RecipeError(problem(key, f"{error}.", hint)) from None
+
+    return convert(source, "", 0)
+
+
+def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = False) -> Recipe:
+    """Resolve and check a composed recipe. One RecipeError holds all of its mistakes."""
+    problems = Problems()
+    resolved = resolve(config, problems)
+    unresolved = tuple(mistake.partition(": ")[0] for mistake in problems.found)
+    data, stored, checks = resolved.data, resolved.stored, Problems()
+    settings, inputs, steps = None, {}, []
+    with checks.collect():
+        settings = validated(Settings, data, "")
+    if data.get("model") is None and not handed_in:
+        hint = "Add one, such as `model: {_target_: torchvision.models.resnet18}`."
+        checks.add("model", "is missing.", hint)
+    with checks.collect():
+        inputs = parse_inputs(_mapping(data, "inputs"))
+    for key in _mapping(data, "trainer"):
+        if key not in trainer_arguments():
+            hint = did_you_mean(key, trainer_arguments())
+            checks.add(f"trainer.{key}", "is not an argument of Lightning's Trainer.", hint)
+    entries = ordered(_mapping(data, "stages"), list(_mapping(document.data, "stages")), checks)
+    with _importing_beside(document):
+        for name, entry in entries.items():
+            with checks.collect():
+                steps.append(parse_step(name, entry))
+        needed = {"model": None if handed_in else data.get("model"), "data": data.get("data")}
+        needed |= {f"stages.{step.name}": step.options for step in steps}
+        for key, target in targets_in(needed):
+            with checks.collect():
+                locate(target, key)
+    problems.found += [m for m in checks.found if m.partition(": ")[0] not in unresolved]
+    if problems.found or settings is None:
+        raise RecipeError(*map(document.located, dict.fromkeys(problems.found)))
+
+    for form in (data, stored):
+        composed = _mapping(form, "stages")
+        form["stages"] = {name: _unplaced(composed.get(name) or {}) for name in entries}
+    return Recipe(settings, steps, inputs, data, stored, resolved.environment, document)
+
+
+def with_seed(recipe: Recipe, seed: int) -> Recipe:
+    """The recipe with the seed that a run settled on written into it."""
+    if recipe.settings.seed is not None:
+        return recipe
+    return replace(
+        recipe,
+        settings=recipe.settings.model_copy(update={"seed": seed}),
+        data={**recipe.data, "seed": seed},
+        stored={**recipe.stored, "seed": seed},
+    )
+
+
+def _mapping(data: dict[str, Any], key: str) -> dict[str, Any]:
+    value = data.get(key)
+    return {str(name): item for name, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _unplaced(entry: Any) -> Any:
+    return (
+        {k: v for k, v in entry.items() if k not in PLACEMENT} if isinstance(entry, dict) else entry
+    )

@@ -1,0 +1,145 @@
+"""Resolving interpolations, while keeping what came from the environment out of saved files."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from trainprep import _resolvers
+from trainprep._plain import escaped, map_leaves
+from trainprep._recipe.files import MAX_VALUES
+from trainprep.core._errors import Problems, RecipeError, problem
+from trainprep.core._walk import join
+
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
+_ENV = re.compile(r"\$\{oc\.env:(\w+)\}")
+# These hold trainprep's own words and the model's paths, which a short value may equal by chance.
+_NEVER_SECRET = {"path", "name", "kind", "effect", "status", "rule", "check", "severity", "mode"}
+
+
+@dataclass
+class Resolved:
+    data: dict[str, Any] = field(default_factory=dict)
+    #: `data` as it may be saved: values that the environment went into stay interpolations.
+    stored: dict[str, Any] = field(default_factory=dict)
+    #: The environment variables that were read, with their values.
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def resolve(config: DictConfig, problems: Problems) -> Resolved:
+    """Resolve every value. One that fails is added to `problems` and left out."""
+    _resolvers.register()
+    _check_expansion(config)
+    resolved, reads = Resolved(), list[str]()
+
+    def visit(node: Any, raw: Any, key: str) -> tuple[Any, Any]:
+        data, stored = {}, {}
+        for name, written in raw.items() if isinstance(raw, dict) else enumerate(raw):
+            inner, before = join(key, str(name)), len(reads)
+            try:
+                value = node[name]
+                if isinstance(written, (dict, list)):
+                    data[name], stored[name] = visit(value, written, inner)
+                    continue
+                if isinstance(value, Container):
+                    value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+                data[name] = value
+                stored[name] = written if len(reads) > before else escaped(value)
+            except MissingMandatoryValue:
+                problems.add(inner, "has no value yet (`???`).", f"Set it: {inner}=...")
+            except (OmegaConfBaseException, RecursionError) as error:
+                reason = re.sub(r"^\w+ raised while resolving interpolation: ", "", str(error))
+                problems.add(inner, f"cannot resolve {written!r}.", reason.splitlines()[0])
+        if isinstance(raw, dict):
+            return data, stored
+        return list(data.values()), list(stored.values())
+
+    with _watching_environment(reads):
+        resolved.data, resolved.stored = visit(config, OmegaConf.to_container(config), "")
+    resolved.environment = {name: os.environ[name] for name in reads if name in os.environ}
+    return resolved
+
+
+@contextmanager
+def _watching_environment(reads: list[str]) -> Iterator[None]:
+    def watched(name: str, *default: Any) -> Any:
+        reads.append(name)
+        return oc.env(name, *default)
+
+    OmegaConf.register_new_resolver("oc.env", watched, replace=True)
+    try:
+        yield
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+
+
+def _check_expansion(config: DictConfig) -> None:
+    """Refuse references that multiply at each step: OmegaConf would follow every one."""
+    root = OmegaConf.to_container(config)
+    sizes: dict[tuple[str, ...], int] = {}
+
+    def size(path: tuple[str, ...]) -> int:
+        if path not in sizes:
+            sizes[path] = 1  # a cycle is OmegaConf's to report
+            value: Any = root
+            for step in path:
+                value = _members(value).get(step)
+            below = [(*path, name) for name in _members(value)]
+            for dots, name in _REFERENCE.findall(value) if isinstance(value, str) else ():
+                below.append(
+                    (*(path[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", name))
+                )
+            sizes[path] += sum(map(size, below))
+        return sizes[path]
+
+    try:
+        too_large = size(()) > MAX_VALUES
+    except RecursionError:
+        too_large = True
+    if too_large:
+        text = f"expands to more than {MAX_VALUES:,} values, the limit, through its `${{...}}`."
+        raise RecipeError(problem("recipe", text))
+
+
+def _members(value: Any) -> dict[str, Any]:
+    if isinstance(value, list):
+        return {str(index): item for index, item in enumerate(value)}
+    return {str(name): item for name, item in value.items()} if isinstance(value, dict) else {}
+
+
+def redacted(data: Any, environment: dict[str, str]) -> Any:
+    """`data` with the environment's values turned back into `${oc.env:NAME}`.
+
+    A value is found inside longer text from 8 characters on, and as a whole string from 4.
+    """
+    if not environment:
+        return data
+    if isinstance(data, dict):
+        return {
+            k: v if k in _NEVER_SECRET and isinstance(v, str) else redacted(v, environment)
+            for k, v in data.items()
+        }
+    if isinstance(data, list):
+        return [redacted(item, environment) for item in data]
+    for name, value in environment.items():
+        if isinstance(data, str) and (len(value) >= 8 or (len(value) >= 4 and data == value)):
+            data = data.replace(value, f"${{oc.env:{name}}}")
+    return data
+
+
+def unredacted(data: Any, key: str) -> Any:
+    """Undo `redacted`, from today's environment."""
+
+    def value_of(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            text = f"was saved with a value from the environment variable {match[1]}."
+            raise RecipeError(problem(key, text, "Set that variable."))
+        return os.environ[match[1]]
+
+    return map_leaves(data, lambda v: _ENV.sub(value_of, v) if isinstance(v, str) else v)

@@ -1,0 +1,50 @@
+"""The recipe's top-level keys."""
+
+import ast
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from trainprep._protocol import Selection, Target, one_of
+from trainprep._recipe.objective import Objective
+from trainprep._recipe.training import TrainingKeys
+
+
+class Settings(TrainingKeys):
+    """A trainprep recipe."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    """Decides every random value. 0 on the command line; in Python, `torch.initial_seed()`."""
+    mode: Annotated[str, one_of("prep", "fit", "plan", "inspect")] = "prep"
+    """What the command does."""
+    model: Target | None = None
+    """The `_target_` that constructs the model, and its arguments."""
+    inputs: dict[str, Any] = {}  # noqa: RUF012
+    """An example batch, by the name of forward's argument."""
+    data: Target | None = None
+    """The `_target_` of a LightningDataModule, DataLoader or Dataset."""
+    stages: dict[str | int, Any] = {}  # noqa: RUF012
+    """The stages by name, in the order in which they run."""
+    trainer: dict[str, Any] = {}  # noqa: RUF012
+    """Arguments of Lightning's Trainer."""
+    objective: Objective | None = None
+    inspect: Selection | None = None
+    """The selector that filters `mode=inspect`."""
+    vars: dict[str, Any] = {}  # noqa: RUF012
+    """Values of your own, for `${vars.name}`."""
+
+
+@functools.cache
+def trainer_arguments() -> list[str]:
+    """The Trainer's argument names, read from its source: importing it takes seconds."""
+    spec = importlib.util.find_spec("pytorch_lightning")
+    assert spec is not None and spec.origin is not None
+    source = Path(spec.origin).parent.joinpath("trainer", "trainer.py").read_bytes()
+    trainer = next(n for n in ast.parse(source).body if getattr(n, "name", "") == "Trainer")
+    init = next(
+        n for n in ast.walk(trainer) if isinstance(n, ast.FunctionDef) and n.name == "__init__"
+    )
+    return [argument.arg for argument in init.args.kwonlyargs]

@@ -1,0 +1,151 @@
+"""Layer families. Other libraries' layers are known by name, so that none is imported."""
+
+import re
+from collections.abc import Callable
+
+from torch import nn
+
+Member = type | str | Callable[[nn.Module], bool]
+
+_CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_DECONV = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_BATCHNORM = nn.modules.batchnorm._BatchNorm
+_NORM = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_ACTIVATION_HOMES = (
+    "torch.nn.modules.activation",
+    "timm.layers.activations",
+    "transformers.activations",
+)
+_NORM_NAME = re.compile(r"Norm(?![a-z])")
+_DROPOUT_NAME = re.compile(r"Dropout|DropPath|DropBlock|StochasticDepth")
+_ATTENTION_NAME = re.compile(r"(Attention|Attn)(\dd|V\d|Rope|Cl)?$")
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def has_class(module: nn.Module, name: str) -> bool:
+    """Whether a class in the module's MRO has this plain or dotted name."""
+    return any(name in (cls.__name__, qualified_name(cls)) for cls in type(module).__mro__)
+
+
+def _named_like(module: nn.Module, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(cls.__name__) for cls in type(module).__mro__)
+
+
+def _is_single_layer(module: nn.Module) -> bool:
+    """Tells an RMSNorm from a block that has one in its name, such as ConvNormAct."""
+    return all(
+        child is None
+        or name == "parametrizations"
+        or isinstance(child, nn.Identity)
+        or _is_activation(child)
+        or _named_like(child, _DROPOUT_NAME)
+        for name, child in module._modules.items()
+    )
+
+
+def _is_dwconv(module: nn.Module) -> bool:
+    return isinstance(module, _CONV) and module.groups == module.in_channels and module.groups > 1
+
+
+def _is_norm(module: nn.Module) -> bool:
+    if isinstance(module, _NORM):
+        return True
+    if isinstance(module, (*_CONV, *_DECONV, nn.Linear, nn.Embedding)):
+        return False
+    if type(module).__module__.startswith("torch.nn.utils"):  # weight and spectral norm
+        return False
+    return _named_like(module, _NORM_NAME) and _is_single_layer(module)
+
+
+def _is_batchnorm(module: nn.Module) -> bool:
+    named = "BatchNorm" in type(module).__name__
+    return isinstance(module, _BATCHNORM) or (named and _is_norm(module))
+
+
+def _is_activation(module: nn.Module) -> bool:
+    if isinstance(module, nn.MultiheadAttention):
+        return False
+    return any(cls.__module__.startswith(_ACTIVATION_HOMES) for cls in type(module).__mro__)
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return _named_like(module, _DROPOUT_NAME) and _is_single_layer(module)
+
+
+_FAMILIES: dict[str, list[Member]] = {
+    "conv": [*_CONV],
+    "deconv": [*_DECONV],
+    "dwconv": [_is_dwconv],
+    "linear": [nn.Linear, "transformers.pytorch_utils.Conv1D"],
+    "embedding": [nn.Embedding, nn.EmbeddingBag],
+    "norm": [_is_norm],
+    "batchnorm": [_is_batchnorm],
+    "activation": [_is_activation],
+    "dropout": [_is_dropout],
+    "rnn": [nn.RNNBase, nn.RNNCellBase],
+    "attention": [lambda module: _named_like(module, _ATTENTION_NAME)],
+}
+_INCLUDES = {"conv": "dwconv", "norm": "batchnorm"}
+
+
+def register_family(name: str, *members: Member) -> None:
+    """Add layers to a family, or start a new one.
+
+    A member is a class, a class's plain or dotted name, or a predicate over modules.
+    """
+    if not name.isidentifier():
+        raise ValueError(f"a family's name must be one word, got {name!r}")
+    for member in members:
+        if not (isinstance(member, str) or callable(member)):
+            raise TypeError(f"expected a class, a class name or a predicate, got {member!r}")
+    _FAMILIES.setdefault(name.lower(), []).extend(members)
+
+
+def family_names() -> list[str]:
+    return list(_FAMILIES)
+
+
+def _members(family: str) -> list[Member]:
+    return _FAMILIES[family] + _FAMILIES.get(_INCLUDES.get(family, ""), [])
+
+
+def _is_member(module: nn.Module, member: Member) -> bool:
+    if isinstance(member, type):
+        return isinstance(module, member)
+    return has_class(module, member) if isinstance(member, str) else bool(member(module))
+
+
+def in_family(module: nn.Module, family: str) -> bool:
+    return any(_is_member(module, member) for member in _members(family))
+
+
+def families_of(module: nn.Module) -> list[str]:
+    return [family for family in _FAMILIES if in_family(module, family)]
+
+
+def family_test(family: str) -> Callable[[nn.Module], bool]:
+    """`in_family` for one pass over a model: what a class alone decides is decided once."""
+    members = _members(family)
+    # These look at the instance only to tell single layers from blocks, or not at all.
+    built_in = {_is_norm, _is_batchnorm, _is_activation, _is_dropout, _FAMILIES["attention"][0]}
+    by_class = [m for m in members if isinstance(m, (type, str)) or m in built_in]
+    by_instance = [m for m in members if m not in by_class]
+    known: dict[type, bool] = {}
+
+    def test(module: nn.Module) -> bool:
+        if module._modules:
+            return in_family(module, family)
+        found = known.get(type(module))
+        if found is None:
+            found = known[type(module)] = any(_is_member(module, m) for m in by_class)
+        if found or not by_instance:
+            return found
+        for member in by_instance:  # noqa: SIM110 - a generator here doubles the time of a select
+            if _is_member(module, member):
+                return True
+        return False
+
+    return test

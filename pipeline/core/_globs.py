@@ -1,0 +1,45 @@
+"""Path patterns: globs over dotted paths, and `re:` expressions."""
+
+import re
+from collections.abc import Callable
+
+Matcher = Callable[[str], object]
+
+_TOKEN = re.compile(r"\*+|\?|\[!?[^\]\[.]+\]|.", re.DOTALL)
+
+
+def _token_regex(token: str) -> str:
+    if token.startswith("*"):
+        return r"[^.]*" if token == "*" else r".*"
+    if token == "?":
+        return r"[^.]"
+    if len(token) == 1:
+        return re.escape(token)
+    negated = token.startswith("[!")
+    members = re.escape(token[1 + negated : -1]).replace(r"\-", "-")
+    return f"[^.{members}]" if negated else f"[{members}]"
+
+
+def _segment_regex(segment: str) -> str:
+    return "".join(map(_token_regex, _TOKEN.findall(segment)))
+
+
+def path_matcher(pattern: str, *, below: bool = True) -> Matcher:
+    """A test for paths. A glob also takes what is `below` its matches; a regex never does.
+
+    Raises re.error for a pattern that does not compile.
+    """
+    if pattern.startswith("re:"):
+        return re.compile(pattern[3:]).fullmatch
+    # Each segment owns the dot before it, which lets `**` stand for no segment at all.
+    segments = pattern.split(".") if pattern else []
+    parts = [r"(?:\.[^.]+)*" if s == "**" else r"\." + _segment_regex(s) for s in segments]
+    match = re.compile("".join(parts) + (r"(?:\.|\Z)" if below else r"\Z"), re.DOTALL).match
+    return lambda path: match(f".{path}" if path else "")
+
+
+def name_matcher(pattern: str) -> Matcher:
+    """A test for a tensor's own name."""
+    return re.compile(
+        pattern[3:] if pattern.startswith("re:") else _segment_regex(pattern)
+    ).fullmatch

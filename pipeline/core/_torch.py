@@ -1,0 +1,27 @@
+"""Every use of torch's semi-private interfaces, so that an upgrade has one file to check."""
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "copy_on_write",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A copy that takes memory only once it is written; None if the storage does not allow it."""
+    # Memory that NumPy or a mapped file owns is not resizable, and must keep its address.
+    if tensor.layout != torch.strided or not tensor.untyped_storage().resizable():
+        return None
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return None
