@@ -28,7 +28,7 @@ from trainprep._recipe.files import Document, read_document
 from trainprep.core._errors import RecipeError, did_you_mean, problem
 
 PACKAGED = Path(conf.__file__).parent
-_NEUTRAL = "/_neutral@_global_"
+_NEUTRAL, _COMMAND = "/_neutral@_global_", "/_command@_global_"
 
 
 class RecipeSource(FileConfigSource):
@@ -72,7 +72,10 @@ class Composer:
 
 @contextmanager
 def composer(
-    document: Document, overrides: Sequence[str], folders: Sequence[Path] = ()
+    document: Document,
+    overrides: Sequence[str],
+    folders: Sequence[Path] = (),
+    command: bool = False,
 ) -> Iterator[Composer]:
     """Make `document` a primary config for the block, and word Hydra's errors as ours.
 
@@ -82,7 +85,7 @@ def composer(
     _resolvers.register()
     SourcesRegistry.instance().register(RecipeSource)
     search_path = create_config_search_path(None)
-    beside = [document.path.parent] if document.path else []
+    beside = [document.folder] if document.folder else []
     for folder in (*beside, *folders, PACKAGED):
         location = f"trainprep://{folder.resolve()}"
         search_path.prepend("trainprep", location, SearchPathQuery(provider="schema"))
@@ -91,7 +94,7 @@ def composer(
     host_version = base.version_base
     version.setbase("1.3")
     try:
-        store.store(name, _primary(document, loader, name, overrides))
+        store.store(name, _primary(document, loader, name, overrides, command))
         yield Composer(search_path, name)
     except (HydraException, OmegaConfBaseException) as error:
         raise _explained(error, loader, name, overrides) from error
@@ -110,7 +113,7 @@ def compose(document: Document, overrides: Sequence[str]) -> DictConfig:
 
 
 def _primary(
-    document: Document, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str]
+    document: Document, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str], command: bool
 ) -> DictConfig:
     config = as_config(document)
     written = document.data.get("defaults") or []
@@ -122,7 +125,8 @@ def _primary(
             hint = "Write `name: {...}` for each entry, without dashes, so each can be overridden."
             raise RecipeError(document.located(problem(key, "is a list, not a mapping.", hint)))
     last = [e for e in written if isinstance(e, dict) and str(*list(e)[:1]).startswith("override ")]
-    defaults = [_NEUTRAL, *(entry for entry in written if entry not in last)]
+    defaults: list[Any] = [_NEUTRAL, _COMMAND] if command else [_NEUTRAL]
+    defaults += [entry for entry in written if entry not in last]
     defaults += [] if "_self_" in defaults else ["_self_"]
     config.defaults = defaults + last
 

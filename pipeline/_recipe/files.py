@@ -25,6 +25,8 @@ class Document:
     text: str = ""
     #: The line of each key path.
     lines: dict[str, int] = field(default_factory=dict)
+    #: The file's folder, as an absolute path: a job may run in another directory.
+    folder: Path | None = None
 
     def located(self, mistake: str) -> str:
         """Add the file and line to a mistake that starts with a key path of this file."""
@@ -50,7 +52,7 @@ def read_document(path: Path) -> Document:
     if data is not None and not isinstance(data, dict):
         found = "a list" if isinstance(data, list) else "a single value"
         raise _refusal(path, 1, f"holds {found}, but a recipe is a mapping, as in `model: ...`.")
-    return Document(data or {}, path, text, lines)
+    return Document(data or {}, path, text, lines, path.absolute().parent)
 
 
 def _refusal(path: Path, line: int, text: str, *hints: str) -> RecipeError:

@@ -44,14 +44,13 @@ class Recipe:
     @contextmanager
     def imports(self) -> Iterator[None]:
         """Let `_target_` find modules beside the recipe's file and in the working directory."""
-        with _importing_beside(self.document):
+        with importing_from(self.document.folder, Path.cwd()):
             yield
 
 
 @contextmanager
-def _importing_beside(document: Document) -> Iterator[None]:
-    folders = [document.path.resolve().parent] if document.path else []
-    added = [str(folder) for folder in (*folders, Path.cwd()) if str(folder) not in sys.path]
+def importing_from(*folders: Path | None) -> Iterator[None]:
+    added = [str(folder) for folder in folders if folder and str(folder) not in sys.path]
     sys.path[:0] = added
     try:
         yield
@@ -143,7 +142,7 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
             hint = did_you_mean(key, trainer_arguments())
             checks.add(f"trainer.{key}", "is not an argument of Lightning's Trainer.", hint)
     entries = ordered(_mapping(data, "stages"), list(_mapping(document.data, "stages")), checks)
-    with _importing_beside(document):
+    with importing_from(document.folder, Path.cwd()):
         for name, entry in entries.items():
             with checks.collect():
                 steps.append(parse_step(name, entry))

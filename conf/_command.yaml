@@ -1,0 +1,2 @@
+# What the command adds to the neutral settings.
+seed: 0

@@ -1,0 +1,68 @@
+"""From the command's arguments to Hydra, and from Hydra's jobs to an exit status."""
+
+import argparse
+import json
+from pathlib import Path
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.types import RunMode
+
+from trainprep._cli import PASSED
+from trainprep._cli.job import Job
+from trainprep._recipe.compose import composer
+from trainprep._recipe.files import Document
+from trainprep._recipe.recipe import read_recipe
+
+
+def launch(arguments: argparse.Namespace) -> int:
+    if (text := _text_asked_for(arguments)) is not None:
+        print(text, end="")
+        return PASSED
+    document, overrides = _document(arguments), arguments.overrides
+    folders = [arguments.config_dir] if arguments.config_dir else []
+    with composer(document, overrides, folders, command=True) as ready:
+        hydra, name = Hydra("trainprep", ConfigLoaderImpl(ready.search_path)), ready.config_name
+        GlobalHydra.instance().clear()
+        GlobalHydra.instance().initialize(hydra)
+        try:
+            if arguments.cfg:
+                hydra.show_cfg(name, overrides, arguments.cfg, arguments.package, arguments.resolve)
+                return PASSED
+            if arguments.info:
+                hydra.show_info(arguments.info, name, overrides)
+                return PASSED
+            job = Job(document, Path.cwd())
+            if arguments.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN:
+                from trainprep._cli.sweep import run_sweep
+
+                return run_sweep(hydra, name, job, [*overrides, "hydra.mode=MULTIRUN"])
+            hydra.run(name, job, overrides)
+            return job.status
+        finally:
+            GlobalHydra.instance().clear()
+
+
+def _text_asked_for(arguments: argparse.Namespace) -> str | None:
+    if arguments.schema:
+        from trainprep._recipe.schema import json_schema
+
+        return json.dumps(json_schema(), indent=2) + "\n"
+    if arguments.copy is not None:
+        from trainprep._cli.starters import packaged_recipe
+
+        return packaged_recipe(arguments.copy)
+    if arguments.new is not None:
+        from trainprep._cli.starters import starter_recipe
+
+        return starter_recipe(arguments.new, arguments.overrides)
+    return None
+
+
+def _document(arguments: argparse.Namespace) -> Document:
+    if arguments.recipe is not None:
+        return read_recipe(arguments.recipe)
+    if any(override.startswith("+experiment=") for override in arguments.overrides):
+        return Document({})
+    return Document({"defaults": [{"experiment": "example"}]})

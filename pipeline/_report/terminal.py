@@ -1,0 +1,102 @@
+"""A run's summary on the terminal. Users' text goes in as `Text`, so it is never markup."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from trainprep._manifest import Manifest, Record
+from trainprep.core._errors import counted, listing
+
+STYLES = {"passed": "green", "failed": "red", "error": "red", "skipped": "dim", "warning": "yellow"}
+_MAX_FINDINGS = 5
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def console() -> Console:
+    """Lines are left for the terminal to wrap, so that a path is never broken in a pipe."""
+    return Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelled out, so that it cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """A line from plain parts and (text, style) parts."""
+    styled = ((part, "") if isinstance(part, str) else part for part in parts)
+    return Text.assemble(*((printable(text), style) for text, style in styled))
+
+
+def show_run(manifest: Manifest, directory: Path) -> None:
+    out = console()
+    if manifest["stages"] and manifest["mode"] != "inspect":
+        width = max(len(record["name"]) for record in manifest["stages"])
+        for record in manifest["stages"]:
+            for text in _stage_lines(record, width, planned=manifest["mode"] == "plan"):
+                out.print(text)
+        if manifest["parameters"]:
+            out.print(line(_parameters(manifest)))
+        if manifest["metrics"]:
+            out.print(line("  ".join(f"{k} {_number(v)}" for k, v in manifest["metrics"].items())))
+        out.print(_verdict(manifest, directory))
+    if "error" in manifest:
+        sys.stdout.flush()
+        print(printable(manifest["error"]["message"]), file=sys.stderr)
+
+
+def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
+    status = "planned" if planned and record["status"] == "passed" else record["status"]
+    seconds = "" if status == "skipped" else f"{record['seconds']:.2f} s"
+    name = (record["name"].ljust(width), "bold")
+    lines = [line(name, "  ", (f"{status:<8}", STYLES[record["status"]]), (seconds, "dim"))]
+    by_rule: dict[Any, list[str]] = {}
+    for change in record["changes"]:
+        by_rule.setdefault(change["rule"], []).append(change.get("path") or "(the model)")
+    for rule, paths in by_rule.items():
+        if rule is not None or not record["summary"]:
+            paths = list(dict.fromkeys(paths))
+            touched = f"{listing(paths, 12 if planned else 3)}"
+            lines.append(line("  ", (f"{rule or 'changed'}: ", "cyan"), touched))
+    lines += [line("  ", text) for text in map(str, record["summary"])]
+    if record.get("unknown"):
+        lines.append(line("  ", ("unknown: ", "yellow"), str(record["unknown"])))
+    found = sorted(record["findings"], key=lambda each: each.get("severity") != "error")
+    for each in found[:_MAX_FINDINGS]:
+        severity, where = each.get("severity", "warning"), each.get("path")
+        head = (f"{severity} [{each.get('check')}] ", STYLES.get(severity, ""))
+        lines.append(
+            line("  ", head, (f"{where}: " if where else "", "bold"), str(each.get("message")))
+        )
+    if len(found) > _MAX_FINDINGS:
+        lines.append(line(f"  ... and {len(found) - _MAX_FINDINGS} more, in report.html"))
+    return lines
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _parameters(manifest: Manifest) -> str:
+    counts = manifest["parameters"]
+    return (
+        f"{manifest['model']}: {counts['before']:,} parameters before, {counts['after']:,} after, "
+        f"{counts['trainable']:,} trainable"
+    )
+
+
+def _verdict(manifest: Manifest, directory: Path) -> Text:
+    status = manifest["status"]
+    word = "PLANNED" if (status, manifest["mode"]) == ("passed", "plan") else status.upper()
+    found = [each for record in manifest["stages"] for each in record["findings"]]
+    warnings = sum(each.get("severity") == "warning" for each in found)
+    note = f" with {counted(warnings, 'warning')}" if warnings else ""
+    return line((word, f"bold {STYLES[status]}"), note, "  ", (shown_path(directory), "dim"))
+
+
+def shown_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,46 @@
+"""Files that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from trainprep.core._errors import TrainprepError, problem
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch name for a file or folder, which becomes `path` if the block succeeds."""
+    scratch = path.with_name(f".{secrets.token_hex(4)}.partial")
+    try:
+        yield scratch
+        for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
+            if file.is_file():
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+        if scratch.is_dir() and path.exists():  # a folder cannot be renamed over another
+            old = path.rename(scratch.with_suffix(".old"))
+            scratch.rename(path)
+            scratch = old
+        else:
+            scratch.replace(path)
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        hint = "Free some space, or choose another folder with hydra.run.dir=..."
+        raise TrainprepError(
+            problem(str(path), f"could not be written: {reason}.", hint)
+        ) from error
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode("utf-8", "backslashreplace"))

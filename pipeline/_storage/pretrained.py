@@ -1,0 +1,95 @@
+"""`save.format: pretrained`: a folder that transformers opens alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainprep._protocol import Context
+from trainprep._recipe import Recipe
+from trainprep._storage.atomic import replacing
+from trainprep.core._batch import Batch
+from trainprep.core._errors import RecipeError, listing, problem
+from trainprep.core._probe import placement, probe
+from trainprep.core._torch import tree_leaves
+from trainprep.core._walk import Tree, unwrap
+
+_KEY = "save.format"
+_OTHERWISE = "Leave `save.format` out, and open the run with trainprep.load."
+
+
+def check_recipe(recipe: Recipe) -> None:
+    for step in recipe.steps:
+        cuts = step.kind == "prune" and (step.options.get("fetch") or step.options.get("feed"))
+        if cuts or step.kind == "head":
+            raise _needs_trainprep(f"the stage {step.name!r}")
+
+
+def _needs_trainprep(cause: str) -> RecipeError:
+    text = f"after {cause} the model needs trainprep to run, so transformers cannot open it alone."
+    hint = "To shorten a model and keep its head, use prune's `remove`."
+    return RecipeError(problem(_KEY, text, hint, _OTHERWISE))
+
+
+def export(model: nn.Module, context: Context, folder: Path) -> None:
+    """Write the folder. It appears only once a reloaded copy has given the same outputs."""
+    network: Any = unwrap(model)
+    if not hasattr(network, "save_pretrained"):
+        text = f"`pretrained` is for transformers' models, and {type(network).__name__} is none."
+        raise RecipeError(problem(_KEY, text, _OTHERWISE))
+    if cut := next((node.dropped for node in Tree(network).nodes if node.dropped), None):
+        raise _needs_trainprep(f"the cut {cut!r}")
+    with replacing(folder) as scratch, _quiet_transformers():
+        network.save_pretrained(scratch)
+        reloaded = _reloaded(network, scratch)
+        if context.has_batches:
+            batch = context.example(network, _KEY)
+        else:
+            batch = Batch(kwargs=network.dummy_inputs).to(*placement(network))
+        _compare(network, reloaded.to(placement(network)[0]), batch)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _reloaded(network: Any, folder: Path) -> nn.Module:
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    reloaded: nn.Module
+    reloaded, info = type(network).from_pretrained(folder, dtype=network.dtype, **options)
+    lines = [
+        f"{kind.capitalize()}: {listing(sorted(map(str, keys)))}."
+        for kind in ("missing", "unexpected", "mismatched")
+        if (keys := info.get(f"{kind}_keys"))
+    ]
+    if lines:
+        text = "the model's config no longer describes its tensors, so it would not reload."
+        raise RecipeError(problem(_KEY, text, *lines, _OTHERWISE))
+    return reloaded
+
+
+def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
+    with probe(model, training=False), torch.no_grad():
+        leaves = tree_leaves(batch.to().run(model))
+    return [leaf.detach().clone() for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _compare(network: nn.Module, reloaded: nn.Module, batch: Batch) -> None:
+    try:
+        torch.testing.assert_close(_outputs(reloaded, batch), _outputs(network, batch))
+    except AssertionError as error:
+        text = "the reloaded model computes other outputs: a stage changed what no config records."
+        detail = next((row for row in str(error).splitlines() if "absolute" in row), "")
+        raise RecipeError(problem(_KEY, text, detail, _OTHERWISE)) from None

@@ -1,0 +1,145 @@
+"""A model's state in safetensors files."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from trainprep._plain import decoded, encoded, plain
+from trainprep._storage.atomic import replacing
+from trainprep.core._errors import RecipeError, TrainprepError, listing, problem
+from trainprep.core._walk import Tree, join, unwrap
+
+State = dict[str, Any]
+# One key, as safetensors writes several in random order, and equal runs should give equal bytes.
+_METADATA = "trainprep"
+
+
+def state_of(model: nn.Module) -> State:
+    return without_wrappers(unwrap(model).state_dict())
+
+
+def without_wrappers(state: State) -> State:
+    """Keys as paths: torch.compile on a part of a model adds a segment to them."""
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
+def unregistered_state(model: nn.Module, written: Iterable[str], state: State) -> State:
+    """What `state_dict` misses and a constructor would not repeat.
+
+    These are the tensors of layers in plain containers, and other tensors that a stage wrote.
+    """
+    written = set(written)
+    return {
+        node.path: node.value
+        for node in Tree(model).tensors
+        if node.path not in state
+        and not node.dropped
+        and node.value.is_leaf
+        and (node.path in written or not (node.registered or node.kind == "tensor"))
+    }
+
+
+def write_state(path: Path, state: State) -> None:
+    """A tied tensor is stored once, under its first name. The metadata has the other names."""
+    tensors: dict[str, Tensor] = {}
+    ties, other, first_names, storages = {}, {}, dict[Any, str](), set()
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            other[key] = _extra_state(key, value)
+            continue
+        if nn.parameter.is_lazy(value):
+            hint = "Add `inputs`, from which a lazy layer takes its shape."
+            raise RecipeError(problem("save.weights", f"{key} has no values yet.", hint))
+        value = value.detach().to_dense()
+        storage = (value.device, value.untyped_storage().data_ptr())
+        view = (storage, value.storage_offset(), value.shape, value.stride(), value.dtype)
+        if value.numel() and first_names.setdefault(view, key) != key:
+            ties[key] = first_names[view]
+            continue
+        tensors[key] = (value.clone() if storage in storages else value).contiguous()
+        storages.add(storage)
+    metadata = json.dumps({"ties": ties, "other": other})
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors would leave the file unreadable to others
+        save_file(tensors, scratch, {_METADATA: metadata} if ties or other else {"format": "pt"})
+        scratch.chmod(mode)
+
+
+def _extra_state(key: str, value: Any) -> Any:
+    try:
+        return encoded(plain(value))
+    except TypeError as error:
+        hint = "Return a tensor or plain data from get_extra_state, or set save.weights=false."
+        raise TrainprepError(
+            problem("save.weights", f"cannot store {key}: {error}.", hint)
+        ) from None
+
+
+def read_state(path: Path) -> State:
+    try:
+        with safe_open(path, "pt") as file:
+            state: State = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            metadata = json.loads((file.metadata() or {}).get(_METADATA, "{}"))
+    except FileNotFoundError:
+        raise RecipeError(problem(str(path), "is missing from the run directory.")) from None
+    except (OSError, SafetensorError, ValueError) as error:
+        raise damaged(path, error) from error
+    ties = {alias: state[first] for alias, first in metadata.get("ties", {}).items()}
+    return state | ties | decoded(metadata.get("other", {}))
+
+
+def damaged(path: Path, error: object) -> RecipeError:
+    reason = str(error).partition("\n")[0][:160]
+    text = f"is truncated or damaged ({reason})."
+    return RecipeError(problem(str(path), text, "Copy it again, or repeat the run."))
+
+
+def restore_state(model: nn.Module, state: State, unregistered: State, source: Path) -> None:
+    """Give `model` exactly this state, in the dtypes that it was saved in."""
+    model, state = unwrap(model), without_wrappers(state)
+    own, tree = model.state_dict(keep_vars=True), Tree(model)
+    own_keys = dict(zip(without_wrappers(own), own, strict=True))
+    targets = without_wrappers(own)
+    targets |= {key: node.value for key in unregistered if (node := tree.get(key))}
+    saved = state | unregistered
+    _check_fit(targets, saved, source, type(model).__name__)
+    for key, value in saved.items():
+        target = targets[key]
+        if isinstance(value, Tensor) and target.dtype != value.dtype:
+            target.data = target.data.to(value.dtype)
+    model.load_state_dict({own_keys[key]: value for key, value in state.items()})
+    with torch.no_grad():
+        for key, value in unregistered.items():
+            targets[key].copy_(value)
+
+
+def _check_fit(targets: State, saved: State, source: Path, name: str) -> None:
+    def misshapen(key: str) -> bool:
+        target = targets[key]
+        sized = isinstance(target, Tensor) and not nn.parameter.is_lazy(target)
+        return sized and target.shape != getattr(saved[key], "shape", None)
+
+    differences = {
+        "Not in the file": [key for key in targets if key not in saved],
+        "Not in the model": [key for key in saved if key not in targets],
+        "Of another shape": [key for key in saved if key in targets and misshapen(key)],
+    }
+    lines = [f"{title}: {listing(keys)}." for title, keys in differences.items() if keys]
+    if lines:
+        hint = "Pass a freshly constructed original, with the arguments of the saved run."
+        raise RecipeError(problem(str(source), f"does not fit this {name}.", *lines, hint))
+
+
+def below(state: State, root: str) -> State:
+    """The part of a state dict that belongs to the module at `root`."""
+    stem = join(root, "_")[:-1]
+    return {
+        k.removeprefix(stem): v for k, v in without_wrappers(state).items() if k.startswith(stem)
+    }
