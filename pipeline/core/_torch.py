@@ -25,3 +25,8 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
         return torch._lazy_clone(tensor)
     except RuntimeError:
         return None
+
+
+def default_store() -> "torch.distributed.Store":
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
