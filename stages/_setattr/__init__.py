@@ -1,1 +1,100 @@
-"""To be filled."""
+"""The `setattr` stage: set attributes of layers and of their parameters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from trainprep._protocol import Context, Options, Plan, Rules, Stage, finding
+from trainprep.core._errors import Problems, RecipeError, counted, listing
+from trainprep.core._optimizer import optimizer_in_step
+from trainprep.core._walk import Tree, join
+from trainprep.stages._setattr import rates, trials
+from trainprep.stages._setattr.edits import Edit, describe, write
+from trainprep.stages._setattr.rules import SetRule, edits_of
+
+
+class SetAttrOptions(Options):
+    rules: Rules[SetRule] = {}  # noqa: RUF012 - pydantic copies defaults
+    """What to set, by the rule's name. Where rules overlap, the later wins per attribute."""
+
+
+class SetAttr(Stage):
+    effect = "attributes"
+    Options = SetAttrOptions
+    options: SetAttrOptions
+
+    def plan(self, model: nn.Module, context: Context) -> Plan:
+        tree = Tree(model)
+        edits, overridden = self._edits(tree, context)
+        changes = [describe(edit) for edit in edits]
+        findings = list(_stale_copies(tree, edits))
+        for name, rule in self.options.rules.items():
+            findings += rates.missed(tree, rule, name, edits)
+        if context.has_batches and not context.dry:
+            findings += trials.inplace_changes_output(model, changes, context, self.key)
+            if any(rates.switches_all_off(rule) for rule in self.options.rules.values()):
+                findings += trials.still_random(model, changes, context, self.key)
+        summary = [f"later rules override all of {name!r}" for name in overridden]
+        return {"changes": changes, "findings": findings, "summary": summary + _frozen(tree, edits)}
+
+    def apply(self, model: nn.Module, plan: Plan) -> None:
+        with optimizer_in_step(self.context.optimizer, model):
+            write(model, plan["changes"], self.context.instantiate, self.key)
+
+    def _edits(self, tree: Tree, context: Context) -> tuple[list[Edit], list[str]]:
+        """The edits that win, and the names of the rules that are left with none."""
+        problems, winners, matched = Problems(), dict[tuple[int, str], Edit](), []
+        for name, rule in self.options.rules.items():
+            key = f"{self.key}.rules.{name}"
+            try:
+                edits = edits_of(tree, rule, name, key, context.instantiate)
+            except RecipeError as error:
+                problems.found += [rates.with_hint(each, tree, rule) for each in error.problems]
+                continue
+            matched += [name] if edits else []
+            for edit in edits:
+                if edit.identity in winners and winners[edit.identity].rule != name:
+                    del winners[edit.identity]
+                winners.setdefault(edit.identity, edit)
+        problems.raise_any()
+        winning = {edit.rule for edit in winners.values()}
+        return list(winners.values()), [name for name in matched if name not in winning]
+
+
+def _frozen(tree: Tree, edits: list[Edit]) -> list[str]:
+    wanted = {id(edit.holder): edit.new for edit in edits if edit.name == "requires_grad"}
+    if not wanted:
+        return []
+    sized = [node for node in tree.parameters if not nn.parameter.is_lazy(node.value)]
+    train = [node for node in sized if wanted.get(id(node.value), node.value.requires_grad)]
+    count, total = (sum(node.value.numel() for node in nodes) for nodes in (train, sized))
+    tied = [
+        f"{node.path} is tied, so this also holds for {listing(node.aliases[1:])}"
+        for node in sized
+        if id(node.value) in wanted and len(node.links) > 1
+    ]
+    return [f"{count:,} of {counted(total, 'parameter')} will train", *tied[:3]]
+
+
+def _stale_copies(tree: Tree, edits: list[Edit]) -> Iterator[dict[str, Any]]:
+    """Layers copy values out of their config when they are built, and never look again."""
+    edited = {edit.identity for edit in edits}
+    for edit in edits:
+        if edit.attribute != f"config.{edit.name}" or edit.old == edit.new:
+            continue
+        copies = [
+            node.path
+            for node in tree.modules
+            if vars(node.value).get("config") is edit.holder
+            and type(vars(node.value).get(edit.name)) in (bool, int, float, str)
+            and vars(node.value)[edit.name] == edit.old
+            and (id(node.value), edit.name) not in edited
+        ]
+        if copies:
+            names = listing(join(path, edit.name) for path in copies)
+            message = (
+                f"rule {edit.rule!r} sets {edit.attribute}, but layers keep copies that stay "
+                f"{edit.old!r}: {names}. Set `{edit.name}` as well."
+            )
+            yield finding("stale_copy", "warning", copies[0], message, rule=edit.rule)

@@ -1,0 +1,71 @@
+"""What a layer's Python code refers to, read from its bytecode so that no source is needed."""
+
+import dis
+import functools
+import inspect
+import types
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+_DROPOUTS = [getattr(nn.functional, name) for name in dir(nn.functional) if "dropout" in name]
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+class Reads(NamedTuple):
+    #: How often each attribute name is read, of any object.
+    attributes: Counter[str]
+    #: How often one of torch's dropout functions is named.
+    dropouts: int
+
+
+@functools.lru_cache(maxsize=1024)
+def reads_of(cls: type) -> Reads:
+    """What a class's `forward` reads, with the methods that it names."""
+    attributes: Counter[str] = Counter()
+    dropouts, pending, seen = 0, ["forward"], {"forward"}
+    while pending:
+        for function in _definitions(cls, pending.pop()):
+            for name, value in _loads(function.__code__, function.__globals__):
+                if any(value is dropout for dropout in _DROPOUTS):
+                    dropouts += 1
+                elif name is not None:
+                    attributes[name] += 1
+        pending += attributes.keys() - seen
+        seen.update(pending)
+    return Reads(attributes, dropouts)
+
+
+def _definitions(cls: type, name: str) -> Iterator[types.FunctionType]:
+    """A method, and those that it reaches through `super()`."""
+    for base in cls.__mro__:
+        if base is nn.Module or name not in vars(base):
+            continue
+        method = vars(base)[name]
+        method = method.fget if isinstance(method, property) else method
+        if not isinstance(method, types.FunctionType):
+            return
+        method = inspect.unwrap(method)
+        if isinstance(method, types.FunctionType):
+            yield method
+            if "super" not in method.__code__.co_names:
+                return
+
+
+def _loads(code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple[str | None, Any]]:
+    """Each attribute's name, or None for a global, with its value where imports decide it."""
+    value = None
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            value = scope.get(step.argval)
+            yield None, value
+        elif step.opname in _LOADS:
+            value = vars(value).get(step.argval) if inspect.ismodule(value) else None
+            yield step.argval, value
+        elif step.opname != "EXTENDED_ARG":
+            value = None
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _loads(constant, scope)
