@@ -7,10 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainprep import _history
+from trainprep._ranks import first_ranks_seed
 from trainprep._recipe import RecipeLike, load_recipe
+from trainprep._recipe.recipe import with_seed
 from trainprep._runner import Run
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import isolated_rng
+
+_OWN_SEED = "rank 0 did not prepare this recipe, so this rank used its own seed. Set `seed`."
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,28 @@ def prepare(
         raise RecipeError(
             problem("mode", "`plan` builds a model of its own, without weights.", hint)
         )
-    run = Run(loaded, model, inputs, optimizer, dry=dry)
-    for step in loaded.steps:
-        run.execute(step)
-    manifest = run.finish()
+    seed = loaded.settings.seed
+    seed = first_ranks_seed(repr(loaded.stored)) if seed is None else seed
+    run = Run(
+        loaded if seed is None else with_seed(loaded, seed), model, inputs, optimizer, dry=dry
+    )
+    trained = model is not None and _history.is_trained(model)
+    try:
+        for step in loaded.steps:
+            run.execute(step)
+        if seed is None:
+            run.warn(loaded.steps[0], "seed", _OWN_SEED)
+        manifest = run.finish()
+    finally:
+        if run.model is not None and not dry and _changed_model(run):
+            _history.remember(run.model, run.saved, trained=trained)
     assert run.model is not None
     return Result(run.model, manifest)
+
+
+def _changed_model(run: Run) -> bool:
+    """A run that only looked at a handed-in model leaves no trace on it."""
+    build, *others = run.records.values()
+    if not run.context.handed_in or (build["status"] == "passed" and build["changes"]):
+        return True
+    return any(each["status"] == "passed" and each["effect"] != "check" for each in others)

@@ -2,14 +2,14 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainprep import _data
+from trainprep import _data, _history
 from trainprep._manifest import (
     Manifest,
     Record,
@@ -20,8 +20,9 @@ from trainprep._manifest import (
     new_manifest,
     new_record,
 )
-from trainprep._plain import decoded, encoded, plain
+from trainprep._plain import decoded, encoded, plain, strict
 from trainprep._protocol import Context, Stage, finding
+from trainprep._ranks import Ranks
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.inputs import random_batches
 from trainprep._recipe.recipe import with_seed
@@ -29,19 +30,17 @@ from trainprep._recipe.resolve import redacted, unredacted
 from trainprep._targets import instantiate
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
-from trainprep.core._walk import unwrap
-
-#: Computes a value on one rank and gives it to all, errors included.
-Share = Callable[[Callable[[], Any]], Any]
+from trainprep.core._walk import Tree, unwrap
 
 REPLAYED = ("structure", "attributes")
+_SHARDED = ("DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel")
 
 
 class Run:
     """One pass of a recipe over one model, a stage at a time.
 
-    Call `execute`, `replay` or `skip` for each of `recipe.steps` in order, then `finish`. The
-    manifest is complete at every moment, also after an error.
+    Call `execute`, `replay`, `inherit` or `skip` for each of `recipe.steps` in order, then
+    `finish`. The manifest is complete at every moment, also after an error.
     """
 
     def __init__(
@@ -52,11 +51,17 @@ class Run:
         optimizer: torch.optim.Optimizer | None = None,
         *,
         dry: bool = False,
-        share: Share = lambda compute: compute(),
     ) -> None:
         seed = recipe.settings.seed
-        seed = share(torch.initial_seed) if seed is None else seed
-        self.recipe, self.share = with_seed(recipe, seed), share
+        seed = torch.initial_seed() if seed is None else seed
+        self.recipe = with_seed(recipe, seed)
+        #: The processes that make the same calls on this run. Rank 0 plans for all of them.
+        self.ranks = Ranks()
+        #: What a handed-in model remembers of its earlier preparation.
+        self.earlier = None if model is None else _history.remembered(model)
+        self._inherited: dict[str, Record] = {}
+        self._repeated: set[str] = set()
+        self._examined = dry
         #: None until build has constructed it. A handed-in model keeps its wrappers.
         self.model = model
         self._manifest = new_manifest("plan" if dry else recipe.settings.mode, seed)
@@ -89,12 +94,23 @@ class Run:
         manifest: Manifest = redacted(self._manifest, self.recipe.environment)
         return manifest
 
+    @property
+    def saved(self) -> _history.Saved:
+        """How the model came to be as it is, through this run and earlier ones, as plain data."""
+        manifest = self.manifest
+        stages = [self._inherited.get(record["name"], record) for record in manifest["stages"]]
+        manifest = {**manifest, "stages": stages}
+        return _history.saved_run(self.recipe.stored, manifest, self.earlier, self._repeated)
+
     def execute(self, step: Step) -> Record:
         """Plan a stage and apply it. Raises CheckFailed if it finds an error."""
         if self.context.dry and step.effect == "check":
             return self.skip(step, "needs the weights' values")
         with self._running(step) as (stage, model, record):
-            plan = self.share(lambda: _planned(stage, model, self.context))
+            if not self._examined:
+                _refuse_without_values(model)
+                self._examined = True
+            plan = self._agreed_plan(stage, model)
             add_to_record(record, plan)
             if step.kind == "verify":
                 record["findings"] += self._changed_later(step)
@@ -105,17 +121,45 @@ class Run:
                 _apply(stage, model, plan, record)
         return record
 
+    def _agreed_plan(self, stage: Stage, model: nn.Module) -> Any:
+        if stage.effect != "check":
+            return self.ranks.from_first(lambda: _planned(stage, model, self.context))
+        # Every rank runs a check, as the forward may hold collectives, and any may fail it.
+        plans = self.ranks.exchange(_planned(stage, model, self.context))
+        failing = (p for p in plans if isinstance(p, dict) and "findings" in p and errors_of(p))
+        return next(failing, plans[0])
+
+    def construct(self) -> None:
+        """Construct the model without the rest of build, for weights that come from elsewhere."""
+        build = self.recipe.steps[0]
+        with self._running(build):
+            self.context.settle()
+
     def replay(self, step: Step, stored: Record) -> Record:
         """Apply the plan in a stage's stored record, without planning and without a forward."""
         with self._running(step) as (stage, model, record):
-            record.update(stored)
+            record.update(stored, name=step.name)
             stage.apply(model, decoded(unredacted(stored["plan"], stage.key)))
         return record
+
+    def inherit(self, step: Step, stored: Record, reason: str, *, repeated: bool) -> Record:
+        """Skip a stage whose work the model has: from `earlier` if `repeated`, else restored."""
+        stored = {**stored, "name": step.name}
+        self.context.records.append(stored)
+        if repeated:
+            self._repeated.add(step.name)
+        else:
+            self._inherited[step.name] = stored
+        return self.skip(step, reason)
 
     def skip(self, step: Step, reason: str) -> Record:
         record = self.records[step.name]
         record.update(new_record(step.name, step.kind, step.effect), summary=[reason])
         return record
+
+    def warn(self, step: Step, check: str, message: str) -> None:
+        record = self.records[step.name]
+        record["findings"] = [*record["findings"], finding(check, "warning", "", message)]
 
     def finish(self) -> Manifest:
         self.context.settle()
@@ -126,6 +170,10 @@ class Run:
     def add_metrics(self, metrics: dict[str, float]) -> None:
         """Record numbers that belong to the whole run, such as training's."""
         add_to_record(self._manifest, {"metrics": metrics})
+
+    def annotate(self, key: str, value: Any) -> None:
+        """Add a top-level key to the manifest."""
+        self._manifest[key] = strict(value)
 
     def fail(self, error: BaseException) -> None:
         """Record the error that ends the run, and give the manifest to it."""
@@ -152,7 +200,9 @@ class Run:
                 if self.model is None:
                     self.model = stage.construct(context)  # type: ignore[attr-defined]
                 yield stage, unwrap(self.model), record
+            self.ranks.exchange()
         except BaseException as error:
+            self.ranks.abort(error)
             record["status"] = "failed" if isinstance(error, CheckFailed) else "error"
             record["seconds"] = round(time.perf_counter() - start, 4)
             if not isinstance(error, TrainprepError):
@@ -182,6 +232,27 @@ class Run:
             f"trains is not what was checked. Add `before: {verify.name}` there."
         )
         return [finding("stale_verify", "warning", "", message)]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    tree = Tree(model)
+    classes = {type(node.value) for node in tree.nodes}
+    names = {base.__name__ for cls in classes for base in cls.__mro__}
+    partitioned = any(hasattr(node.value, "ds_id") for node in tree.parameters)  # by DeepSpeed
+    return partitioned or not names.isdisjoint(_SHARDED)
+
+
+def _refuse_without_values(model: nn.Module) -> None:
+    name = type(model).__name__
+    if is_sharded(model):
+        text = f"{name} is already sharded, and stages need whole tensors."
+        hint = "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`."
+        other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
+        raise RecipeError(problem("model", text, hint, other))
+    if empty := [node.path for node in Tree(model).parameters if node.value.is_meta]:
+        text = f"{name} has parameters on the meta device, which holds no values: {listing(empty)}."
+        hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
+        raise RecipeError(problem("model", text, hint))
 
 
 def _planned(stage: Stage, model: nn.Module, context: Context) -> Any:

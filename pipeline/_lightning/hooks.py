@@ -1,0 +1,62 @@
+"""The Trainer's hooks, passed on to a session."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+
+from trainprep._lightning import checkpoints, spawn
+from trainprep._lightning.session import Session
+from trainprep._lightning.window import Window
+from trainprep._runner import Run
+
+
+class StageCallback(pl.Callback):
+    """Stands for some stages of a session. The first one in a Trainer opens the window for all."""
+
+    def __init__(self, session: Session, stages: list[str]) -> None:
+        self.session, self.stages = session, stages
+        self._window: Window | None = None
+
+    @property
+    def state_key(self) -> str:
+        return f"trainprep[{self.session.root}:{','.join(self.stages)}:{self.session.digest}]"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(stages={self.stages}, root={self.session.root!r})"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        ours = [each for each in trainer.callbacks if isinstance(each, StageCallback)]
+        if self is not ours[0]:
+            return
+        stages: dict[Session, set[str]] = {}
+        for each in ours:
+            stages.setdefault(each.session, set()).update(each.stages)
+        self._window = Window(trainer, stages)
+        checkpoints.add_to_every_checkpoint(trainer.strategy, list(stages))
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self.session.start_fit(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoints.write(checkpoint, self.session)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close_window()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close_window()
+        spawn.hand_over(trainer, self.session)
+
+    def _close_window(self) -> None:
+        window, self._window = self._window, None
+        if window is not None:
+            window.close()
+
+
+def stage_callbacks(run: Run, root: str) -> list[StageCallback]:
+    """One callback for each stage of `run`. Stages that have passed are not run again.
+
+    A model that the run has yet to construct is attached to the LightningModule at `root`.
+    """
+    session = Session(run.recipe, root, given=run)
+    return [StageCallback(session, [step.name]) for step in run.recipe.steps]

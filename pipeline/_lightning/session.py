@@ -1,0 +1,203 @@
+"""One recipe and one network, through all the calls of a Trainer."""
+
+import hashlib
+import multiprocessing.context
+import pickle
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprep import _history
+from trainprep._history import Saved
+from trainprep._lightning import batches, checkpoints, devices, optimizers, reporting
+from trainprep._lightning.network import find_network, network_at, overrides
+from trainprep._lightning.schedule import Schedule
+from trainprep._manifest import Manifest
+from trainprep._ranks import Group, current_ranks
+from trainprep._recipe import Recipe, Step
+from trainprep._recipe.recipe import importing_from, with_seed
+from trainprep._runner import Run, is_sharded
+from trainprep.core._errors import RecipeError, TrainprepError, problem
+from trainprep.core._walk import Node, Tree, unwrap
+
+
+class Session:
+    """What the callbacks of one recipe share. Each call of the Trainer gets a Run of its own."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        root: str,
+        inputs: Any = None,
+        loss: Callable[..., Any] | None = None,
+        given: Run | None = None,
+    ) -> None:
+        self.recipe, self.root, self.inputs, self.loss = recipe, root, inputs, loss
+        #: The command's run, whose owner reports on it.
+        self.given = given
+        self.digest = hashlib.blake2b(ascii(recipe.stored).encode(), digest_size=4).hexdigest()
+        #: The same in every process's copy.
+        self.token = uuid.uuid4().hex
+        self.manifest: Manifest | None = None
+        self.saved: Saved | None = None
+        #: Whether the Trainer's last call was a fit.
+        self.fitted = False
+        self._launch_seed: int | None = None
+        self._told: set[str] = set()
+        self._forget_call()
+
+    def _forget_call(self) -> None:
+        self._run: Run | None = None
+        self._checks: list[Step] = []
+        self._step = 0
+        self._before: list[Node] = []
+        self._prepared: tuple[nn.Module, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_run": None, "_checks": [], "_before": [], "_prepared": None}
+        if multiprocessing.context.get_spawning_popen() is not None:
+            state["_launch_seed"] = torch.initial_seed()  # a spawned worker starts with another
+        # A user's stage may live beside the recipe, where only we would look for it.
+        return {**state, "recipe": (self.recipe.document.folder, pickle.dumps(self.recipe))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        folder, recipe = state["recipe"]
+        with importing_from(folder, Path.cwd()):
+            vars(self).update(state, recipe=pickle.loads(recipe))
+
+    def before_user_code(self, module: nn.Module) -> None:
+        if self.given and (overrides(module, "setup") or overrides(module, "configure_model")):
+            self.given.context.settle()
+
+    def is_built(self, module: nn.Module) -> bool:
+        if self.given is not None and self.given.model is None:
+            return True  # it will be, by the build stage
+        network = find_network(module, self.root)
+        return network is not None and bool(Tree(network).parameters)
+
+    def enter(
+        self, trainer: Any, stages: set[str], checkpoint: dict[str, Any] | None, sharding: bool
+    ) -> None:
+        """Do all that must precede the restore and the optimizers."""
+        self._forget_call()
+        if self.given is not None and self.saved is not None:
+            return
+        module, self.fitted = trainer.lightning_module, trainer.state.fn == "fit"
+        stored = checkpoints.runs_in(checkpoint or {}).get(self.root)
+        run = self._run = self.given or self._new_run(trainer, stored)
+        run.ranks = current_ranks()
+        devices.describe_training(run.context, trainer)
+        self._step = (checkpoint or {}).get("global_step", trainer.global_step)
+        schedule = Schedule(run, stages, self.fitted, checkpoint is not None, stored)
+        if run.model is not None:
+            self._before = Tree(run.model).parameters
+        with self._recording(trainer, run, trained=schedule.trained):
+            self._checks = schedule.carry_out(checks_wait=not devices.may_shard(trainer))
+            if not self.fitted:
+                run.finish()
+        assert run.model is not None
+        if self.given is not None and find_network(module, self.root) is not unwrap(run.model):
+            parent, _, name = self.root.rpartition(".")
+            setattr(module.get_submodule(parent), name, run.model)
+        if sharding:
+            self._prepared = run.model, _size(run.model)
+            if isinstance(run.ranks, Group) and self.fitted and not is_sharded(run.model):
+                devices.copy_from_first_rank(run.model, trainer.strategy.root_device)
+        if not self.fitted:
+            self._forget_call()
+
+    def _new_run(self, trainer: Any, stored: Saved | None) -> Run:
+        module, recipe = trainer.lightning_module, self.recipe
+        network, ranks = network_at(module, self.root), current_ranks()
+        if recipe.settings.seed is None:
+            seed = stored["manifest"]["seed"] if stored else self._launch_seed
+            recipe = with_seed(
+                recipe, ranks.from_first(torch.initial_seed) if seed is None else seed
+            )
+        run = Run(recipe, network, self.inputs, optimizers.early_optimizer(module))
+        if loss := self.loss:
+            run.context.loss = lambda output, batch: loss(output, batch.target)
+        if self.inputs is None:
+            batches.use_host_batches(trainer, run)
+        return run
+
+    def check_unchanged(self, module: nn.Module) -> None:
+        """Refuse a `configure_model` that built on after stages which had to come before it."""
+        if self._prepared is None:
+            return
+        (network, size), now = self._prepared, network_at(module, self.root)
+        if Tree(now, tensors=False).find(network) is None or _size(network) > size:
+            text = "configure_model added layers after the stages, which run before any sharding."
+            hint = "Build the whole network in `__init__` or `setup`, or call `trainprep.prepare`"
+            raise RecipeError(problem("root", text, f"{hint} in configure_model, before sharding."))
+
+    def start_fit(self, trainer: Any) -> None:
+        """Run the last checks, on the weights, device and precision that will train."""
+        if (run := self._run) is None:
+            return
+        try:
+            with self._recording(trainer, run, trained=None):
+                for step in self._checks:
+                    run.execute(step)
+                if self.given is None and not devices.may_shard(trainer):
+                    optimizers.check_optimizers(trainer, run, self._before)
+                run.finish()
+            assert run.model is not None and self.saved is not None
+            _history.remember(run.model, self.saved, trained=True)
+        finally:
+            self._forget_call()
+
+    @contextmanager
+    def _recording(self, trainer: Any, run: Run, trained: bool | None) -> Iterator[None]:
+        """Keep and report what the block did to the run, also if it failed."""
+        waiting = [name for name, record in run.records.items() if record["status"] == "skipped"]
+        try:
+            yield
+        except TrainprepError as error:
+            if error.manifest is None:
+                run.fail(error)
+            if self.given is None:
+                batches.explain(error, run, self.root)
+            raise
+        finally:
+            self._keep(run, trained)
+            if trainer.is_global_zero and self.fitted:
+                ran = (run.records[name] for name in waiting)
+                checks = [record for record in ran if record["effect"] == "check"]
+                reporting.log_metrics(trainer, checks, self._step)
+            if trainer.is_global_zero and self.given is None:
+                reporting.log_findings(run.manifest, self._told)
+
+    def _keep(self, run: Run, trained: bool | None) -> None:
+        if self.fitted or self.manifest is None:
+            self.manifest = run.manifest
+        if run.model is not None:
+            self.saved = run.saved
+            trained = _history.is_trained(run.model) if trained is None else trained
+            _history.remember(run.model, self.saved, trained=trained)
+
+    def adopt(self, module: nn.Module, saved: Saved, manifest: Manifest, fitted: bool) -> None:
+        """Take over what other processes did. After a fit, their weights are loaded next."""
+        self.saved, self.manifest = saved, manifest
+        network = find_network(module, self.root)
+        if not fitted or network is None or not self.is_built(module):
+            return
+        run = Run(with_seed(self.recipe, manifest["seed"]), network)
+        stages = {record["name"] for record in manifest["stages"] if record["status"] == "passed"}
+        try:
+            Schedule(run, stages, False, True, saved).carry_out(checks_wait=False)
+        except TrainprepError:
+            if overrides(module, "setup") or overrides(module, "configure_model"):
+                return  # only the workers built all of it, and Lightning returns no such weights
+            raise
+        _history.remember(network, saved, trained=True)
+
+
+def _size(network: nn.Module) -> int:
+    parameters = (node.value for node in Tree(network).parameters)
+    return sum(each.numel() for each in parameters if not nn.parameter.is_lazy(each))

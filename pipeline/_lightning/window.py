@@ -1,0 +1,103 @@
+"""The one moment of a Trainer's start at which stages may change the network.
+
+It lies after the module's `setup` and `configure_model`, which may build the network, and before
+the restore, the move to the device and the optimizers. Lightning has no hook there, so the window
+is the strategy's next step: loading a checkpoint, or else its `setup`. That also tells a resume
+from a first fit. Where `configure_model` may shard the network, the window comes before it.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from trainprep._lightning import checkpoints, devices
+from trainprep._lightning.session import Session
+
+_AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
+
+
+class Window:
+    def __init__(self, trainer: Any, stages: dict[Session, set[str]]) -> None:
+        self.trainer, self._stages, self._waiting = trainer, stages, list(stages)
+        self._hooks = ExitStack()
+        strategy, module = trainer.strategy, trainer.lightning_module
+        for session in stages:
+            session.before_user_code(module)
+        self._intercept(strategy, "setup", self._before_setup)
+        if not strategy.restore_checkpoint_after_setup:
+            self._intercept(strategy, "load_checkpoint", self._after_loading)
+        if devices.may_shard(trainer):
+            self._intercept(module, "setup", self._before_sharding)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _intercept(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """Send the next call of a method to `handler`, with the method as its first argument."""
+        method, own = getattr(owner, name), name in vars(owner)
+
+        def remove() -> None:
+            if vars(owner).get(name) is once:
+                del vars(owner)[name]
+                vars(owner).update({name: method} if own else {})
+
+        def once(*args: Any, **kwargs: Any) -> Any:
+            remove()
+            return handler(method, *args, **kwargs)
+
+        vars(owner)[name] = once
+        self._hooks.callback(remove)
+
+    def _before_sharding(self, setup: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        setup(*args, **kwargs)
+        module = self.trainer.lightning_module
+        built = [session for session in self._waiting if session.is_built(module)]
+        self._open(built, self._coming_checkpoint(), sharding=True)
+
+    def _after_loading(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        checkpoint = load(*args, **kwargs)
+        self._open(self._waiting, checkpoint)
+        return checkpoint
+
+    def _before_setup(self, setup: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.close()
+        late = self.trainer.strategy.restore_checkpoint_after_setup
+        self._open(self._waiting, self._coming_checkpoint() if late else None)
+        for session in self._stages:
+            session.check_unchanged(self.trainer.lightning_module)
+        devices.keep_layers_in_sync(self.trainer.strategy)
+        setup(*args, **kwargs)
+
+    def _open(
+        self, sessions: list[Session], checkpoint: dict[str, Any] | None, sharding: bool = False
+    ) -> None:
+        self._waiting = [session for session in self._waiting if session not in sessions]
+        module = self.trainer.lightning_module
+        if checkpoint is not None:
+            checkpoints.check_structures(checkpoint, sessions, module)
+        for session in sessions:
+            session.enter(self.trainer, self._stages[session], checkpoint, sharding)
+        if sessions:
+            self._copy_again(module)
+
+    def _copy_again(self, module: Any) -> None:
+        """Callbacks that average weights copied the module in their `setup`, before the stages."""
+        for callback in self.trainer.callbacks:
+            if _AVERAGING & {cls.__name__ for cls in type(callback).__mro__}:
+                callback.setup(self.trainer, module, self.trainer.state.fn)
+
+    def _coming_checkpoint(self) -> dict[str, Any] | None:
+        """What a checkpoint that is restored only later says of its run."""
+        path = _checkpoint_path(self.trainer)
+        return checkpoints.read_ahead(path) if path else None
+
+
+def _checkpoint_path(trainer: Any) -> Any:
+    """Until the restore, the path is known only to the Trainer's call that is under way."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "ckpt_path" in frame.f_code.co_varnames and frame.f_locals.get("self") is trainer:
+            return frame.f_locals["ckpt_path"]
+        frame = frame.f_back
+    return None
