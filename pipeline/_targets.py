@@ -24,7 +24,7 @@ _EXTRAS = {
 
 def targets_in(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """Each `_target_` at any depth of plain data, as (key path, dotted name)."""
-    if isinstance(data, dict) and "_target_" in data:
+    if isinstance(data, dict) and data.get("_target_") is not None:
         yield join(key, "_target_"), data["_target_"]
     if isinstance(data, (dict, list)):
         for name, value in data.items() if isinstance(data, dict) else enumerate(data):

@@ -11,7 +11,7 @@ from hydra.types import RunMode
 
 from trainprep._cli import PASSED
 from trainprep._cli.job import Job
-from trainprep._recipe.compose import composer
+from trainprep._recipe.compose import composer, with_null_groups
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import read_recipe
 
@@ -20,7 +20,7 @@ def launch(arguments: argparse.Namespace) -> int:
     if (text := _text_asked_for(arguments)) is not None:
         print(text, end="")
         return PASSED
-    document, overrides = _document(arguments), arguments.overrides
+    document, overrides = _document(arguments), with_null_groups(arguments.overrides)
     folders = [arguments.config_dir] if arguments.config_dir else []
     with composer(document, overrides, folders, command=True) as ready:
         hydra, name = Hydra("trainprep", ConfigLoaderImpl(ready.search_path)), ready.config_name

@@ -25,6 +25,11 @@ from trainprep.core._select import Selector
 T = TypeVar("T")
 OptionsT = TypeVar("OptionsT", bound=BaseModel)
 
+LIST_FOR_MAPPING = (
+    "is a list, not a mapping.",
+    "Write `name: ...` for each entry, without dashes, so that each can be overridden.",
+)
+
 
 class Options(BaseModel):
     """A group of recipe keys. Unknown keys are mistakes; a field's docstring describes it."""
@@ -221,6 +226,8 @@ def _worded(details: ErrorDetails, schema: type[BaseModel], data: Any, key: str)
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", details["ctx"]["expected"])
         return problem(key, f"{given!r} is not known here.", did_you_mean(str(given), choices))
+    if kind in ("model_type", "dict_type") and isinstance(given, list):
+        return problem(key, *LIST_FOR_MAPPING)
     expected = "should be a mapping" if kind in ("model_type", "dict_type") else details["msg"]
     expected = expected.removeprefix("Input ").partition(", unable to")[0]
     return problem(key, f"{expected}, got {given!r:.80}.")

@@ -24,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainprep import _resolvers, conf
+from trainprep._protocol.options import LIST_FOR_MAPPING
 from trainprep._recipe.files import Document, read_document
 from trainprep.core._errors import RecipeError, did_you_mean, problem
 
@@ -103,7 +104,18 @@ def composer(
         store.repo.pop(f"{name}.yaml", None)
 
 
+def with_null_groups(overrides: Sequence[str]) -> list[str]:
+    """`data=null` as Hydra needs it written: it refuses null for a group, so each has a `none`."""
+    spellings = {
+        f"{file.parent.name}={null}": f"{file.parent.name}=none"
+        for file in PACKAGED.glob("*/none.yaml")
+        for null in ("null", "None")
+    }
+    return [spellings.get(override, override) for override in overrides]
+
+
 def compose(document: Document, overrides: Sequence[str]) -> DictConfig:
+    overrides = with_null_groups(overrides)
     with composer(document, overrides) as ready:
         loader = ConfigLoaderImpl(ready.search_path)
         config = loader.load_configuration(ready.config_name, list(overrides), RunMode.RUN, False)
@@ -122,8 +134,7 @@ def _primary(
         raise RecipeError(document.located(mistake))
     for key in ("stages", "trainer", "save", "vars"):  # Hydra cannot merge these over a mapping
         if isinstance(document.data.get(key), list):
-            hint = "Write `name: {...}` for each entry, without dashes, so each can be overridden."
-            raise RecipeError(document.located(problem(key, "is a list, not a mapping.", hint)))
+            raise RecipeError(document.located(problem(key, *LIST_FOR_MAPPING)))
     last = [e for e in written if isinstance(e, dict) and str(*list(e)[:1]).startswith("override ")]
     defaults: list[Any] = [_NEUTRAL, _COMMAND] if command else [_NEUTRAL]
     defaults += [entry for entry in written if entry not in last]

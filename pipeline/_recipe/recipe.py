@@ -19,6 +19,7 @@ from trainprep._recipe.inputs import parse_inputs
 from trainprep._recipe.resolve import resolve
 from trainprep._recipe.settings import Settings, trainer_arguments
 from trainprep._recipe.steps import PLACEMENT, Step, ordered, parse_step
+from trainprep._recipe.training import check_training
 from trainprep._targets import locate, targets_in
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 from trainprep.core._families import qualified_name
@@ -151,6 +152,8 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
         for key, target in targets_in(needed):
             with checks.collect():
                 locate(target, key)
+        if not handed_in:
+            check_training(data, checks)
     problems.found += [m for m in checks.found if m.partition(": ")[0] not in unresolved]
     if problems.found or settings is None:
         raise RecipeError(*map(document.located, dict.fromkeys(problems.found)))

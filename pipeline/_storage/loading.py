@@ -66,6 +66,8 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
         recipe = _replayed_recipe(saved["recipe"], records, model is not None, trust)
     run = Run(recipe, model)
     if model is None:
+        # Whether build defers its fills, and so the bits of what is not saved, depends on these.
+        run.context.recipe = {**run.context.recipe, "stages": saved["recipe"]["stages"]}
         run.execute(recipe.steps[0])
     for step in recipe.steps[1:]:
         run.replay(step, records[step.name])

@@ -61,7 +61,12 @@ def save_records(directory: Path, manifest: Manifest, recipe: dict[str, Any] | N
 
 def _set_aside_earlier_run(directory: Path) -> None:
     """Keep the last saved model of a reused directory whole, and never beside another manifest."""
-    if not (directory / MANIFEST).exists() or not any((directory / n).exists() for n in _RESULTS):
+    try:
+        listed = json.loads((directory / MANIFEST).read_bytes())["files"]
+        results = [name for name in _RESULTS if name in listed]
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    if not results:
         return
     earlier = directory / _EARLIER
     earlier.mkdir(exist_ok=True)
@@ -70,6 +75,6 @@ def _set_aside_earlier_run(directory: Path) -> None:
         (earlier / name).unlink(missing_ok=True)
     if (directory / RECIPE).exists():  # copied, since it may be the file that is being run
         shutil.copyfile(directory / RECIPE, earlier / RECIPE)
-    for name in (MANIFEST, REPORT, *_RESULTS):
+    for name in (MANIFEST, REPORT, *results):
         if (directory / name).exists():
             (directory / name).rename(earlier / name)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, nearest, problem
 from trainprep.core._families import families_of, family_names, family_test, has_class
@@ -87,6 +88,8 @@ class Site(NamedTuple):
         return self.tensor.dropped
 
 
+# A site before it is chosen, as a bare tuple: large models have many.
+_Holding = tuple[Node, Node, str]
 ItemT = TypeVar("ItemT", Node, Site)
 
 
@@ -110,14 +113,21 @@ class _Search:
         self.problems = Problems()
 
     @cached_property
-    def sites(self) -> list[Site]:
-        sites = []
+    def holdings(self) -> list[_Holding]:
+        holdings: list[Any] = []
         for tensor in self.tree.tensors:
-            for layer, name in tensor.links:
-                if isinstance(layer.value, nn.utils.parametrize.ParametrizationList):
-                    layer, name = list(layer.ancestors())[1], layer.name
-                sites.append(Site(tensor, layer, name))
-        return sites
+            holdings.append((tensor, tensor.owner, tensor.name))
+            if tensor._links:
+                holdings += [(tensor, *link) for link in tensor._links]
+        lists = {n for n in self.tree.modules if type(n.value) is ParametrizationList and n.owner}
+        if not lists:
+            return holdings
+        return [
+            (tensor, list(layer.ancestors())[1], layer.name)
+            if layer in lists
+            else (tensor, layer, name)
+            for tensor, layer, name in holdings
+        ]
 
     def layers(self, selector: Selector, key: str, optional: bool) -> list[Node]:
         if selector.param:
@@ -137,30 +147,26 @@ class _Search:
         return found
 
     def tensors(self, selector: Selector, key: str, optional: bool) -> list[Site]:
-        found, named = self.sites, set()
+        found, named = self.holdings, set[_Holding]()
         if selector.type:
             layers = set(self._by_type(selector, key, optional))
-            found = [site for site in found if site.layer in layers]
+            found = [held for held in found if held[1] in layers]
         if selector.path:
-            reached: set[Site] = set()
+            layers = set()
             for entry in selector.path:
-                layers = set(self._layers_at(entry, join(key, "path")))
-                matches = self._compile(path_matcher, entry, join(key, "path"))
-                direct = [s for s in self.sites if s.layer not in layers and _site_at(s, matches)]
-                hit: list[Node] = [*layers, *(site.tensor for site in direct)]
-                self._require(hit, join(key, "path"), entry, optional, "path", self._path_hint)
+                whole, direct = self._tensors_at(entry, join(key, "path"), optional)
+                layers |= whole
                 named.update(direct)
-                reached.update(direct, (site for site in self.sites if site.layer in layers))
-            found = [site for site in found if site in reached]
+            found = [held for held in found if held[1] in layers or held in named]
         if selector.param:
-            hits = [
-                self._sites_named(entry, join(key, "param"), optional) for entry in selector.param
-            ]
-            found = _among(found, hits)
+            names = {
+                n for e in selector.param for n in self._names(e, join(key, "param"), optional)
+            }
+            found = [held for held in found if held[2] in names or held[0].name in names]
         for inner in selector.exclude:
             excluded = {site.tensor for site in self._excluded(self.tensors, inner, key, optional)}
-            found = [site for site in found if site.tensor not in excluded]
-        return [site._replace(named=bool(selector.param) or site in named) for site in found]
+            found = [held for held in found if held[0] not in excluded]
+        return [Site(*held, bool(selector.param) or held in named) for held in found]
 
     def _excluded(
         self,
@@ -195,13 +201,23 @@ class _Search:
             if matches(node.path) or (node._aliases and any(map(matches, node._aliases)))
         ]
 
-    def _sites_named(self, entry: str, key: str, optional: bool) -> list[Site]:
-        matches = self._compile(name_matcher, entry, key)
-        hit = [
-            s for s in self.sites if matches(s.name.rpartition(".")[2]) or matches(s.tensor.name)
+    def _tensors_at(self, entry: str, key: str, optional: bool) -> tuple[set[Node], list[_Holding]]:
+        """The layers that a path takes whole, and the tensors that it takes by their own path."""
+        layers, matches = set(self._layers_at(entry, key)), path_matcher(entry)
+        direct = [
+            held for held in self.holdings if held[1] not in layers and _held_at(held, matches)
         ]
+        hit = [*layers, *(tensor for tensor, _, _ in direct)]
+        self._require(hit, key, entry, optional, "path", self._path_hint)
+        return layers, direct
+
+    def _names(self, entry: str, key: str, optional: bool) -> set[str]:
+        matches = self._compile(name_matcher, entry, key)
+        known = {held[2] for held in self.holdings} | {node.name for node in self.tree.tensors}
+        names = {name for name in known if matches(name) or matches(name.rpartition(".")[2])}
+        hit = [tensor for tensor, _, name in self.holdings if name in names or tensor.name in names]
         self._require(hit, key, entry, optional, "tensor", self._name_hint)
-        return hit
+        return names
 
     def _by_type(self, selector: Selector, key: str, optional: bool) -> list[Node]:
         hits = []
@@ -210,7 +226,7 @@ class _Search:
             hits.append([node for node in self.tree.modules if test(node.value)])
             name = entry if isinstance(entry, str) else entry.__name__
             self._require(hits[-1], join(key, "type"), name, optional, "layer", self._type_hint)
-        return _among(self.tree.modules, hits)
+        return hits[0] if len(hits) == 1 else _among(self.tree.modules, hits)
 
     def _type_test(self, entry: str | _Class) -> Callable[[nn.Module], bool]:
         if isinstance(entry, str) and entry in family_names():
@@ -271,7 +287,7 @@ class _Search:
     def _name_hint(self, entry: str) -> str:
         if "." in entry:
             return "`param` takes a tensor's own name, such as 'weight'; give a path in `path`."
-        return did_you_mean(entry, (site.name for site in self.sites))
+        return did_you_mean(entry, (name for _, _, name in self.holdings))
 
     def finish(self, found: list[ItemT], selector: Selector, key: str, noun: str) -> list[ItemT]:
         self.problems.raise_any()
@@ -294,10 +310,11 @@ def _among(items: list[ItemT], hits: list[list[ItemT]]) -> list[ItemT]:
     return [item for item in items if item in allowed]
 
 
-def _site_at(site: Site, matches: Matcher) -> bool:
-    paths = [join(alias, site.name) for alias in site.layer.aliases]
-    if site.tensor.owner is not site.layer and len(site.tensor.links) == 1:  # parametrized
-        paths += site.tensor.aliases
+def _held_at(held: _Holding, matches: Matcher) -> bool:
+    tensor, layer, name = held
+    paths = [join(alias, name) for alias in layer.aliases]
+    if tensor.owner is not layer and not tensor._links:  # behind a parametrization
+        paths += tensor.aliases
     return any(map(matches, paths))
 
 

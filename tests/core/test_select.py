@@ -1,0 +1,159 @@
+import fnmatch
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.core.trees import Tiny, holder, models, paths
+from tests.zoo import ZOO
+from trainprep import RecipeError, Tree, select, walk
+from trainprep.core import Selector, select_tensors
+from trainprep.core._walk import DROPPED
+
+CONVS = ["stem", "blocks.0.conv", "blocks.1.conv"]
+BLOCK = ["blocks.1", "blocks.1.conv", "blocks.1.bn", "blocks.1.act"]
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        ({"type": "conv"}, CONVS),
+        ({"type": "CONV"}, CONVS),
+        ({"type": "Conv2d"}, CONVS),
+        ({"type": "torch.nn.Conv2d"}, CONVS),
+        ({"type": nn.Conv2d}, CONVS),
+        ({"type": "_ConvNd"}, [*CONVS, "up"]),
+        ({"type": "dwconv"}, CONVS[1:]),
+        ({"type": ["linear", "deconv"]}, ["up", "head"]),
+        ({"path": "blocks.1"}, BLOCK),
+        ({"path": "re:blocks.1"}, ["blocks.1"]),
+        ({"path": "blocks.*.bn"}, ["blocks.0.bn", "blocks.1.bn"]),
+        ({"path": "**.stem"}, ["stem"]),
+        ({"path": "blocks.[!0].c?nv"}, ["blocks.1.conv"]),
+        ({"type": "conv", "path": "blocks"}, CONVS[1:]),
+        ({"type": "conv", "exclude": "blocks.0"}, ["stem", "blocks.1.conv"]),
+        ({"type": "conv", "exclude": [{"type": "dwconv", "path": "blocks.0"}, "stem"]}, CONVS[2:]),
+        ({"param": "token"}, ["token"]),
+        (
+            {"param": "running_*", "path": "blocks.0"},
+            ["blocks.0.bn.running_mean", "blocks.0.bn.running_var"],
+        ),
+        ({"param": "weight", "path": "head"}, ["embed.weight"]),
+        ({"param": "weight", "type": ["linear", "embedding"]}, ["embed.weight"]),
+        ({"param": "*", "path": "head.bias"}, ["head.bias"]),
+        ({"param": "*", "path": "stem", "exclude": {"param": "bias"}}, ["stem.weight"]),
+        ({"type": ["rnn", "linear"], "optional": True}, ["head"]),
+        ({"path": "nothing", "optional": True}, []),
+    ],
+)
+def test_selects(selector, expected):
+    assert paths(select(Tiny(), **selector)) == expected
+
+
+def test_no_key_selects_every_module():
+    model = Tiny()
+    assert [node.value for node in select(model)] == list(model.modules())
+
+
+def test_a_path_is_not_a_prefix_of_a_longer_name():
+    model = holder(layer1=nn.ReLU(), layer10=nn.ReLU())
+    assert paths(select(model, path="layer1")) == ["layer1"]
+
+
+@pytest.mark.parametrize(
+    ("selector", "words"),
+    [
+        ({"type": ["conv", "rnn"]}, "type: 'rnn' matches no layer of Tiny"),
+        ({"path": ["stem", "blocs"]}, "Did you mean 'blocks'"),
+        ({"path": "*.bn"}, "Did you mean '**.bn'"),
+        ({"path": "head.bias"}, "That is a tensor"),
+        ({"path": "re:("}, "not a valid pattern"),
+        ({"param": "wieght"}, "Did you mean 'weight'"),
+        ({"param": "head.weight"}, "give a path in `path`"),
+        ({"exclude": "haed"}, "exclude.path: 'haed' matches no layer"),
+        ({"exclude": {"pth": "head"}}, "Did you mean 'path'"),
+        ({"exclude": {"param": "bias"}}, "acts on layers"),
+        ({"exclude": {"type": "conv", "path": "head"}}, "exclude: nothing in Tiny"),
+        ({"type": "conv", "path": "head"}, "selects nothing"),
+        ({"path": []}, "empty list"),
+        ({"path": 1.1}, "expected a string"),
+    ],
+)
+def test_mistakes(selector, words):
+    with pytest.raises(RecipeError) as caught:
+        select(Tiny(), **selector)
+    assert words in str(caught.value)
+
+
+def test_the_message_for_a_mistyped_class():
+    with pytest.raises(RecipeError) as caught:
+        select(ZOO["resnet18"].make(), type="Conv2D")
+    assert str(caught.value).splitlines() == [
+        "type: 'Conv2D' matches no layer of ResNet.",
+        "  Did you mean 'Conv2d' (20 layers) or the family 'conv'?",
+        "  Add `optional: true` if the rule may match nothing.",
+    ]
+
+
+def test_every_entry_that_misses_is_reported():
+    with pytest.raises(RecipeError) as caught:
+        select(Tiny(), type=["conv", "Lineer"], path=["x", "stem", "y"])
+    assert len(caught.value.problems) == 3
+
+
+def test_what_a_cut_dropped_is_not_selected():
+    model = Tiny()
+    vars(model.head)[DROPPED] = "trunk"
+    assert paths(select(model, path="re:embed|head")) == ["embed"]
+    assert paths(select(model, type="conv", exclude="re:stem|head")) == CONVS[1:]
+    with pytest.raises(RecipeError, match="only what the cut 'trunk' dropped"):
+        select(model, type="linear")
+
+
+def test_sites_say_whether_a_tensor_was_named():
+    sites = select_tensors(Tree(Tiny()), Selector.of({"path": ["stem", "head.bias"]}))
+    named = {site.path: site.named for site in sites}
+    assert named == {"stem.weight": False, "stem.bias": False, "head.bias": True}
+
+
+def test_a_parametrized_tensor_belongs_to_its_layer():
+    model = holder(fc=nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
+    originals = [f"fc.parametrizations.weight.original{index}" for index in range(2)]
+    assert paths(select(model, type="linear", param="weight")) == originals
+    assert paths(select(model, path="fc.weight", param="*")) == originals
+
+
+def glob_takes(pattern, segments):
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(glob_takes(pattern[1:], segments[skip:]) for skip in range(len(segments) + 1))
+    first = bool(segments) and fnmatch.fnmatchcase(segments[0], pattern[0])
+    return first and glob_takes(pattern[1:], segments[1:])
+
+
+globs = st.lists(
+    st.sampled_from(["a", "b", "é", "a*", "*b", "?", "*", "**"]), min_size=1, max_size=3
+)
+
+
+@given(models(), globs)
+def test_globs_agree_with_a_plain_definition(model, pattern):
+    expected = [
+        node.path
+        for node in walk(model, predicate=lambda node: node.kind == "module")
+        if any(glob_takes(pattern, alias.split(".") if alias else []) for alias in node.aliases)
+    ]
+    assert paths(select(model, path=".".join(pattern), optional=True)) == expected
+
+
+@given(models(), globs, globs)
+def test_lists_unite_keys_intersect_and_exclude_subtracts(model, first, second):
+    def chosen(**selector):
+        return set(paths(select(model, **selector, optional=True)))
+
+    first, second = ".".join(first), ".".join(second)
+    assert chosen(path=[first, second]) == chosen(path=first) | chosen(path=second)
+    assert chosen(path=first, type="linear") == chosen(path=first) & chosen(type="linear")
+    assert chosen(path=first, exclude=second) == chosen(path=first) - chosen(path=second)
