@@ -15,10 +15,20 @@ trainer:
   precision: null
   max_epochs: null
   max_steps: null
+  accumulate_grad_batches: null
+  gradient_clip_val: null
+  limit_train_batches: null
+  limit_val_batches: null
+  enable_checkpointing: null
 save:
   weights: true
   format: safetensors
+batch: {size: null, shuffle: null, workers: null, inputs: null, target: null}
+task: null
+optimizer: {_target_: null, lr: null, weight_decay: null}
+scheduler: null
 ckpt_path: null
+objective: {metric: null, direction: null, over: null}
 
 hydra:
   job:

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from trainprep._protocol import Selection, Target, one_of
-from trainprep._recipe.objective import Objective
 from trainprep._recipe.training import TrainingKeys
 
 
@@ -30,7 +29,6 @@ class Settings(TrainingKeys):
     """The stages by name, in the order in which they run."""
     trainer: dict[str, Any] = {}  # noqa: RUF012
     """Arguments of Lightning's Trainer."""
-    objective: Objective | None = None
     inspect: Selection | None = None
     """The selector that filters `mode=inspect`."""
     vars: dict[str, Any] = {}  # noqa: RUF012

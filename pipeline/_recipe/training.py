@@ -1,21 +1,39 @@
 """The recipe's keys for data, training and saving."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import PositiveInt
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
-from trainprep._protocol import Options
+from trainprep._protocol import Number, Options, Rule, Rules, one_of
+from trainprep._recipe.calls import OPTIMIZERS, SCHEDULERS, TASKS, check_calls, named_target
+from trainprep._recipe.objective import Objective
+from trainprep.core._errors import Problems
+
+_HYDRA_KEYS = ("_partial_", "_convert_", "_recursive_")
+_Rate = Annotated[Number, Field(ge=0, allow_inf_nan=False)]
 
 
 class BatchLayout(Options):
     """How a batch of `data` reaches the model."""
 
-    inputs: dict[str, str | int] | None = None
+    inputs: dict[str, str | int | dict[str, str | int]] | None = None
     """For each argument of forward, the batch's key or index."""
     target: str | int | None = None
     """The batch's key or index that holds the target."""
     size: PositiveInt = 32
-    """The batch size, where `data` is a Dataset."""
+    """The batch size on each device, where `data` is a Dataset."""
+    shuffle: bool = True
+    """Whether each epoch has an order of its own, where `data` is a Dataset."""
+    workers: NonNegativeInt = 0
+    """The number of loading processes, where `data` is a Dataset."""
 
 
 class Save(Options):
@@ -27,10 +45,114 @@ class Save(Options):
     """`pretrained` also writes a folder that transformers opens alone."""
 
 
+class Call(Options):
+    """A `_target_`, or a short `name` for one. Other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    short_names: ClassVar[Mapping[str, str]]
+
+    target: str = Field(alias="_target_")
+    """The dotted path of a class or function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named(cls, data: Any) -> Any:
+        return named_target(data, cls.short_names)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Null leaves an argument at its default."""
+        extra = self.model_extra or {}
+        return {k: v for k, v in extra.items() if v is not None and k not in _HYDRA_KEYS}
+
+
+class TaskKeys(Call):
+    """What to train for: `classification`, `regression`, `causal_lm`, or a `_target_`."""
+
+    short_names = TASKS
+
+
+class Group(Rule):
+    """A selector of parameters, and the optimizer's options for them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    lr: _Rate | None = None
+    """The learning rate."""
+    weight_decay: _Rate | None = None
+    """The weight decay."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        given = {"lr": self.lr, "weight_decay": self.weight_decay, **(self.model_extra or {})}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class OptimizerKeys(Call):
+    """The optimizer. Other keys are its arguments."""
+
+    short_names = OPTIMIZERS
+
+    target: str = Field("torch.optim.AdamW", alias="_target_")
+    """The dotted path of a class or function that takes the parameters first."""
+    lr: _Rate | None = None
+    """The learning rate. The default is the optimizer's own: 0.001 for AdamW."""
+    weight_decay: _Rate | None = None
+    """The weight decay. The default is the optimizer's own: 0.01 for AdamW."""
+    groups: Rules[Group] = {}  # noqa: RUF012
+    """Selectors by name, each with options of its own. The later wins, per option."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        given = {"lr": self.lr, "weight_decay": self.weight_decay, **super().arguments}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class SchedulerKeys(Call):
+    """The learning-rate scheduler. Other keys are its arguments, and may use `total_steps`."""
+
+    short_names = SCHEDULERS
+
+    interval: Annotated[str, one_of("step", "epoch", batch="step")] | None = None
+    """When it steps. The default is `step` if it counts the total steps, else `epoch`."""
+    frequency: PositiveInt = 1
+    """It steps at every so many intervals."""
+    monitor: str | None = None
+    """The metric for ReduceLROnPlateau. The default is `val_loss`, or else `train_loss`."""
+
+
+def _none_if_blank(value: Any) -> Any:
+    """The neutral settings list keys as null, so that they can be overridden."""
+    if isinstance(value, Mapping):
+        return value if any(item is not None for item in value.values()) else None
+    return None if str(value).lower() == "none" else value
+
+
+def blank_is_none(written: Any) -> BeforeValidator:
+    return BeforeValidator(_none_if_blank, json_schema_input_type=written | None)
+
+
 class TrainingKeys(Options):
     batch: BatchLayout = BatchLayout()
     save: Save = Save()
-    task: Any = None
-    optimizer: Any = None
-    scheduler: Any = None
+    task: Annotated[TaskKeys | None, blank_is_none(str | dict[str, Any])] = None
+    """What `mode=fit` trains for. A LightningModule as `model` needs none."""
+    optimizer: Annotated[OptimizerKeys | None, blank_is_none(str | dict[str, Any])] = None
+    """The optimizer of `mode=fit`, with its `groups`. The default is AdamW."""
+    scheduler: Annotated[SchedulerKeys | None, blank_is_none(str | dict[str, Any])] = None
+    """The learning-rate scheduler of `mode=fit`."""
+    objective: Annotated[Objective | None, blank_is_none(str | Objective)] = None
+    """The metric by which a sweep ranks its settings."""
     ckpt_path: str | None = None
+    """A checkpoint to resume from, or the directory of the run that wrote it."""
+
+
+def check_training(data: dict[str, Any], problems: Problems) -> None:
+    """Add the mistakes that need imports to find, but no model. Those in the schema are left."""
+    parsed = {}
+    for key in ("task", "optimizer", "scheduler"):
+        try:
+            parsed[key] = getattr(TrainingKeys.model_validate({key: data.get(key)}), key)
+        except ValueError:
+            continue
+    check_calls(parsed, data, problems)

@@ -1,0 +1,3 @@
+_target_: torch.optim.SGD
+momentum: null
+nesterov: null

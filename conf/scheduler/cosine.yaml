@@ -1,0 +1,3 @@
+_target_: trainprep.schedules.cosine
+warmup: null  # steps, or below 1 a share of all steps
+floor: null  # the last rate, as a share of the peak

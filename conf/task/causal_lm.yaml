@@ -1,0 +1,3 @@
+_target_: trainprep.tasks.CausalLM
+label_smoothing: null
+output: null

@@ -1,0 +1,3 @@
+_target_: trainprep.tasks.Classification
+label_smoothing: null
+output: null

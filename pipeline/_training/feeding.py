@@ -1,0 +1,120 @@
+"""The recipe's `data`, as the DataModule that a Trainer takes."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from trainprep._data import as_splits, is_dataset
+from trainprep._recipe.training import BatchLayout
+from trainprep._runner import Run
+from trainprep._training.packages import bound, package_of
+from trainprep.core._errors import RecipeError, problem
+from trainprep.core._random import derive_seed
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningDataModule as _DataModule
+else:
+    _DataModule = object
+
+
+def datamodule_for(data: Any, run: Run, package: str) -> Any:
+    if data is None or package_of(data) == package:
+        return data
+    if hasattr(data, "train_dataloader"):
+        return bound(Delegate, package)(data)
+    splits = as_splits(data)
+    # A one-shot iterator is read through the stand-in that example batches come from.
+    train = splits.train if is_dataset(splits.train) else run._loader
+    for key, part in (("training", train), ("validation", splits.val)):
+        if is_dataset(part) and not isinstance(part, IterableDataset) and not len(part):
+            raise RecipeError(problem("data", f"has no {key} samples."))
+    return bound(Loaders, package)(train, splits.val, run.recipe.settings.batch, run.context.seed)
+
+
+class Loaders(_DataModule):
+    """Batches Datasets, in an order that depends on the seed and the epoch alone."""
+
+    lightning_base = "LightningDataModule"
+
+    def __init__(self, train: Any, val: Any, layout: BatchLayout, seed: int) -> None:
+        super().__init__()
+        self.train, self.val, self.layout, self.seed = train, val, layout, seed
+
+    def train_dataloader(self) -> Any:
+        if not is_dataset(self.train):
+            return self.train
+        if isinstance(self.train, IterableDataset):
+            return self._batched(self.train)
+        assert self.trainer is not None
+        ranks, seed = self.trainer.world_size, derive_seed(self.seed, "order")
+        sampler: DistributedSampler[Any] = DistributedSampler(
+            self.train, ranks, self.trainer.global_rank, self.layout.shuffle, seed
+        )
+        sampler.set_epoch(self.trainer.current_epoch)
+        # BatchNorm cannot train on a last batch of one sample.
+        lone = self.layout.size > 1 and len(sampler) > 1 and len(sampler) % self.layout.size == 1
+        return self._batched(self.train, sampler=sampler, drop_last=lone)
+
+    def val_dataloader(self) -> Any:
+        if self.val is None:
+            return []
+        return self._batched(self.val) if is_dataset(self.val) else self.val
+
+    def _batched(self, dataset: Any, **options: Any) -> DataLoader[Any]:
+        assert self.trainer is not None
+        # With a generator of its own, starting an epoch takes nothing from the model's stream.
+        seed = derive_seed(
+            self.seed, "workers", self.trainer.global_rank, self.trainer.current_epoch
+        )
+        return DataLoader(
+            dataset,
+            batch_size=self.layout.size,
+            num_workers=self.layout.workers,
+            pin_memory=self.trainer.strategy.root_device.type == "cuda",
+            generator=torch.Generator().manual_seed(seed),
+            **options,
+        )
+
+
+class Delegate(_DataModule):
+    """Stands for a DataModule of Lightning's other package, or for a plain class like one."""
+
+    lightning_base = "LightningDataModule"
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def _call(self, hook: str, default: Any, *args: Any) -> Any:
+        method = getattr(self.inner, hook, None)
+        home = getattr(method, "__module__", "lightning").partition(".")[0]
+        return default if home in ("lightning", "pytorch_lightning") else method(*args)  # type: ignore[misc]
+
+    def prepare_data(self) -> None:
+        self._call("prepare_data", None)
+
+    def setup(self, stage: str) -> None:
+        self.inner.trainer = self.trainer
+        self._call("setup", None, stage)
+
+    def teardown(self, stage: str) -> None:
+        self._call("teardown", None, stage)
+
+    def train_dataloader(self) -> Any:
+        return self.inner.train_dataloader()
+
+    def val_dataloader(self) -> Any:
+        return self._call("val_dataloader", [])
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._call("on_before_batch_transfer", batch, batch, dataloader_idx)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._call("on_after_batch_transfer", batch, batch, dataloader_idx)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._call("state_dict", {}))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._call("load_state_dict", None, state_dict)

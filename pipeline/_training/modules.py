@@ -1,0 +1,100 @@
+"""The LightningModules that hold a plain network, at `net`. `packages.bound` gives them a base."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from trainprep._data import split_batch
+from trainprep._recipe.training import BatchLayout
+from trainprep.core._batch import Batch
+from trainprep.tasks import CausalLM, Task
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule as _Module
+else:
+    _Module = object
+
+
+class LossTask(Task):
+    """A task from a plain `loss(prediction, target)`."""
+
+    def __init__(self, criterion: Callable[[Tensor, Any], Tensor]) -> None:
+        super().__init__()
+        self.criterion = criterion
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        return self.criterion(self.prediction(output), self.target(batch))
+
+
+def task_loss(task: Task, output: Any, batch: Batch) -> Tensor | None:
+    """The loss for a probe. An example batch from `inputs` has no target, and so no loss."""
+    if batch.target is None and batch.key != "data" and not isinstance(task, CausalLM):
+        return None
+    if tensors := batch.tensors():  # a probe runs before Lightning has moved the task
+        task.to(tensors[0].device)
+    return task.loss(output, batch)
+
+
+class Host(_Module):
+    """Holds the network while the stages run, and trains nothing."""
+
+    lightning_base = "LightningModule"
+
+    def __init__(self, task: Task | None) -> None:
+        super().__init__()
+        self.net: nn.Module | None = None
+        self.task = task
+        # DDP refuses a module that has nothing to train, as a wholly frozen network is.
+        self.anchor = nn.Parameter(torch.zeros(()))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> None:
+        """Never called, but `Trainer.fit` requires one."""
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Take a checkpoint of `mode=fit`, which has no anchor."""
+        return super().load_state_dict({"anchor": self.anchor, **state_dict}, *args, **kwargs)
+
+
+class TaskModule(_Module):
+    """Trains the network for a task."""
+
+    lightning_base = "LightningModule"
+
+    def __init__(self, task: Task, layout: BatchLayout) -> None:
+        super().__init__()
+        self.net: nn.Module | None = None
+        self.task, self.layout = task, layout
+        self._has_run = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.net is not None
+        return self.net(*args, **kwargs)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self._step(batch, "train")
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self._step(batch, "val")
+
+    def _step(self, raw: Any, split: str) -> Tensor:
+        assert self.net is not None
+        batch = split_batch(raw, self.layout)
+        # A first batch that fails is the recipe's mistake. A later one keeps its traceback.
+        output = self.net(*batch.args, **batch.kwargs) if self._has_run else batch.run(self.net)
+        self._has_run = True
+        loss = self.task.loss(output, batch)
+        with torch.no_grad():
+            values = {"loss": loss.detach(), **self.task.metrics(output, batch)}
+        self.log_dict(
+            {f"{split}_{name}": value for name, value in values.items()},
+            on_step=False,
+            on_epoch=True,
+            prog_bar=True,
+            sync_dist=True,
+            batch_size=next((len(each) for each in batch.tensors() if each.ndim), 1),
+        )
+        if split == "train":
+            self.log("step_loss", loss, prog_bar=True, logger=bool(self.trainer.loggers))
+        return loss

@@ -1,0 +1,40 @@
+"""Lightning comes as two packages, whose classes do not mix. A run uses the one its parts use."""
+
+import functools
+import importlib
+from typing import Any
+
+from trainprep._targets import locate, targets_in
+from trainprep.core._walk import unwrap
+
+STANDALONE, UNIFIED = "pytorch_lightning", "lightning.pytorch"
+
+
+def package_of(value: object) -> str | None:
+    """The package that a class, or an object's class, derives from."""
+    bases = (value if isinstance(value, type) else type(value)).__mro__
+    homes = {cls.__module__.partition(".")[0] for cls in bases}
+    return STANDALONE if STANDALONE in homes else UNIFIED if "lightning" in homes else None
+
+
+def package_for(module: Any, data: Any, trainer: dict[str, Any]) -> str:
+    """The package of the user's LightningModule; else of the Trainer's parts; else of the data."""
+    if module is not None:
+        return package_of(unwrap(module)) or STANDALONE
+    for key, target in targets_in(trainer, "trainer"):
+        if package := package_of(locate(target, key)):
+            return package
+    return package_of(data) or STANDALONE
+
+
+@functools.cache
+def bound(mixin: Any, package: str) -> Any:
+    """`mixin` as a subclass of the class that its `lightning_base` names in `package`."""
+    base = getattr(importlib.import_module(package), mixin.lightning_base)
+    reduce = {"__reduce_ex__": lambda self, _: (_blank, (mixin, package), self.__getstate__())}
+    return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__, **reduce})
+
+
+def _blank(mixin: Any, package: str) -> Any:
+    """Pickle cannot find a class that `bound` made by its name, so it makes it again."""
+    return object.__new__(bound(mixin, package))

@@ -1,0 +1,181 @@
+"""Lightning's Trainer, from the recipe's `trainer`."""
+
+import importlib
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainprep._runner import Run
+from trainprep._targets import instantiate
+from trainprep._training.packages import bound
+from trainprep.core._errors import RecipeError, problem
+from trainprep.core._random import derive_seed, reseed
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as _Callback
+else:
+    _Callback = object
+
+_LISTS = ("callbacks", "logger", "plugins")
+_LOGS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
+# Advice about choices that trainprep makes, and that the user cannot act on.
+_NOISE = (
+    "does not have many workers",
+    "smaller than the logging interval",
+    "but have no `val_dataloader`",
+    "configure_optimizers` returned `None`",
+    "module\\(s\\) in eval mode",
+    "treespec, LeafSpec",
+    "Total length of `list` across ranks is zero",
+    "exists and is not empty",
+)
+_STAGES_ONLY = {
+    "limit_train_batches": 0,
+    "limit_val_batches": 0,
+    "overfit_batches": 0,
+    "fast_dev_run": False,
+    "max_epochs": -1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "profiler": None,
+    "callbacks": [],
+}
+
+
+def make_trainer(run: Run, directory: Path, package: str, stages: list[Any]) -> Any:
+    """A Trainer with `stages` as its first callbacks, which writes only under `directory`."""
+    lightning, settings = importlib.import_module(package), run.recipe.settings
+    written = {k: v for k, v in settings.trainer.items() if v not in (None, "None")}
+    if settings.mode == "fit":
+        options = _for_training(_made(written), lightning, directory)
+        options["callbacks"].append(bound(Repeatable, package)(run.context.seed))
+    else:
+        options = _made({k: v for k, v in written.items() if k not in _STAGES_ONLY}) | _STAGES_ONLY
+    options = {"accelerator": "cpu", "devices": 1, "enable_autolog_hparams": False, **options}
+    options |= {"callbacks": [*stages, *options["callbacks"]], "default_root_dir": directory}
+    _check_devices(options["accelerator"])
+    try:
+        return lightning.Trainer(**options)
+    except Exception as error:
+        raise _refusal(error, written, options, lightning) from error
+
+
+def _made(written: dict[str, Any]) -> dict[str, Any]:
+    """Call the `_target_`s. Callbacks, loggers and plugins may be a list, or a mapping by name."""
+
+    def make(value: Any, key: str) -> Any:
+        if isinstance(value, list):
+            return [make(item, f"{key}.{at}") for at, item in enumerate(value) if item is not None]
+        is_call = isinstance(value, dict) and "_target_" in value
+        return instantiate(value, key) if is_call else value
+
+    options = {name: make(value, f"trainer.{name}") for name, value in written.items()}
+    for name in _LISTS:
+        if isinstance(named := options.get(name), dict):
+            options[name] = [make(v, f"trainer.{name}.{k}") for k, v in named.items() if v]
+    return options
+
+
+def _for_training(options: dict[str, Any], lightning: Any, directory: Path) -> dict[str, Any]:
+    callbacks = options.get("callbacks", [])
+    callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
+    for callback in callbacks:
+        if not isinstance(callback, lightning.Callback):
+            text = f"holds a {type(callback).__name__}, which is no {lightning.__name__}.Callback."
+            raise RecipeError(problem("trainer.callbacks", text, "Each entry needs a `_target_`."))
+    defaults: dict[str, Any] = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+    has_bar = any(isinstance(each, lightning.callbacks.ProgressBar) for each in callbacks)
+    defaults["enable_progress_bar"] = has_bar or sys.stdout.isatty()
+    if not {"max_epochs", "max_steps", "max_time"} & options.keys():
+        defaults["max_epochs"] = options.get("min_epochs", 1)
+    bare = options.get("barebones")
+    if options.get("logger", not bare) is True:
+        options["logger"] = lightning.loggers.CSVLogger(directory, name="logs", version="")
+    savers = [c for c in callbacks if isinstance(c, lightning.callbacks.ModelCheckpoint)]
+    if not savers and options.get("enable_checkpointing", not bare):
+        savers = [
+            lightning.callbacks.ModelCheckpoint(filename="last", enable_version_counter=False)
+        ]
+        callbacks += savers
+    for saver in savers:
+        saver.dirpath = saver.dirpath or str(directory.resolve() / "checkpoints")
+        saver.CHECKPOINT_EQUALS_CHAR = "_"  # Hydra cannot parse an `=` in ckpt_path=...
+    return {**defaults, **options, "callbacks": callbacks}
+
+
+def _check_devices(accelerator: Any) -> None:
+    cuda, mps = torch.cuda.is_available, torch.backends.mps.is_available
+    needs = {"gpu": (cuda, mps), "cuda": (cuda,), "mps": (mps,)}.get(str(accelerator).lower())
+    if needs and not any(available() for available in needs):
+        text = f"is {accelerator!r}, but torch {torch.__version__} finds no such GPU here."
+        hint = "Write trainer.accelerator=cpu, or auto to use a GPU where there is one."
+        raise RecipeError(problem("trainer.accelerator", text, hint))
+
+
+def _refusal(
+    error: Exception, written: dict[str, Any], options: dict[str, Any], lightning: Any
+) -> RecipeError:
+    """Lightning's errors rarely name the argument: find the one without which it gives none."""
+    named = [name for name in written if re.search(rf"\b{name}\b", str(error), re.IGNORECASE)]
+    for name in [*named, *written]:
+        try:
+            lightning.Trainer(**{k: v for k, v in options.items() if k != name})
+        except Exception:
+            continue
+        named = [name]
+        break
+    key = f"trainer.{named[0]}" if named else "trainer"
+    return RecipeError(problem(key, f"Lightning refuses it: {error}"))
+
+
+class Repeatable(_Callback):
+    """Seeds each epoch, so that a resumed run goes on as an unbroken one would."""
+
+    lightning_base = "Callback"
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        reseed(derive_seed(self.seed, "epoch", trainer.current_epoch, trainer.global_rank))
+
+    def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
+        # Lightning ends at max_steps without validating, which would report older weights' metrics.
+        if 0 <= trainer.max_steps <= trainer.global_step:
+            trainer.should_stop = True
+
+
+@contextmanager
+def quiet(training: bool) -> Iterator[None]:
+    """Drop Lightning's notices, and undo the process-wide settings that a Trainer makes."""
+    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in _LOGS]
+    loggers += [logging.getLogger(f"{name}.utilities.distributed") for name in _LOGS]
+    loggers += [logging.getLogger(f"{name}.accelerators.cuda") for name in _LOGS]
+    levels = [logger.level for logger in loggers]
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        with warnings.catch_warnings():
+            for text in _NOISE:
+                warnings.filterwarnings("ignore", message=f"(?s).*{text}")
+            if not training:
+                warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        if torch.are_deterministic_algorithms_enabled() != deterministic:
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark

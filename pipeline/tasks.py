@@ -1,0 +1,213 @@
+"""What `mode=fit` trains for: a loss and some metrics, from a network's output and its batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trainprep.core._batch import Batch
+from trainprep.core._errors import RecipeError, did_you_mean, problem
+from trainprep.core._torch import tree_leaves
+
+__all__ = ["CausalLM", "Classification", "Regression", "Task"]
+
+_PREDICTIONS = ("logits", "out", "output", "prediction")
+
+
+class Task(nn.Module):
+    """Subclass this and define `loss`. `batch` has forward's `args` and `kwargs`, and `target`.
+
+    Args:
+        output: the key or index of the prediction, where the network returns several values.
+    """
+
+    def __init__(self, output: str | int | None = None) -> None:
+        super().__init__()
+        self.output = output
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define loss(output, batch)")
+
+    def metrics(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """Means over the batch, by name. They are logged as `train_NAME` and `val_NAME`."""
+        return {}
+
+    def prediction(self, output: Any) -> Tensor:
+        """The tensor that `output` names; else `logits` or the like; else the first that is no loss."""
+        if hasattr(output, "__dataclass_fields__") and not isinstance(output, Mapping):
+            output = vars(output)
+        if self.output is not None:
+            output = _member(output, self.output)
+        elif isinstance(output, Mapping):
+            output = next((output[k] for k in _PREDICTIONS if output.get(k) is not None), output)
+        leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and leaf.ndim:
+                return leaf.float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf
+        if isinstance(output, Tensor):  # a batch of one, squeezed
+            return output[None]
+        text = f"the model returned a {type(output).__name__} with no tensor to compare."
+        raise RecipeError(problem("task", text))
+
+    def target(self, batch: Batch) -> Tensor:
+        if isinstance(batch.target, Tensor):
+            return batch.target
+        found = "no target" if batch.target is None else f"a {type(batch.target).__name__}"
+        hint = "Give (input, target) pairs, or name the target's key: `batch: {target: label}`."
+        text = f"{type(self).__name__} needs a tensor as its target, and the batch has {found}."
+        raise RecipeError(problem("batch.target", text, hint))
+
+
+class Classification(Task):
+    """Cross-entropy and accuracy.
+
+    Logits are (batch, classes), with more axes after or before the classes for pixels or tokens.
+    Targets are class indices, or probabilities of the logits' shape. One logit means two classes.
+    """
+
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        output: str | int | None = None,
+    ) -> None:
+        super().__init__(output)
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+        self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        logits, target = self._rows(output, batch)
+        try:
+            total = F.cross_entropy(
+                logits,
+                target,
+                ignore_index=-100 if target.ndim > 1 else self.ignore_index,
+                label_smoothing=self.label_smoothing,
+                reduction="sum",
+            )
+        except IndexError as error:
+            text = f"the model gives {logits.shape[1]} classes, but the data has more: {error}"
+            hint = "Widen the last layer. Labels count from 0."
+            raise RecipeError(problem("task", text, hint)) from error
+        return total / self._count(target)
+
+    def metrics(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        logits, target = self._rows(output, batch)
+        hits = logits.argmax(1) == (target.argmax(1) if target.ndim > 1 else target)
+        return {"accuracy": hits.sum() / self._count(target)}
+
+    def _count(self, target: Tensor) -> Tensor | int:
+        """At least 1, so that a batch of nothing but padding gives 0 and not NaN."""
+        return len(target) if target.ndim > 1 else (target != self.ignore_index).sum().clamp(min=1)
+
+    def _rows(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Logits as (rows, classes), with a target for each row."""
+        logits, target = self.prediction(output), self.target(batch)
+        if logits.numel() == target.numel() and (logits.ndim == 1 or logits.shape[1] == 1):
+            logits, target = logits.reshape(-1, 1), target.reshape(-1, 1)
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+            soft = target.is_floating_point()
+            return logits, torch.cat([1 - target, target], 1) if soft else target[:, 0].long()
+        if logits.shape == target.shape:
+            rows = [each.movedim(1, -1).flatten(0, -2) for each in (logits, target)]
+            return rows[0], rows[1].to(logits.dtype)
+        if target.ndim == logits.ndim > 1:
+            target = target.squeeze(1)
+        # Where both fit, three axes are tokens, with the classes last, and more are pixels.
+        for axis in (-1, 1) if logits.ndim == 3 else (1, -1):
+            if logits.ndim > 1 and (moved := logits.movedim(axis, -1)).shape[:-1] == target.shape:
+                return moved.flatten(0, -2), target.flatten().long()
+        raise _mismatch(logits, target)
+
+
+class CausalLM(Classification):
+    """Next-token cross-entropy and accuracy, on logits of (batch, tokens, vocabulary).
+
+    Without a target, the input's own tokens are predicted, except where `attention_mask` is 0.
+
+    Args:
+        shift: whether the target is aligned with the input, as transformers' `labels` are. By
+            default it is taken to be, unless it equals the input moved by one token.
+    """
+
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        shift: bool | None = None,
+        output: str | int | None = None,
+    ) -> None:
+        super().__init__(label_smoothing, ignore_index, output)
+        self.shift = shift
+
+    def _rows(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits = self.prediction(output)
+        integers = (each for each in batch.tensors() if not each.is_floating_point())
+        ids = batch.kwargs.get("input_ids", next(integers, None))
+        if batch.target is None and ids is not None:
+            target, mask = ids.long(), batch.kwargs.get("attention_mask")
+            if isinstance(mask, Tensor) and mask.shape == target.shape:
+                real = mask.bool() & mask.bool().roll(1, -1)  # nor is a token predicted from a pad
+                target = target.masked_fill(~real, self.ignore_index)
+            target = self._next(target)
+        else:
+            target = self._following(self.target(batch).long(), ids)
+        if logits.shape[:-1] != target.shape:
+            raise _mismatch(logits, target)
+        return logits.flatten(0, -2), target.flatten()
+
+    def _next(self, tokens: Tensor) -> Tensor:
+        return F.pad(tokens[..., 1:], (0, 1), value=self.ignore_index)
+
+    def _following(self, target: Tensor, ids: Tensor | None) -> Tensor:
+        if self.shift is not None or ids is None or ids.shape != target.shape:
+            return target if self.shift is False else self._next(target)
+        ignored = target == self.ignore_index
+        aligned = ((target == ids) | ignored).all()
+        moved = ((target == self._next(ids.long())) | ignored)[..., :-1].all()
+        return torch.where(moved & ~aligned, target, self._next(target))
+
+
+class Regression(Task):
+    """The mean squared error, or the `l1` or `huber` loss, and the mean absolute error."""
+
+    def __init__(self, loss: str = "mse", output: str | int | None = None) -> None:
+        super().__init__(output)
+        losses = {"mse": F.mse_loss, "l1": F.l1_loss, "huber": F.huber_loss}
+        if loss not in losses:
+            raise ValueError(f"{loss!r} is no loss. {did_you_mean(loss, losses)}")
+        self._loss: Any = losses[loss]
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        loss: Tensor = self._loss(*self._pair(output, batch))
+        return loss
+
+    def metrics(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        return {"mae": F.l1_loss(*self._pair(output, batch))}
+
+    def _pair(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Of one shape: (8, 1) against (8,) would broadcast, and train towards the mean."""
+        prediction, target = self.prediction(output), self.target(batch)
+        if prediction.squeeze().shape != target.squeeze().shape:
+            raise _mismatch(prediction, target)
+        return prediction, target.reshape(prediction.shape).to(prediction.dtype)
+
+
+def _member(output: Any, name: str | int) -> Any:
+    try:
+        if isinstance(output, Tensor):
+            raise KeyError(name)
+        return getattr(output, name) if name in getattr(output, "_fields", ()) else output[name]  # type: ignore[arg-type]
+    except (KeyError, IndexError, TypeError):
+        hint = did_you_mean(str(name), output) if isinstance(output, Mapping) else ""
+        text = f"the model returned a {type(output).__name__} that has no {name!r}."
+        raise RecipeError(problem("task.output", text, hint)) from None
+
+
+def _mismatch(prediction: Tensor, target: Tensor) -> RecipeError:
+    text = f"the output {list(prediction.shape)} does not fit the target {list(target.shape)}."
+    hint = "After a cut, add a `head` stage. Of several outputs, choose one with `task.output`."
+    return RecipeError(problem("task", text, hint))
