@@ -105,7 +105,7 @@ def coerced(value: Any, old: Any) -> Any:
         if not isinstance(value, (int, float)) or (isinstance(value, bool) and old not in (0, 1)):
             raise Refusal(f"is the number {old!r}, and cannot become {value!r}.")
         return float(value) if isinstance(old, float) else value
-    if callable(old) and not isinstance(old, Tensor):
+    if callable(old) and not isinstance(old, Tensor) and not inspect.ismethod(old):
         hint = "Name a function as `{_target_: torch.nn.functional.gelu, _partial_: true}`."
         raise Refusal(f"is a function, and cannot become {value!r}.", hint)
     return value
