@@ -1,21 +1,25 @@
 """A forward, or a backward, that leaves no trace on the model or the process."""
 
-import copy
+import random
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from trainprep.core._random import isolated_rng
-from trainprep.core._torch import copy_on_write
+from trainprep.core._torch import copy_on_write, has_values, step_hooks
 from trainprep.core._walk import Node, Tree
 
 # A parameter that cannot be copied lazily is copied outright up to this size. Larger ones are
 # mapped checkpoints, where a copy would double the model's memory.
 _COPY_LIMIT = 1 << 22
+_ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
 @contextmanager
@@ -26,25 +30,34 @@ def probe(
     training: bool | None = None,
     device: torch.device | None = None,
     dtype: torch.dtype | None = None,
+    stay_lazy: bool = False,
 ) -> Iterator[Tree]:
     """Let the block run `model` freely, then undo it all, also after an error.
 
     Undone are writes to parameters, buffers and `.grad`, attributes and hooks set on modules,
-    modes, and the random state. Tensors keep their identity but get other storage inside the
-    block. Compiled modules run eagerly, so that hooks fire and nothing is compiled.
+    modes, and the random state, with that of generators which modules hold. Tensors keep their
+    identity but get other storage inside the block. Compiled modules run eagerly, so that hooks
+    fire and nothing is compiled. SyncBatchNorm waits for no other rank.
 
     Args:
         seed: the random state that the block starts from.
         training: the mode to call `model.train` with; None keeps each module's own.
         device, dtype: where the tensors are, and the floats' type, inside the block.
+        stay_lazy: also undo the first forward of lazy layers, which otherwise constructs them.
     """
     tree = Tree(model)
     with ExitStack() as undo:
+        # Autocast keeps its casts of the weights for as long as a caller's own block is open.
+        torch.clear_autocast_cache()
+        undo.callback(torch.clear_autocast_cache)
         for node in tree.modules:
-            undo.enter_context(_kept_attributes(node.value))
+            undo.enter_context(_kept_attributes(node.value, stay_lazy))
         with torch.inference_mode(False):
             for node in tree.tensors:
-                if type(node.value) in (Tensor, nn.Parameter) and node.value.is_leaf:
+                if is_lazy(node.value):
+                    if stay_lazy:
+                        undo.enter_context(_kept_lazy(node.value, device, dtype))
+                elif has_values(node.value) and node.value.is_leaf:
                     undo.enter_context(_scratch_data(node, device, dtype))
         # After the move, which may be what starts CUDA and its generators.
         undo.enter_context(isolated_rng(seed))
@@ -52,34 +65,99 @@ def probe(
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         if training is not None:
             tree.root.value.train(training)
+        for node in tree.modules:
+            _run_alone(node.value)
         yield tree
 
 
+def _run_alone(module: nn.Module) -> None:
+    if isinstance(module, nn.RNNBase):  # cuDNN wants the scratch weights in one block again
+        module.flatten_parameters()
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if distributed and isinstance(module, nn.SyncBatchNorm) and module.training:
+        # Without running statistics, eval mode uses the batch's, but gathers none from others.
+        module.training, module.running_mean, module.running_var = False, None, None
+
+
 @contextmanager
-def _kept_attributes(module: nn.Module) -> Iterator[None]:
-    # The first forward of a lazy layer is its construction, which cannot be taken back.
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+def _kept_attributes(module: nn.Module, stay_lazy: bool = False) -> Iterator[None]:
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and not stay_lazy:
         training = module.training
         try:
             yield
         finally:
             module.training = training
         return
-    attributes = dict(module.__dict__)
-    contents: list[tuple[Any, Any]] = [
-        (held, copy.copy(held) if held else ())
-        for held in attributes.values()
-        if isinstance(held, (dict, list, set))
-        and type(held).__module__ in ("builtins", "collections")
-    ]
+    cls, restores = type(module), list(_restores(module.__dict__))
     try:
         yield
     finally:
-        module.__dict__.clear()
-        module.__dict__.update(attributes)
-        for held, content in contents:
-            held.clear()
-            (held.extend if isinstance(held, list) else held.update)(content)
+        if type(module) is not cls:
+            module.__class__ = cls
+        for restore in restores:
+            restore()
+
+
+def _restores(attributes: dict[str, Any]) -> Iterator[Callable[[], object]]:
+    """What puts back the attributes, and the containers and generators in them at any depth."""
+    pending: list[Any] = [attributes]
+    seen = set()
+    while pending:
+        held = pending.pop()
+        if isinstance(held, (Tensor, nn.Module)) or id(held) in seen:
+            continue
+        seen.add(id(held))
+        if isinstance(held, (dict, list, set, deque, tuple)):
+            content = dict(held) if isinstance(held, dict) else list(held)
+            plain = type(held).__module__ in ("builtins", "collections")
+            if plain and not isinstance(held, tuple):
+                yield partial(_refill, held, content)
+            items = content.values() if isinstance(content, dict) else content
+            pending += [item for item in items if type(item) not in _ATOMS]
+        elif isinstance(held, torch.Generator):
+            yield partial(held.set_state, held.get_state())
+        elif type(held) is random.Random:
+            yield partial(held.setstate, held.getstate())
+        elif type(held).__module__.startswith("numpy.random"):
+            bits = getattr(held, "bit_generator", None)
+            if bits is not None:
+                yield partial(setattr, bits, "state", bits.state)
+            elif hasattr(held, "get_state"):
+                yield partial(held.set_state, held.get_state())
+
+
+def _refill(held: Any, content: Any) -> None:
+    held.clear()
+    if content:
+        (held.extend if isinstance(held, (list, deque)) else held.update)(content)
+
+
+@contextmanager
+def _kept_lazy(
+    tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None
+) -> Iterator[None]:
+    cls, data = type(tensor), tensor.data
+    tensor.data = data.to(device, dtype if data.is_floating_point() else None)
+    try:
+        yield
+    finally:
+        if not is_lazy(tensor):
+            tensor.grad = None
+        tensor.data, tensor.__class__ = data, cls
+
+
+def _scratch(node: Node, device: torch.device | None, dtype: torch.dtype | None) -> Tensor:
+    data: Tensor = node.value.data
+    if node.registered:  # as Module.to would
+        moved = data.to(device, dtype if data.is_floating_point() else None)
+        if moved is not data:
+            return moved
+    if node.kind != "parameter":
+        return data.clone()
+    if (lazy := copy_on_write(data)) is not None:
+        return lazy
+    renormed = any(getattr(owner.value, "max_norm", None) for owner, _ in node.links)
+    return data.clone() if renormed or data.numel() <= _COPY_LIMIT else data
 
 
 @contextmanager
@@ -88,21 +166,15 @@ def _scratch_data(
 ) -> Iterator[None]:
     tensor = node.value
     data, grad, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
-    scratch = data
-    if node.registered and not data.is_meta:  # as Module.to would
-        scratch = data.to(device, dtype if data.is_floating_point() else None)
-    if scratch is data and not data.is_meta:
-        lazy = copy_on_write(data) if node.kind == "parameter" else None
-        if lazy is not None:
-            scratch = lazy
-        elif node.kind != "parameter" or data.numel() <= _COPY_LIMIT:
-            scratch = data.clone()
-        del lazy
-    tensor.grad, tensor.data = None, scratch
-    del scratch
+    # These hooks step an optimizer during the backward, whose state no probe could put back.
+    hooks = step_hooks(tensor)
+    steps = dict(hooks)
+    tensor.grad, tensor.data = None, _scratch(node, device, dtype)
+    hooks.clear()
     try:
         yield
     finally:
+        hooks.update(steps)
         tensor.grad = None
         tensor.data = data
         tensor.grad = grad

@@ -57,3 +57,8 @@ def write_count(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base
+
+
+def step_hooks(tensor: Tensor) -> dict[int, object]:
+    """The live table of `register_post_accumulate_grad_hook`."""
+    return tensor._post_accumulate_grad_hooks or {}

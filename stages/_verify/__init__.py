@@ -1,1 +1,30 @@
-"""To be filled."""
+"""The verify stage: run the model on a few batches, and say what would doom its training."""
+
+from torch import nn
+
+from trainprep._protocol import Context, Plan, Stage
+from trainprep.core._walk import Tree
+from trainprep.stages._verify import bounds, coverage, finite, gradients, report, scale, units
+from trainprep.stages._verify import weights as weight_checks
+from trainprep.stages._verify.findings import worded
+from trainprep.stages._verify.options import VerifyOptions
+from trainprep.stages._verify.survey import take_survey
+
+
+class Verify(Stage):
+    """Checks outputs, weights and gradients. It leaves no trace on the model."""
+
+    effect = "check"
+    Options = VerifyOptions
+    options: VerifyOptions
+
+    def plan(self, model: nn.Module, context: Context) -> Plan:
+        tree = Tree(model)
+        rules = bounds.Rules(tree, self.options.rules, f"{self.key}.rules")
+        survey = take_survey(tree, context, self.options, self.key)
+        faults = [*finite.check(survey), *rules.check(survey), *bounds.own_ranges(survey)]
+        faults += [*units.check(survey), *scale.check(survey)]
+        faults += weight_checks.check(survey, faults)
+        faults += [*gradients.check(survey, faults), *coverage.check(survey)]
+        findings = worded(faults, survey, context, self.options.on_fail)
+        return report.plan(survey, rules, findings)

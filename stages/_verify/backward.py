@@ -1,0 +1,137 @@
+"""The backward probe: one loss, and the gradient that each parameter gets from it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainprep._protocol import Context
+from trainprep.core._batch import Batch
+from trainprep.core._errors import TrainprepError
+from trainprep.core._flow import tensors_in
+from trainprep.core._statistics import Moments, measure
+from trainprep.core._torch import has_values
+from trainprep.core._walk import Node, Tree
+
+# As a gradient scaler does for float16: scale the loss up, and back off on an overflow.
+_HALF_SCALES = (1024.0, 1.0, 1 / 1024)
+
+
+@dataclass
+class Backward:
+    #: Whose loss it was: "task", "model" or "surrogate".
+    kind: str = "surrogate"
+    loss: float | None = None
+    #: The norm of each trainable parameter's gradient; None for one that got none.
+    sizes: dict[Node, float | None] = field(default_factory=dict)
+    half: bool = False
+    #: What the task's loss, or the backward pass, raised.
+    loss_failure: Exception | None = None
+    failure: Exception | None = None
+
+
+def run_backward(
+    tree: Tree, output: Any, batch: Batch, context: Context, half: bool
+) -> Backward | None:
+    """None where nothing trains, or where the output holds no floats to take a loss from."""
+    trainable = [n for n in tree.parameters if n.value.requires_grad and has_values(n.value)]
+    floats = [each for each in tensors_in(output) if _is_differentiable(each)]
+    if not trainable:
+        return None
+    result = Backward(half=half)
+    with torch.enable_grad():
+        loss = _loss(result, output, batch, context)
+        if loss is None and not floats:
+            return None
+        if loss is not None:
+            floats = [loss.mean()]
+            result.loss = float(floats[0].detach())
+            if not math.isfinite(result.loss):
+                return result
+        ends = [each for each in floats if each.requires_grad]
+        try:
+            result.sizes = _sizes(trainable, ends, _HALF_SCALES if half else (1.0,))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            result.failure = error.with_traceback(None)
+    return result
+
+
+def _is_differentiable(tensor: Tensor) -> bool:
+    plain = has_values(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return plain and tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _loss(result: Backward, output: Any, batch: Batch, context: Context) -> Tensor | None:
+    if context.loss is not None:
+        try:
+            with context.autocast():
+                loss = context.loss(output, batch)
+        except (TrainprepError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            loss, result.loss_failure = None, error.with_traceback(None)
+        if loss is not None:
+            result.kind = "task"
+            return loss
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(own, Tensor) and _is_differentiable(own):
+        result.kind = "model"
+        return own
+    return None
+
+
+def _direction(end: Tensor) -> Tensor:
+    """A random one of length 1. Behind a norm or a softmax, a sum or a mean has no gradient."""
+    return torch.randn_like(end) / math.sqrt(end.numel()) if end.ndim else torch.ones_like(end)
+
+
+def _sizes(
+    trainable: list[Node], ends: list[Tensor], scales: tuple[float, ...]
+) -> dict[Node, float | None]:
+    sizes: dict[Node, float | None] = dict.fromkeys(trainable)
+    directions = [_direction(end) for end in ends]
+    for scale in scales if ends else ():
+        scaled = [direction * scale for direction in directions]
+        grads = _gradients([node.value for node in trainable], ends, scaled, len(scales) > 1)
+        got = {node: grad for node, grad in zip(trainable, grads, strict=True) if grad is not None}
+        norms = [_norm(moments) / scale for moments in measure(got.values())]
+        sizes.update(zip(got, norms, strict=True))
+        if all(map(math.isfinite, norms)):
+            break
+    return sizes
+
+
+def _norm(gradient: Moments) -> float:
+    return math.nan if gradient.non_finite else math.sqrt(gradient.squares)
+
+
+def _gradients(
+    parameters: list[Tensor], ends: list[Tensor], directions: list[Tensor], again: bool
+) -> list[Tensor | None]:
+    if not _reenters(ends):  # unlike backward(), this tells DDP's reducer nothing
+        return list(torch.autograd.grad(ends, parameters, directions, again, allow_unused=True))
+    for parameter in parameters:
+        parameter.grad = None
+    torch.autograd.backward(ends, directions, again)
+    return [parameter.grad for parameter in parameters]
+
+
+def _reenters(ends: list[Tensor]) -> bool:
+    """Whether the graph has a custom function, which may run a backward of its own.
+
+    Reentrant checkpointing and reversible layers do, and then fill only `.grad`.
+    """
+    pending: list[Any] = [end.grad_fn for end in ends]
+    seen = {None}
+    while pending:
+        if (step := pending.pop()) not in seen:
+            if isinstance(step, torch.autograd.function.BackwardCFunction):
+                return True
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+    return False

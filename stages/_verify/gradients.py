@@ -1,0 +1,164 @@
+"""Judging the backward probe."""
+
+import math
+from collections.abc import Iterator
+
+from trainprep.core._errors import counted, listing
+from trainprep.core._walk import Node
+from trainprep.stages._verify.backward import Backward
+from trainprep.stages._verify.findings import Fault, Rank, holder, named, number
+from trainprep.stages._verify.survey import Survey
+
+#: Times the last layer's gradient. A branch behind a layer scale of 1e-6 is healthy.
+VANISHES, VANISHES_IN_BRANCH, EXPLODES = 1e-5, 1e-14, 1e4
+#: The norms themselves, for a loss that scales all gradients alike.
+LEAST, GREATEST = 1e-10, 1e6
+
+
+def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
+    if (backward := survey.backward) is None:
+        return
+    yield from _failures(survey, backward)
+    order = sorted(backward.sizes, key=survey.depth_order)
+    sizes = {node: size for node in order if (size := backward.sizes[node]) is not None}
+    yield from _missing(survey, backward, [node for node in order if node not in sizes])
+    if broken := [node for node, size in sizes.items() if not math.isfinite(size)]:
+        text = f"the gradient of {broken[-1].path} is not finite, though the forward is"
+        text += f"; so are {counted(len(broken) - 1, 'earlier one')}" if broken[1:] else ""
+        cause = "an infinite slope in or just after this layer, as of sqrt, log or a norm at zero"
+        yield _fault(survey, "gradient_finite", Rank.ERROR, broken[-1], text, cause, math.nan)
+        return
+    if not survey.constant_input and all(fault.check != "dead" for fault in earlier):
+        yield from _zero(survey, backward, sizes)
+    yield from _trend(survey, {n: s for n, s in sizes.items() if s > 0 and n.value.ndim > 1})
+
+
+def _fault(
+    survey: Survey, check: str, rank: Rank, tensor: Node, text: str, cause: str, *sizes: float
+) -> Fault:
+    """Gradients flow from the output, so the layer nearest to it comes first."""
+    place = 2 * len(survey.calls) - survey.place(tensor)
+    fault = Fault(check, rank, holder(tensor), place, text, cause, weights=tensor)
+    fault.value, fault.bound = (*sizes, None)[:2]
+    fault.more["tensor"] = tensor.path
+    return fault
+
+
+def _failures(survey: Survey, backward: Backward) -> Iterator[Fault]:
+    root = survey.tree.root
+    if (error := backward.loss_failure) is not None:
+        text = f"the task's loss raised {error!r:.300}, so gradients come from a surrogate"
+        cause = "an output or a target that does not fit the loss"
+        yield Fault("backward", Rank.GRADIENT, root, 0, text, cause)
+    if (error := backward.failure) is not None:
+        overwritten = "inplace" in str(error)
+        cause = "an in-place operation on a value that the backward needs"
+        rank = Rank.ERROR if overwritten or backward.kind != "surrogate" else Rank.GRADIENT
+        text = f"the backward pass raised: {str(error).partition(' Hint:')[0].rstrip('.'):.400}"
+        cause = cause if overwritten else "an operation that has no derivative"
+        yield Fault("backward", rank, root, math.inf, text, cause)
+
+
+def _missing(survey: Survey, backward: Backward, missing: list[Node]) -> Iterator[Fault]:
+    missing = [node for node in missing if not _skipped_by_chance(survey, node)]
+    doomed = backward.kind != "surrogate" and len(missing) == len(backward.sizes)
+    for group, tensors in _grouped(backward, missing).items():
+        ran = any(survey.use_of(each) or holder(each) in survey.calls_of for each in tensors)
+        cause = "a .detach() or no_grad after it, or a result that the loss does not use"
+        if not ran:
+            cause = "the forward does not use it"
+        cause += ". Freeze it or cut it: it will not train, and DDP fails on it"
+        text = f"no gradient reaches {listing((each.path for each in tensors), 3)}"
+        rank = Rank.ERROR if doomed else Rank.GRADIENT
+        fault = _fault(survey, "no_gradient", rank, tensors[-1], text, cause, 0, 0)
+        fault.node, fault.more["paths"] = group, [each.path for each in tensors]
+        fault.place += 0 if ran else len(survey.calls)
+        yield fault
+
+
+def _skipped_by_chance(survey: Survey, tensor: Node) -> bool:
+    """Whether its layer ran only in later batches, as under LayerDrop or as a rare expert."""
+    for node in tensor.ancestors():
+        if calls := survey.calls_of.get(node):
+            return all(call.key not in survey.first_calls for call in calls)
+    return False
+
+
+def _grouped(backward: Backward, tensors: list[Node]) -> dict[Node, list[Node]]:
+    """The tensors under the outermost modules that hold no other trainable parameter."""
+    chosen = set(tensors)
+    mixed = {above for node in backward.sizes if node not in chosen for above in node.ancestors()}
+    groups: dict[Node, list[Node]] = {}
+    for tensor in tensors:
+        whole = [above for above in tensor.ancestors() if above.path and above not in mixed]
+        groups.setdefault(whole[-1] if whole else tensor, []).append(tensor)
+    return groups
+
+
+def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Iterator[Fault]:
+    """A gradient of exactly zero, where no zero-initialised weight or dropped branch explains it."""
+    zeros = [
+        node
+        for node, seen in survey.weights.items()
+        if node.kind == "parameter" and seen.rms == 0 and "bias" not in node.name
+    ]
+    gates = [use for node in zeros if (use := survey.use_of(node)) and use.depth]
+    if any(use in survey.main for use in gates) or backward.half:
+        return
+    explained = gates or any(call.blank and call.value for call in survey.calls)
+    moving = {node.owner for node, size in sizes.items() if size > 0}
+    still = [
+        node
+        for node in sizes
+        if node.owner not in moving
+        and (use := survey.use_of(node)) is not None
+        and (use in survey.main or not explained)
+    ]
+    if still:
+        text = f"the gradient of {listing((node.path for node in reversed(still)), 3)} is zero"
+        cause = "an operation without a slope after it, such as round, sign or a product with zero"
+        fault = _fault(survey, "no_gradient", Rank.GRADIENT, still[-1], text, cause, 0, 0)
+        fault.more["paths"] = [node.path for node in still]
+        yield fault
+
+
+def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
+    main = [node for node in sizes if survey.use_of(node) in survey.main]
+    if not sizes:
+        return
+    last = (main or list(sizes))[-1]
+    ratios = {node: size / sizes[last] for node, size in sizes.items()}
+    large = [node for node in sizes if ratios[node] > EXPLODES]
+    small = [node for node in sizes if ratios[node] < VANISHES_IN_BRANCH]
+    if faint := [node for node in main if ratios[node] < VANISHES]:
+        small = _faint_stretch(ratios, faint[-1])
+    for nodes, bound in ((large, EXPLODES), (small, VANISHES if faint else VANISHES_IN_BRANCH)):
+        if nodes:
+            node = nodes[-1]
+            text = f"{number(ratios[node])} times that of {named(last)}"
+            yield _trend_fault(survey, node, sizes[node], text, ratios[node], bound)
+    top = max(sizes, key=sizes.__getitem__)
+    if not large and not small and not LEAST <= sizes[top] <= GREATEST:
+        bound = GREATEST if sizes[top] > 1 else LEAST
+        yield _trend_fault(survey, top, sizes[top], "the largest of all", sizes[top], bound)
+
+
+def _faint_stretch(ratios: dict[Node, float], end: Node) -> list[Node]:
+    """The weights up to `end`, and on through the branches after it that are as faint."""
+    order = list(ratios)
+    stop = order.index(end) + 1
+    while stop < len(order) and ratios[order[stop]] < VANISHES:
+        stop += 1
+    return order[:stop]
+
+
+def _trend_fault(
+    survey: Survey, tensor: Node, size: float, compared: str, value: float, bound: float
+) -> Fault:
+    explodes = bound > 1
+    text = f"the gradient {'explodes' if explodes else 'vanishes'}: that of {tensor.path} has a "
+    text += f"norm of {number(size)}, {compared} (bound {bound:g})"
+    check, cause = "gradient_vanishing", "small weights or saturating activations after this layer"
+    if explodes:
+        check, cause = "gradient_exploding", "large weights, or a norm of tiny values, after it"
+    return _fault(survey, check, Rank.GRADIENT, tensor, text, cause, value, bound)

@@ -1,0 +1,101 @@
+"""The size of the signal: its trend through depth, and its distance from float16's limit."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from trainprep.core._calls import Call
+from trainprep.stages._verify.findings import Fault, Rank, at_call, named, number
+from trainprep.stages._verify.survey import Survey
+
+VANISHES, EXPLODES, RUN = 1e-4, 1e4, 3
+FP16_MAX, HEADROOM = 65504.0, 8
+
+
+def check(survey: Survey) -> Iterator[Fault]:
+    trends = (_trend(survey, steps(survey, path)) for path in survey.main_paths)
+    if not survey.constant_input and (fault := next(filter(None, trends), None)):
+        yield fault
+    if crowded := next((call for call in survey.sound_calls if _is_crowded(call)), None):
+        peak, bound = _peak(crowded), FP16_MAX / HEADROOM
+        room = "beyond" if peak > FP16_MAX else f"within a factor of {HEADROOM} of"
+        text = f"reaches {number(peak)}, {room} the limit of float16 (fp16), 65,504"
+        cause = "weights or inputs that are too large; it matters if training uses float16"
+        yield at_call(
+            survey, crowded, "headroom", Rank.SYMPTOM, text, cause, value=peak, bound=bound
+        )
+
+
+def steps(survey: Survey, path: list[Call]) -> list[Call]:
+    """The calls of a main path that compute something: no dropout, reshape or pass-through."""
+    kept: list[Call] = []
+    for call in path:
+        if survey.places[call] >= len(survey.sound_calls):
+            break
+        if call.repeats or call.output.count < 2 or "dropout" in call.layer.families:
+            continue
+        if not kept or _depth(call) > _depth(kept[-1]) or not _same(call, kept[-1]):
+            kept.append(call)
+    return kept
+
+
+def _depth(call: Call) -> int:
+    return call.value.depth if call.value else 0
+
+
+def _same(one: Call, other: Call) -> bool:
+    return math.isclose(one.output.std, other.output.std, rel_tol=1e-5)
+
+
+def _trend(survey: Survey, path: list[Call]) -> Fault | None:
+    start: Call | None = None
+    run: list[Call] = []
+    for call in path:
+        std = call.output.std
+        # A norm that brings the signal nearer to 1 does its job, however far that is.
+        mends = "norm" in call.layer.families and start and _off(call) < _off(start)
+        if std > 0 and (start is None or mends):
+            start = call
+        ratio = std / start.output.std if start else 0.0
+        run = [*run, call] if ratio < VANISHES or ratio > EXPLODES else []
+        # A small or zero last layer is a common choice, whatever follows it without weights.
+        if len(run) >= RUN and (ratio > EXPLODES or _depth(call) > _depth(run[0])):
+            return _trend_fault(survey, start, run[0], path)
+    return None
+
+
+def _off(call: Call) -> float:
+    return abs(math.log(call.output.std))
+
+
+def _trend_fault(survey: Survey, start: Call | None, first: Call, path: list[Call]) -> Fault:
+    ratio = first.output.std / start.output.std if start else 0.0
+    explodes = ratio > 1
+    check, bound = ("exploding", EXPLODES) if explodes else ("vanishing", VANISHES)
+    text = f"has a std of {number(first.output.std)}"
+    if start is not None:
+        text += f", {number(ratio)} times that of {named(start.layer.node)} (bound {bound:g})"
+    text += f": the signal {'explodes' if explodes else 'vanishes'} along the main path"
+    before = path[max(path.index(first) - 1, 0)].output.std
+    jump = first.output.std / before if before else 0.0
+    size = "large" if explodes else "small"
+    cause = f"weights that are a little too {size} in every layer; use a scheme that keeps variance"
+    if not 1 / 100 < jump < 100:
+        cause = f"weights that are far too {size} in this layer"
+    elif not explodes and any(
+        "batchnorm" in layer.families and not layer.node.value.training for layer in survey.layers
+    ):
+        cause = "BatchNorm in eval mode without trained statistics; call model.train() first"
+    return at_call(survey, first, check, Rank.ERROR, text, cause, value=ratio, bound=bound)
+
+
+def _peak(call: Call) -> float:
+    """Far below zero is also what a mask of -1e4 or -1e9 looks like, in scores or by itself."""
+    return call.output.peak if call.layer.multiplies else call.output.high
+
+
+def _is_crowded(call: Call) -> bool:
+    # bfloat16 and float64 runs have chosen their range, and a loss is taken in float32.
+    relevant = call.dtype in (torch.float16, torch.float32) and call.output.count > call.batches
+    return relevant and _depth(call) > 0 and _peak(call) > FP16_MAX / HEADROOM

@@ -1,0 +1,223 @@
+"""Single layers whose weights are off: in their gain, in their bias, or by being all alike."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from trainprep.core._families import families_of
+from trainprep.core._statistics import Moments, numbers
+from trainprep.core._walk import Node
+from trainprep.stages._verify.findings import Fault, Rank, holder, number
+from trainprep.stages._verify.survey import Survey
+
+HIGH_GAIN, LOW_GAIN, LOW_LAST_GAIN = 20.0, 0.01, 1e-4
+# Within those gains, a layer may still be this many times off the model's other layers.
+OUTLIER = 25.0
+LARGE_BIAS = 10.0
+# nn.Embedding draws from a standard normal, however small the other weights are.
+_USUAL_TABLE = 1.5
+_PEERS = 4
+
+
+@dataclass
+class Matrix:
+    """A weight that multiplies the signal."""
+
+    tensor: Node
+    layer: Node
+    rms: float
+    fan_in: float
+    fan_out: float
+    #: The axis that runs over output units; None where the units have inputs of their own.
+    unit_axis: int | None
+
+    @property
+    def gain(self) -> float:
+        """For inputs that are uncorrelated."""
+        return self.rms * math.sqrt(self.fan_in)
+
+
+# The ways in which libraries scale their weights: not at all, by fan-in, by fan-out.
+_Scaling = Callable[[Matrix], float]
+_SCALINGS: tuple[_Scaling, ...] = (
+    lambda matrix: 1.0,
+    lambda matrix: matrix.fan_in**-0.5,
+    lambda matrix: matrix.fan_out**-0.5,
+)
+
+
+def check(survey: Survey, earlier: list[Fault]) -> list[Fault]:
+    sound = {
+        node: weights
+        for node, weights in survey.weights.items()
+        if node.kind == "parameter" and not weights.non_finite
+    }
+    matrices = [m for node, seen in sound.items() for m in _matrices(survey, node, seen)]
+    usual = _usual(matrices)
+    faults = [*_identical(survey, matrices), *_measured_only(survey, matrices)]
+    faults += filter(None, (_gain(survey, matrix, usual) for matrix in matrices))
+    explained = {fault.weights for fault in earlier if fault.check in ("dead", "saturated")}
+    for node, seen in sound.items():
+        faults += _large(survey, node, seen, matrices, explained)
+    # A tied weight is one fault, which its first layer stands for.
+    first = {f.weights or f.node: f for f in sorted(faults, key=lambda f: f.place, reverse=True)}
+    return list(first.values())
+
+
+def _matrices(survey: Survey, tensor: Node, seen: Moments) -> Iterator[Matrix]:
+    shape = tensor.value.shape
+    for layer, name in tensor.links if len(shape) > 1 else ():
+        module, families = layer.value, families_of(layer.value)
+        size, groups = math.prod(shape[2:]), getattr(module, "groups", 1)
+        if name == "weight" and "deconv" in families:
+            fan_in = shape[0] * size / groups / math.prod(getattr(module, "stride", ()))
+            axis = 1 if groups == 1 else None
+            yield Matrix(tensor, layer, seen.rms, fan_in, shape[1] * size, axis)
+        elif name == "weight" and "conv" in families:
+            axis = 0 if groups == 1 else None
+            yield Matrix(tensor, layer, seen.rms, shape[1] * size, shape[0] * size, axis)
+        elif name == "weight" and type(module).__name__ == "Conv1D" and "linear" in families:
+            yield Matrix(tensor, layer, seen.rms, shape[0], shape[1], 1)
+        elif _is_plain_matrix(tensor, name, families):
+            yield Matrix(tensor, layer, seen.rms, shape[-1], shape[-2], len(shape) - 2)
+
+
+def _is_plain_matrix(tensor: Node, name: str, families: list[str]) -> bool:
+    """A Linear's or an RNN's weight, or a module's own: fused projections, stacked experts."""
+    named = name.startswith("weight") or name.endswith(("weight", "proj"))
+    raw = name.endswith(("_g", "_v", "_orig")) or "bias" in name
+    other = not {"embedding", "norm", "conv", "deconv"}.isdisjoint(families)
+    return named and not raw and not other and tensor.value.ndim <= 3
+
+
+def _usual(matrices: list[Matrix]) -> _Scaling | None:
+    """The weights' size that this model would give a layer, by the scaling that fits it best."""
+    drawn = [matrix for matrix in matrices if matrix.rms > 0]
+    if len(drawn) < _PEERS:
+        return None
+
+    def fit(scaling: _Scaling) -> tuple[float, float]:
+        logs = [math.log(matrix.rms / scaling(matrix)) for matrix in drawn]
+        middle = statistics.median(logs)
+        return statistics.fmean(abs(each - middle) for each in logs), math.exp(middle)
+
+    best = min(_SCALINGS, key=fit)
+    factor = fit(best)[1]
+    return lambda matrix: factor * best(matrix)
+
+
+def _measured_gain(survey: Survey, layer: Node) -> tuple[float, float] | None:
+    """The output's std over the input's root mean square, and the share that a bias may add."""
+    call = next((c for c in survey.calls_of.get(layer, []) if c.given.rms > 0), None)
+    if call is None or not call.layer.multiplies or call.faulty:
+        return None
+    biases = (survey.weights.get(c) for c in survey.tree.children(layer) if c.name == "bias")
+    bias = next((each.rms for each in biases if each is not None), 0.0)
+    spread = call.output.std if call.output.count > call.batches else call.output.rms
+    return spread / call.given.rms, bias / call.given.rms
+
+
+def _gain(survey: Survey, matrix: Matrix, usual: _Scaling | None) -> Fault | None:
+    gain, use = matrix.gain, survey.use_of(matrix.tensor)
+    off = matrix.rms / usual(matrix) if usual else 1.0
+    seen, from_bias = _measured_gain(survey, matrix.layer) or (gain, 0.0)
+    # A layer that standardises or rescales its weights has another gain than they suggest.
+    if gain == 0 or seen < gain / 10 or seen > 30 * gain + 2 * from_bias:
+        return None
+    last = survey.is_last(use)
+    if gain > HIGH_GAIN or gain < (LOW_LAST_GAIN if last else LOW_GAIN):
+        bound = HIGH_GAIN if gain > 1 else LOW_LAST_GAIN if last else LOW_GAIN
+        text, value = f"multiplies its input by {number(gain)} (a gain bound of {bound:g})", gain
+    elif (off > OUTLIER and gain > 1) or (off < 1 / OUTLIER and gain < 0.1 and not last):
+        bound, value = OUTLIER if off > 1 else 1 / OUTLIER, off
+        text = f"is {number(off)} times the size of the model's other weights (bound {bound:g})"
+        text += f", for a gain of {number(gain)}"
+    else:
+        return None
+    cause = f"a std of {number(matrix.rms)} is too {'large' if gain > 1 else 'small'} for "
+    cause += f"a fan-in of {matrix.fan_in:,.0f}"
+    return _fault(survey, "gain", matrix.tensor, matrix.layer, text, cause, value, bound)
+
+
+def _measured_only(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
+    """Layers whose weight is computed, as under weight_norm."""
+    known = {matrix.layer for matrix in matrices}
+    for layer in survey.calls_of:
+        if layer not in known and (measured := _measured_gain(survey, layer)):
+            gain, from_bias = measured
+            if gain > HIGH_GAIN + 2 * from_bias:
+                text = f"it multiplies its input by {number(gain)} (a gain bound of {HIGH_GAIN:g})"
+                cause, place = "weights that are too large", survey.place(layer)
+                yield Fault("gain", Rank.CAUSE, layer, place, text, cause, gain, HIGH_GAIN)
+
+
+def _large(
+    survey: Survey, tensor: Node, seen: Moments, matrices: list[Matrix], explained: set[Node | None]
+) -> Iterator[Fault]:
+    """Biases, the scales of norms, and embeddings."""
+    layer, name, rms = tensor.links[0][0], tensor.name, seen.rms
+    if rms <= _USUAL_TABLE:
+        return
+    families, size = families_of(layer.value), f"has a root mean square of {number(rms)}"
+    if name.startswith("bias") or name.endswith("_bias"):
+        if (
+            rms > LARGE_BIAS
+            and layer not in explained
+            and not survey.is_last(survey.use_of(tensor))
+        ):
+            text = f"{size} (bound {LARGE_BIAS:g}), which drowns or saturates the signal"
+            yield _fault(survey, "bias", tensor, layer, text, "a mistaken value", rms, LARGE_BIAS)
+    elif "norm" in families:
+        if rms > HIGH_GAIN:
+            text, cause = (
+                f"gives a gain of {number(rms)} (bound {HIGH_GAIN:g})",
+                "a scale far from 1",
+            )
+            yield _fault(survey, "gain", tensor, layer, text, cause, rms, HIGH_GAIN)
+    elif tensor.value.ndim > 1 and ("embedding" in families or "emb" in name or "token" in name):
+        typical = statistics.median([matrix.rms for matrix in matrices if matrix.rms] or [rms])
+        if rms > (bound := min(HIGH_GAIN, OUTLIER * typical)):
+            text = f"{size} (bound {number(bound)}), where other weights have {number(typical)}"
+            yield _fault(survey, "gain", tensor, layer, text, "a std that is too large", rms, bound)
+
+
+def _identical(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
+    rows = {
+        m.tensor: (m.layer, m.rms, m.tensor.value.detach().movedim(m.unit_axis, 0))
+        for m in matrices
+        if m.unit_axis is not None
+    }
+    for node, seen in survey.weights.items():
+        if isinstance(node.parent, nn.Embedding) and node.name == "weight" and seen.rms > 0:
+            table = node.value.detach()
+            padding = node.parent.padding_idx
+            table = (
+                table if padding is None else max(table[:padding], table[padding + 1 :], key=len)
+            )
+            rows[node] = node.links[0][0], seen.rms, table
+    rows = {node: row for node, row in rows.items() if node.value.requires_grad and len(row[2]) > 1}
+    suspects = numbers([(units[0] == units[-1]).all() for _, _, units in rows.values()])
+    for (node, (layer, rms, units)), suspect in zip(rows.items(), suspects, strict=True):
+        use = survey.use_of(node)
+        # Zeros at the end of a branch or of the model part at once: each unit has its own gradient.
+        harmless = rms == 0 and (use not in survey.main or survey.is_last(use))
+        if suspect and not harmless and bool((units == units[:1]).all()):
+            text = f"makes all {len(units):,} units identical, so they compute one feature"
+            cause = "a constant initialisation; use a random scheme"
+            yield _fault(survey, "identical", node, layer, text, cause, 1, len(units))
+
+
+def _fault(
+    survey: Survey, check: str, tensor: Node, layer: Node, text: str, cause: str, *sizes: float
+) -> Fault:
+    node, more = layer if layer.path else holder(tensor), {"tensor": tensor.path}
+    name = tensor.name if tensor.owner is layer else f"weight, tied to {tensor.path},"
+    place, (value, bound) = survey.place(layer if layer.path else tensor), sizes
+    use = survey.use_of(tensor)
+    if use is not None and tensor.owner is layer:  # what a module holds itself may come first
+        place = min(place, survey.place_after(use))
+    text = f"its {name} {text}"
+    return Fault(check, Rank.CAUSE, node, place - 0.5, text, cause, value, bound, tensor, more)
