@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,3 +63,60 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def step_hooks(tensor: Tensor) -> dict[int, object]:
     """The live table of `register_post_accumulate_grad_hook`."""
     return tensor._post_accumulate_grad_hooks or {}
+
+
+def storage_free(
+    cls: type[Tensor], shape: Any, stride: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a dispatching subclass that has metadata and no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, shape, stride, dtype=dtype, device=device, storage_size=0
+    )
+
+
+def without_dynamo(function: Any) -> Any:
+    """`function`, never compiled. Dynamo is imported at its first call, not before."""
+    return torch._disable_dynamo(function)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Run a block outside every function mode and dispatch mode."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def composite_kernel(op: Any) -> Any:
+    """The kernel that spells `op` in other operators, if it has one."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    known = torch._C._dispatch_has_kernel(op.name())
+    if known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+    return None
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that `op` declares it writes to."""
+    arguments = enumerate(op._schema.arguments) if hasattr(op, "_schema") else ()
+    return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def in_autograd_function() -> bool:
+    """Whether this is the forward of a torch.autograd.Function, as a reentrant checkpoint is."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether saved-tensor hooks are active, as they are in a non-reentrant checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
