@@ -1,0 +1,223 @@
+"""The forward of a cut model. Pickled models hold these classes, under these names."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from trainprep.core._cut import arguments
+from trainprep.core._cut.arguments import Spec
+from trainprep.core._cut.frame import Finished, Frame, current, feed_again
+from trainprep.core._cut.placeholder import (
+    CutError,
+    Placeholder,
+    ValueNeeded,
+    placeholder_like,
+    running,
+)
+from trainprep.core._cut.values import map_tensors, tensors_in
+from trainprep.core._errors import problem
+from trainprep.core._forwards import WrappedForward
+from trainprep.core._walk import Tree, unwrap
+
+
+class CutForward(WrappedForward):
+    """Runs the model's own forward: injects the feeds, takes the fetches, stops after the last."""
+
+    def __init__(self, module: nn.Module, cut: Spec) -> None:
+        super().__init__(module)
+        self.name: str = cut["name"]
+        #: Each has a `name`, and the `path` and number (`call`) of a module's call.
+        self.fetches: list[Spec] = cut["fetches"]
+        self.feeds: list[Spec] = cut["feeds"]
+        #: Whether the one fetch is returned bare.
+        self.single: bool = cut["single"]
+        #: By mode, the `[path, call]` pairs after all of which the forward ends.
+        self.stops: dict[str, list[list[Any]]] = cut["stops"]
+        #: Inputs that the forward writes to, though their values are not needed.
+        self.overwritten: list[str] = cut["overwritten"]
+        #: The feeds of earlier cuts, and whether this one still needs each.
+        self.earlier: dict[str, bool] = cut["earlier"]
+        #: With `feed_only`, the original arguments in outline.
+        self.call: Spec | None = cut["call"]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.arm()
+        feeds: dict[str, Any] = {}
+        if self.feeds:
+            feeds, args, kwargs = self._split(args, kwargs)
+        args, kwargs = self._with_placeholders(args, kwargs, feeds)
+        if released := {name: None for name, needed in self.earlier.items() if not needed}:
+            kwargs = {**kwargs, "feed": {**kwargs.get("feed", {}), **released}}
+        frame = Frame(self, feeds, (args, kwargs))
+        output = None
+        running.frame = frame
+        try:
+            output = self.run_inner(*args, **kwargs)
+        except Finished:
+            if frame.awaited or not frame.stops:  # a cut around this one has all it wants
+                raise
+        except ValueNeeded:
+            if not self.fetches or frame.missing():  # else it waited in vain for a `keep`
+                raise
+        finally:
+            running.frame = frame.outer
+        return frame.result(output)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        if self.call is None:
+            return super().__wrapped__
+
+        def forward() -> None: ...
+
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        names = dict.fromkeys(arguments.argument_name(spec["name"]) for spec in self.feeds)
+        vars(forward)["__signature__"] = inspect.Signature(
+            [inspect.Parameter(n, kind) for n in names]
+        )
+        return forward
+
+    def arm(self) -> None:
+        """Hook the modules at the cut's paths. They may have been swapped, or hooked by others."""
+        for spec in self.feeds:
+            _hook(self._module_at(spec["path"]), FeedHook, self, spec["path"])
+        paths = [spec["path"] for spec in self.fetches]
+        for path in paths + [stop[0] for stops in self.stops.values() for stop in stops]:
+            module = self._module_at(path)
+            _hook(module, FetchHook, self, path)
+            hooks: Any = module._forward_hooks
+            if not isinstance(next(reversed(hooks.values())), FetchHook):
+                for key in [key for key, hook in hooks.items() if isinstance(hook, FetchHook)]:
+                    hooks.move_to_end(key)
+
+    def _module_at(self, path: str) -> nn.Module:
+        try:
+            return unwrap(self.module.get_submodule(path))
+        except AttributeError:
+            if (node := Tree(self.module, tensors=False).get(path)) is None:
+                raise CutError(f"the cut {self.name!r} is at {path!r}, which is gone.") from None
+            return node.value  # type: ignore[no-any-return]
+
+    def _split(self, args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
+        names = [spec["name"] for spec in self.feeds]
+        if self.call is not None:
+            feeds = arguments.feeds_only(args, kwargs, names)
+            firsts = [_feature(spec, feeds[spec["name"]]) for spec in self.feeds]
+            call = arguments.stand_in_call(self.call, firsts)
+            return feeds, call["args"], call["kwargs"]
+        usage = f"Call it as model(..., feed={{{', '.join(f'{name!r}: ...' for name in names)}}})."
+        given = arguments.checked_feeds(kwargs.pop("feed", None), names, list(self.earlier), usage)
+        if passed_on := {name: given[name] for name in self.earlier if name in given}:
+            kwargs["feed"] = passed_on
+        return {name: given[name] for name in names}, args, kwargs
+
+    def _with_placeholders(self, args: Any, kwargs: dict[str, Any], feeds: dict[str, Any]) -> Any:
+        """The arguments, with placeholders for those that come without values."""
+        if not self.overwritten and not any(t.is_meta for t in tensors_in((args, kwargs))):
+            return args, kwargs
+        held = [*tensors_in(feeds), *self.module.parameters(), *self.module.buffers()]
+        device = held[0].device if held else torch.device("cpu")
+        if device.type == "meta":
+            return args, kwargs
+
+        def converted(name: str, value: Any) -> Any:
+            origin = f"the input {name!r}, which came without any"
+            always = name in self.overwritten
+            return map_tensors(
+                lambda t: placeholder_like(t, origin, device) if always or t.is_meta else t, value
+            )
+
+        names = arguments.positional_names(super().__wrapped__, len(args))
+        return list(map(converted, names, args)), {k: converted(k, v) for k, v in kwargs.items()}
+
+
+def _feature(spec: Spec, value: Any) -> Tensor:
+    """The first tensor of a `feed_only` argument, if it can be the value that it stands for."""
+    tensors = tensors_in(value)
+    if tensors and arguments.fits(tensors[0].shape, spec["sizes"]):
+        return tensors[0]
+    got = f"the shape {list(tensors[0].shape)}" if tensors else f"a {type(value).__name__}"
+    sizes = ", ".join("any" if size is None else str(size) for size in spec["sizes"])
+    text = f"the feed {spec['name']!r} should have the shape [{sizes}], and got {got}."
+    raise CutError(problem("", text, "With `feed_only` the model takes features, not its inputs."))
+
+
+class FeedHook:
+    def __init__(self, cut: CutForward, path: str) -> None:
+        self.cut, self.path = cut, path
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        frame = current(self.cut)
+        if frame is None:
+            return feed_again(self.cut, self.path, output)
+        return frame.feed(self.path, output)
+
+
+class FetchHook:
+    def __init__(self, cut: CutForward, path: str) -> None:
+        self.cut, self.path = cut, path
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        if (frame := current(self.cut)) is not None:
+            frame.watch(self.path, output)
+
+
+class HookedForward(WrappedForward):
+    """Changes nothing. Dynamo checks for an instance's own forward, but not for new hooks, and
+    would otherwise reuse code that it compiled for a module of this class without ours."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run_inner(*args, **kwargs)
+
+
+class SkippedForward(WrappedForward):
+    """Stands in for a dropped module whose code reads values, such as a router of experts.
+
+    `outputs` outlines what it returns. A number is the tensor argument that an output is shaped
+    like, and "fed" is an output that a feed will replace.
+    """
+
+    def __init__(self, module: nn.Module, outputs: Any, origin: str) -> None:
+        super().__init__(module)
+        self.outputs, self.origin = outputs, origin
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._built(self.outputs, tensors_in((args, kwargs)))
+
+    def _built(self, outline: Any, given: list[Tensor]) -> Any:
+        if isinstance(outline, list):
+            return tuple(self._built(item, given) for item in outline)
+        if outline == "fed":
+            like = next((t for t in given if t.is_floating_point()), torch.empty(()))
+            return Placeholder(arguments.contiguous((), like.dtype), given[0].device, self.origin)
+        return None if outline is None else placeholder_like(given[outline], self.origin)
+
+
+def _hook(module: nn.Module, kind: Any, cut: CutForward, path: str) -> None:
+    hooks: Any = module._forward_hooks
+    if any(type(h) is kind and h.cut is cut and h.path == path for h in list(hooks.values())):
+        return
+    # Not register_forward_hook: its numbers start again in the process that unpickles the model.
+    key = next(key for number in count() if (key := f"trainprep {number}") not in hooks)
+    hooks[key] = kind(cut, path)
+    if "forward" not in vars(module):
+        vars(module)["forward"] = HookedForward(module)
+
+
+def cuts_of(module: nn.Module) -> Iterator[CutForward]:
+    """The cuts made on this very module, the latest first."""
+    forward = vars(module).get("forward")
+    while forward is not None:
+        if isinstance(forward, CutForward):
+            yield forward
+        forward = getattr(forward, "inner", None)
+
+
+def refuse_replicas() -> NoReturn:
+    text = "nn.DataParallel cannot replicate a cut model."
+    raise CutError(problem("", text, "Use DistributedDataParallel."))

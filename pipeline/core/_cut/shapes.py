@@ -1,0 +1,135 @@
+"""What an operator returns, worked out from shapes alone."""
+
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainprep.core._torch import without_modes, written_arguments
+
+aten = torch.ops.aten
+
+#: They read only their argument's metadata. `empty_like` is left out on purpose: dropout draws
+#: its mask into one, which would be drawn in vain for a value that nobody needs.
+FACTORIES = frozenset(
+    {
+        aten.zeros_like.default,
+        aten.ones_like.default,
+        aten.full_like.default,
+        aten.rand_like.default,
+        aten.randn_like.default,
+        aten.randint_like.default,
+        aten.randint_like.low_dtype,
+        aten.new_zeros.default,
+        aten.new_ones.default,
+        aten.new_full.default,
+        aten.new_empty.default,
+        aten.new_empty_strided.default,
+    }
+)
+_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+_META = torch.device("meta")
+
+
+class Shape(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Same(NamedTuple):
+    """An output that is the operator's own tensor argument number `index`, now of `shape`."""
+
+    number: int
+    shape: Shape
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    return Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """An operator's tensor arguments, in order."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += operands(value, {})
+    return found
+
+
+_declared_writes = cache(written_arguments)
+
+
+def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of `op` writes to."""
+    if getattr(op, "overloadpacket", None) in _BATCH_NORMS:  # their schemas do not say so
+        return operands(args[3:5], {}) if args[5] else []
+    places = _declared_writes(op)
+    return operands([args[at] if at < len(args) else kwargs.get(key) for at, key in places], {})
+
+
+def masks_of(op: Any, args: Any) -> list[Tensor]:
+    """The boolean masks in `x[mask]`: the result's shape needs their values, but not x's."""
+    if op is not aten.index.Tensor:
+        return []
+    return [index for index in args[1] if index is not None and index.dtype == torch.bool]
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return shape_of(value)
+    if isinstance(value, (list, tuple)):
+        return (list, tuple(map(_frozen, value)))
+    if isinstance(value, torch.Generator):
+        return (type(None), None)
+    return (type(value), _META if isinstance(value, torch.device) else value)
+
+
+def signature(args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call's arguments without their values: hashable, and holding no tensor."""
+    return _frozen(args), tuple((name, _frozen(value)) for name, value in kwargs.items())
+
+
+def _thawed(frozen: Any) -> Any:
+    if isinstance(frozen, Shape):
+        return torch.empty_strided(frozen.size, frozen.stride, dtype=frozen.dtype, device=_META)
+    kind, value = frozen
+    return list(map(_thawed, value)) if kind is list else value
+
+
+def _described(output: Any, targets: dict[int, int]) -> Any:
+    if isinstance(output, Tensor):
+        shape = shape_of(output)
+        return Same(targets[id(output)], shape) if id(output) in targets else shape
+    if isinstance(output, (list, tuple)):
+        items: Iterator[Any] = (_described(item, targets) for item in output)
+        return list(items) if isinstance(output, list) else tuple(items)
+    return output
+
+
+@lru_cache(
+    maxsize=1 << 14
+)  # meta kernels are written in Python, and cost more than small real ones
+def outcome(op: Any, call: Any) -> Any:
+    """The output of `op` for a `signature`, with a Shape or a Same for each tensor.
+
+    Raises if the operator needs values.
+    """
+    with without_modes(), torch.inference_mode(False), torch.no_grad():
+        args, kwargs = _thawed(call[0]), {name: _thawed(value) for name, value in call[1]}
+        changed = set(map(id, written(op, args, kwargs)))
+        numbered = enumerate(operands(args, kwargs))
+        targets = {id(tensor): number for number, tensor in numbered if id(tensor) in changed}
+        return _described(op(*args, **kwargs), targets)
+
+
+def needs_no_values(op: Any, call: Any) -> bool:
+    try:
+        outcome(op, call)
+    except Exception:
+        return False
+    return True
