@@ -1,0 +1,212 @@
+"""What each rule asks for, and which rule gets each tensor."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from trainprep.core._errors import Problems, RecipeError, listing, problem
+from trainprep.core._families import in_family
+from trainprep.core._globs import name_matcher, path_matcher
+from trainprep.core._select import Selector, Site, select_tensors
+from trainprep.core._walk import Node, join
+from trainprep.stages._init._options import InitRule, Prior
+from trainprep.stages._init._schemes import CONSTANTS, needs_matrix
+from trainprep.stages._init._slots import Slot, Slots, raw_slot
+
+OPTIONAL = "Add `optional: true` if the rule may write nothing."
+_NORMS = "norm and activation layers, which neither `type` nor `param` names"
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """A rule's wish for one slot. `settings` are resolved, except for `activation: auto`."""
+
+    slot: Slot
+    rule_name: str
+    rule: InitRule
+    settings: dict[str, Any]
+
+    @property
+    def keeps(self) -> bool:
+        return self.settings == {"scheme": "keep"}
+
+
+class RuleClaims:
+    """One rule's claims. Raises RecipeError if it has none, unless it is optional."""
+
+    def __init__(self, slots: Slots, name: str, rule: InitRule, key: str) -> None:
+        self.slots, self.name, self.rule = slots, name, rule
+        #: Paths that the selector took and the rule does not write, by the reason.
+        self.passed_over: dict[str, list[str]] = {}
+        picked = self._picked(select_tensors(slots.tree, rule.selector, key))
+        wishes = self._weights(picked)
+        for slot in self._biases(picked):
+            if settings := _bias_settings(rule, slot, wishes.get(slot)):
+                wishes[slot] = settings
+        self.claims = [Claim(slot, name, rule, settings) for slot, settings in wishes.items()]
+        if not self.claims and not rule.optional:
+            raise RecipeError(problem(key, "has nothing to write.", *self._why(picked), OPTIONAL))
+
+    def _pass_over(self, slot: Slot, reason: str) -> None:
+        self.passed_over.setdefault(reason, []).append(slot.path)
+
+    def _picked(self, sites: list[Site]) -> dict[Slot, bool]:
+        """The slots that the rule may write, and whether it names each."""
+        picked: dict[Slot, bool] = {}
+        for site in sites:
+            slot = self.slots.of(site)
+            if site.named and (slot is None or self._names_stored(site, slot)):
+                slot = raw_slot(site.tensor)
+            if slot is not None:
+                picked[slot] = site.named or picked.get(slot, False)
+        if self.rule.only_last:
+            order = {layer: index for index, layer in enumerate(self.slots.tree.modules)}
+            layers = sorted({slot.layer for slot in picked}, key=order.__getitem__)
+            last = {layer.owner: layer for layer in layers}
+            picked = {s: named for s, named in picked.items() if last[s.layer.owner] is s.layer}
+        unwanted = set(self._buffers_among_parameters(picked))
+        return {
+            s: named for s, named in picked.items() if s not in unwanted and self._may(s, named)
+        }
+
+    def _names_stored(self, site: Site, slot: Slot) -> bool:
+        """Whether the rule asks for `weight_g` or its like, and not for the computed weight."""
+        if slot.reparam is None or site.tensor not in slot.stored:
+            return False
+        if self.rule.param:
+            return not any(name_matcher(entry)(slot.name) for entry in self.rule.param)
+        return not _matched_aliases(self.rule, slot)
+
+    def _buffers_among_parameters(self, picked: dict[Slot, bool]) -> Iterator[Slot]:
+        """`param: bias` does not mean an attention mask of that name, if it finds real biases."""
+        matchers = [name_matcher(entry) for entry in self.rule.param]
+        learned = {slot.name.rpartition(".")[2] for slot in picked if slot.learned}
+        for_buffers = [matches for matches in matchers if not any(map(matches, learned))]
+        for slot in picked if matchers else ():
+            name = slot.name.rpartition(".")[2]
+            if not slot.learned and not any(matches(name) for matches in for_buffers):
+                self._pass_over(slot, "buffers, as `param` also matches parameters")
+                yield slot
+
+    def _may(self, slot: Slot, named: bool) -> bool:
+        if named or self.rule.type or self.rule.scheme in (*CONSTANTS, "keep", None):
+            return True
+        if slot.in_norm or in_family(slot.layer.value, "activation"):
+            if slot.learned:
+                self._pass_over(slot, _NORMS)
+            return False
+        return True
+
+    def _weights(self, picked: dict[Slot, bool]) -> dict[Slot, dict[str, Any]]:
+        settings, weights = self.rule.resolved(), []
+        for slot, named in picked.items() if settings else ():
+            if not named and not self.slots.is_weight(slot):
+                continue
+            if named or self._suits(slot):
+                weights.append(slot)
+        if settings.get("scale") == "residual" and weights:
+            settings["scale"] = 1 / math.sqrt(len({slot.node for slot in weights}))
+        return dict.fromkeys(weights, settings)
+
+    def _suits(self, slot: Slot) -> bool:
+        """A rule that names a layer's type is told of a misfit later, as an error."""
+        if self.rule.type or nn.parameter.is_lazy(slot.tensor):
+            return True
+        if needs_matrix(self.rule.scheme) and slot.tensor.ndim < 2:
+            self._pass_over(slot, "weights of one dimension, which have no fans")
+            return False
+        return True
+
+    def _biases(self, picked: dict[Slot, bool]) -> list[Slot]:
+        """The biases of the layers, also where `param` or a path picked just their weights."""
+        if self.rule.bias is None and self.rule.forget_bias is None:
+            return []
+        found = dict.fromkeys(slot for slot in picked if self.slots.is_bias(slot))
+        layers = dict.fromkeys(s.layer for s in picked if self.slots.is_weight(s))
+        beside = [s for layer in layers for s in self.slots.by_layer.get(layer, ())]
+        beside = [slot for slot in beside if slot not in found and self.slots.is_bias(slot)]
+        if beside and self.rule.exclude:
+            rest = Selector(exclude=self.rule.selector.exclude, optional=True)
+            allowed = {site.tensor for site in select_tensors(self.slots.tree, rest)}
+            beside = [slot for slot in beside if slot.node in allowed]
+        return [*found, *beside]
+
+    def _why(self, picked: dict[Slot, bool]) -> list[str]:
+        if self.passed_over:
+            return [f"It passes over {why}: {listing(p)}." for why, p in self.passed_over.items()]
+        if self.rule.scheme is None:
+            wanted = "bias" if self.rule.forget_bias is None else "LSTM bias"
+            return [f"What it selects has no {wanted}."]
+        names = listing(dict.fromkeys(repr(slot.name) for slot in picked))
+        return [f"What it selects has no weight, only {names}. Name what you mean in `param`."]
+
+
+def _bias_settings(rule: InitRule, slot: Slot, named: dict[str, Any] | None) -> dict[str, Any]:
+    settings = named or {}
+    if rule.bias is not None:
+        value = rule.bias.logits() if isinstance(rule.bias, Prior) else rule.bias
+        settings = {"scheme": "constant", "value": value, "scale": 1.0}
+    is_lstm = isinstance(slot.layer.value, (nn.LSTM, nn.LSTMCell))
+    if rule.forget_bias is not None and is_lstm and slot.name.startswith(("bias_ih", "bias_hh")):
+        share = rule.forget_bias if slot.name.startswith("bias_ih") else 0.0
+        settings = {"scheme": "keep", **settings, "forget_bias": share}
+    return settings
+
+
+def _matched_aliases(rule: InitRule, slot: Slot) -> list[str]:
+    """The paths of the slot through which the rule's `path` reaches it."""
+    matchers = [path_matcher(entry) for entry in rule.path]
+    return [
+        join(layer, slot.name)
+        for layer in slot.layer.aliases
+        if any(matches(layer) or matches(join(layer, slot.name)) for matches in matchers)
+    ]
+
+
+def winners(claims: Iterable[Claim], key: str, problems: Problems) -> dict[Node, list[Claim]]:
+    """By tensor, the last claim on each of its aliases. All of them must agree."""
+    last: dict[Node, dict[str, Claim]] = {}
+    for claim in claims:
+        held = last.setdefault(claim.slot.node, {})
+        aliases = [join(layer, claim.slot.name) for layer in claim.slot.layer.aliases]
+        if len(aliases) > 1:  # a shared module: only rules that part ways can disagree
+            reached = _matched_aliases(claim.rule, claim.slot) or aliases
+            met = {held[alias] for alias in reached if alias in held}
+            aliases = [a for a in aliases if a in reached or held.get(a) in met]
+        held.update(dict.fromkeys(aliases, claim))
+    for held in last.values():
+        (alias, first), *others = held.items()
+        for other_alias, other in others:
+            if _comparable(other.settings) != _comparable(first.settings):
+                problems.add(
+                    f"{key}.rules.{other.rule_name}",
+                    f"sets {other_alias} differently from the rule {first.rule_name!r}, which sets "
+                    f"{alias}, and the two are one tied tensor.",
+                    f"{_shown(first)}; {_shown(other)}.",
+                    "Give both the same settings, or `exclude` the tensor from one of them.",
+                )
+    return {node: list(dict.fromkeys(held.values())) for node, held in last.items()}
+
+
+def leading(claims: list[Claim]) -> Claim:
+    """Of agreeing claims, the one on the first alias, whatever the order of the rules."""
+    if len(claims) == 1:
+        return claims[0]
+    aliases = claims[0].slot.node.aliases
+    rank = {alias: index for index, alias in enumerate(aliases)}
+    return min(claims, key=lambda claim: rank.get(claim.slot.alias, len(rank)))
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings["scheme"] not in CONSTANTS:
+        return settings
+    value = settings.get("value", float(settings["scheme"] == "ones"))
+    return {**settings, "scheme": "constant", "value": value, "scale": settings.get("scale", 1.0)}
+
+
+def _shown(claim: Claim) -> str:
+    pairs = (f"{k}: {v}" for k, v in claim.settings.items() if (k, v) != ("scale", 1))
+    return f"{claim.rule_name!r} has {{{', '.join(pairs)}}}"

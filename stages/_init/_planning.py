@@ -1,0 +1,217 @@
+"""Deciding what is written where, and finding every mistake before anything is."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprep._protocol import Context, Plan, finding
+from trainprep.core._errors import Problems, counted, listing
+from trainprep.core._walk import Node, Tree
+from trainprep.stages._init._auto import Choices
+from trainprep.stages._init._claims import OPTIONAL, Claim, RuleClaims, leading, winners
+from trainprep.stages._init._fitness import makes_zeros, misfit
+from trainprep.stages._init._options import InitOptions
+from trainprep.stages._init._schemes import described
+from trainprep.stages._init._slots import Slots
+
+
+class Planner:
+    """One stage's plan for one model, made when the planner is."""
+
+    def __init__(self, tree: Tree, options: InitOptions, context: Context, key: str) -> None:
+        self.options, self.context, self.key = options, context, key
+        self.tree, self.problems = tree, Problems()
+        self.slots = Slots(self.tree)
+        self.plan: Plan = {"changes": [], "findings": [], "summary": []}
+
+        rules = self._rules()
+        won = winners((claim for rule in rules for claim in rule.claims), key, self.problems)
+        #: The tensors that a rule would write, were they not loaded.
+        self.protected = {node for node, claims in won.items() if self._is_protected(claims)}
+        chosen = [leading(won[node]) for node in self.tree.tensors if node in won]
+        writing = [c for c in chosen if not c.keeps and c.slot.node not in self.protected]
+        for rule in rules:
+            self._check_rule(rule, won)
+        self._check_fitness(writing)
+        self._account(chosen, rules)
+        self.problems.raise_any()
+        self._warn_of_lost_zeros(writing)
+        self._warn_of_shared_memory(writing)
+        self._list_changes(writing)
+
+    def _rule_key(self, name: str) -> str:
+        return f"{self.key}.rules.{name}"
+
+    def _warn(self, check: str, rule: str, paths: list[str], message: str) -> None:
+        path = paths[0] if paths else ""
+        self.plan["findings"].append(
+            finding(check, "warning", path, message, rule=rule, paths=paths)
+        )
+
+    def _rules(self) -> list[RuleClaims]:
+        rules = []
+        for name, rule in self.options.rules.items():
+            with self.problems.collect():
+                rules.append(RuleClaims(self.slots, name, rule, self._rule_key(name)))
+        self.problems.raise_any()
+        return rules
+
+    def _is_loaded(self, node: Node) -> bool:
+        return not self.context.loaded.isdisjoint(node.aliases)
+
+    def _is_protected(self, claims: list[Claim]) -> bool:
+        if claims[0].keeps or any(claim.rule.overwrite for claim in claims):
+            return False
+        return any(map(self._is_loaded, claims[0].slot.stored))
+
+    def _check_rule(self, rule: RuleClaims, won: dict[Node, list[Claim]]) -> None:
+        if rule.rule.optional:
+            return
+        own = [claim for claim in rule.claims if claim in won[claim.slot.node]]
+        paths = list(dict.fromkeys(claim.slot.path for claim in own or rule.claims))
+        if not own:
+            later = dict.fromkeys(repr(c.rule_name) for r in rule.claims for c in won[r.slot.node])
+            text = f"the rule {rule.name!r} writes nothing: {listing(later)} came later and won."
+            self._warn("overridden", rule.name, paths, text)
+        elif all(claim.slot.node in self.protected for claim in own):
+            self.problems.add(
+                self._rule_key(rule.name),
+                f"has nothing to write: all that is left to it is loaded ({listing(paths)}).",
+                "Add `overwrite: true` to replace loaded weights.",
+                OPTIONAL,
+            )
+        has_gate = any("forget_bias" in claim.settings for claim in rule.claims)
+        if rule.rule.forget_bias is not None and not has_gate:
+            text = f"the rule {rule.name!r} has a `forget_bias`, but selects no LSTM with biases."
+            self._warn("no_forget_gate", rule.name, paths[:1], text)
+
+    def _check_fitness(self, writing: list[Claim]) -> None:
+        refused: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for claim in writing:
+            if reason := misfit(claim, self.context):
+                refused[claim.rule_name, reason].append(claim.slot.path)
+        for (name, reason), paths in refused.items():
+            self.problems.add(
+                self._rule_key(name), f"cannot write {listing(paths)}:", *reason.splitlines()
+            )
+
+    def _account(self, chosen: list[Claim], rules: list[RuleClaims]) -> None:
+        """List every parameter that this stage does not write, under the reason."""
+        covered = {node for claim in chosen for node in claim.slot.stored}
+        earlier = {
+            path
+            for record in self.context.records
+            if record["kind"] == "init"
+            for paths in (record["details"].get("kept", ()), *map(_paths_of, record["changes"]))
+            for path in paths
+        }
+        rest = [n for n in self.tree.parameters if n not in covered and not n.dropped]
+        loaded = [c.slot.path for c in chosen if c.slot.node in self.protected]
+        groups = {
+            "loaded": loaded + [node.path for node in rest if self._is_loaded(node)],
+            "kept": [claim.slot.path for claim in chosen if claim.keeps],
+            "untouched": [n.path for n in rest if n.path not in earlier and not self._is_loaded(n)],
+        }
+        self.plan |= groups
+        words = {"loaded": "loaded, and left so", "kept": "kept", "untouched": "untouched"}
+        for group, paths in groups.items():
+            if paths:
+                count = counted(len(paths), "tensor")
+                self.plan["summary"].append(f"{count} {words[group]}: {listing(paths, 3)}")
+        for rule in rules:
+            for reason, paths in rule.passed_over.items():
+                if left := [p for p in paths if self.slots.at(p).node not in covered]:
+                    line = f"{rule.name} passes over {reason}: {listing(left, 3)}"
+                    self.plan["summary"].append(line)
+        if self.options.strict and (untouched := groups["untouched"]):
+            self.problems.add(
+                f"{self.key}.strict",
+                f"no rule covers {counted(len(untouched), 'parameter')}: {listing(untouched, 10)}.",
+                "Add rules for them; `scheme: keep` accepts the constructor's values.",
+                "A rule covers biases only with `bias`, and tokens or scales only with `param`.",
+            )
+
+    def _warn_of_lost_zeros(self, writing: list[Claim]) -> None:
+        lost: dict[str, list[str]] = defaultdict(list)
+        for claim in writing if not self.context.dry else ():
+            slot = claim.slot
+            is_scale = slot.in_norm and self.slots.is_weight(slot)
+            if is_scale and not makes_zeros(claim) and self._is_zero(slot.tensor):
+                lost[claim.rule_name].append(slot.path)
+        for name, paths in lost.items():
+            text = (
+                f"the rule {name!r} overwrites {counted(len(paths), 'norm scale')} that started at "
+                f"zero, as under zero_init_residual: {listing(paths)}. To keep the zeros, "
+                "`exclude` these layers, or add a later rule with `scheme: zeros`."
+            )
+            self._warn("zero_init", name, paths, text)
+
+    def _is_zero(self, tensor: torch.Tensor) -> bool:
+        deferred = self.context.deferred
+        if deferred is not None and deferred.is_pending(tensor):
+            return deferred.constant_of(tensor) == 0
+        return bool(tensor.numel()) and not tensor.any()
+
+    def _warn_of_shared_memory(self, writing: list[Claim]) -> None:
+        """Two parameters on the same memory are a tie that no path shows."""
+        first: dict[tuple[Any, int], Claim] = {}
+        for claim in writing if not self.context.dry else ():
+            tensor = claim.slot.tensor
+            if type(tensor) not in (torch.Tensor, nn.Parameter) or not tensor.numel():
+                continue
+            other = first.setdefault((tensor.device, tensor.data_ptr()), claim)
+            if other is not claim:
+                paths = [claim.slot.path, other.slot.path]
+                text = f"{paths[0]} shares its memory with {paths[1]}, and is written over it."
+                self._warn("shared_memory", claim.rule_name, paths, text)
+
+    def _list_changes(self, writing: list[Claim]) -> None:
+        automatic = [claim for claim in writing if claim.settings.get("activation") == "auto"]
+        key = f"{self._rule_key(automatic[0].rule_name)}.activation" if automatic else ""
+        choices = Choices(self.tree, [claim.slot for claim in automatic], self.context, key)
+        unseen: dict[str, list[str]] = defaultdict(list)
+        for claim in writing:
+            slot, settings = claim.slot, claim.settings
+            change = {"path": slot.path, "rule": claim.rule_name}
+            if settings.get("activation") == "auto":
+                settings = settings | choices.settings_for(slot)
+                if not choices.was_seen(slot):
+                    unseen[claim.rule_name].append(slot.path)
+                    if choices.incomplete:
+                        change |= settings | {"activation": "unknown"}
+            if "scheme" not in change:
+                change |= _stated(described(settings, slot.layout))
+            self.plan["changes"].append(change | _whereabouts(claim))
+        if unseen and choices.incomplete:
+            count = counted(sum(map(len, unseen.values())), "weight")
+            self.plan["unknown"] = f"The activations of {count}: the forward needs real values."
+            return
+        for name, paths in unseen.items():
+            text = (
+                f"`activation: auto` did not see {counted(len(paths), 'weight')} used on the "
+                f"example batch, and took linear: {listing(paths)}. A later rule can name theirs."
+            )
+            self._warn("unobserved", name, paths, text)
+
+
+def _stated(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings as a change states them. A function's arguments stay in the recipe."""
+    scheme = settings["scheme"]
+    stated = {key: value for key, value in settings.items() if (key, value) != ("scale", 1)}
+    return stated | {"scheme": scheme if isinstance(scheme, str) else scheme["_target_"]}
+
+
+def _whereabouts(claim: Claim) -> dict[str, Any]:
+    slot = claim.slot
+    facts = {
+        "through": slot.alias if slot.alias != slot.path else None,
+        "aliases": list(slot.node.aliases) if len(slot.node.aliases) > 1 else None,
+        "stored": [node.path for node in slot.stored] if slot.reparam else None,
+    }
+    return {key: value for key, value in facts.items() if value}
+
+
+def _paths_of(change: dict[str, Any]) -> list[str]:
+    return [change["path"], *change.get("stored", ())]

@@ -1,0 +1,124 @@
+"""Writing draws into tensors, on all of torch's threads."""
+
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from trainprep.stages._init._draws import BLOCK, WHOLE, Draw, draw_block, draw_whole, floats, stream
+from trainprep.stages._init._schemes import Part
+
+Job = Callable[[], object]
+
+# Long enough that two threads seldom fault in the same huge page. It does not affect the values.
+_JOB_SIZE = 8 * BLOCK
+_HUGE_PAGE = 1 << 21
+
+
+@contextmanager
+def single_threaded() -> Iterator[int]:
+    """Keep torch's own operations on one thread, as their bits may vary with the count.
+
+    Yields the count that was set.
+    """
+    count = torch.get_num_threads()
+    if count > 1:
+        torch.set_num_threads(1)
+    try:
+        yield count
+    finally:
+        if count > 1:
+            torch.set_num_threads(count)
+
+
+@contextmanager
+def workers() -> Iterator[ThreadPoolExecutor]:
+    """As many threads as torch would use. Jobs that have not started by the end are dropped."""
+    with single_threaded() as count:
+        # A new thread takes up torch's count, for BLAS too, when it first asks for it.
+        pool = ThreadPoolExecutor(count, "trainprep-init", torch.get_num_threads)
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def jobs_for(tensor: Tensor, parts: Sequence[Part], seed: int, name: str) -> list[Job]:
+    """Jobs that together fill `tensor`, in any order and on any threads."""
+    tensor = tensor.detach()
+    if type(tensor) is Tensor:
+        tensor.data_ptr()  # ends a copy-on-write, which two threads must not do at once
+        _ask_for_huge_pages(tensor)
+    jobs: list[Job] = []
+    for number, part in enumerate(parts):
+        target, key = part.of(tensor), (seed, name, number)
+        size = max(target.numel(), 1) if part.draw.kind in WHOLE else _JOB_SIZE
+        for start in range(0, target.numel(), size):
+            stop = min(start + size, target.numel())
+            jobs.append(functools.partial(_write, target, part.draw, key, start, stop))
+    return jobs
+
+
+@torch.inference_mode()  # the only mode in which any tensor may be written
+def _write(target: Tensor, draw: Draw, key: tuple[object, ...], start: int, stop: int) -> None:
+    if draw.kind in WHOLE:
+        target.copy_(draw_whole(draw, target.shape, stream(*key, 0)))
+        return
+    if draw.kind == "constant":
+        for piece in _pieces(target, start, stop):
+            piece.fill_(draw.mean)
+        return
+    direct = _is_plain(target) and target.dtype == torch.float32 and target.is_contiguous()
+    for first in range(start, stop, BLOCK):
+        pieces = list(_pieces(target, first, min(first + BLOCK, stop)))
+        sizes = [piece.numel() for piece in pieces]
+        block = pieces[0] if direct else floats(sum(sizes))
+        draw_block(draw, block, stream(*key, first // BLOCK))
+        if not direct:
+            for piece, values in zip(pieces, block.split(sizes), strict=True):
+                piece.copy_(values.view(piece.shape))
+
+
+def _pieces(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """Views that cover the entries from `start` to `stop` in row-major order, for any strides."""
+    if start >= stop:
+        return
+    if tensor.ndim == 1 or tensor.is_contiguous():
+        yield tensor.view(-1)[start:stop]
+        return
+    row = tensor.numel() // len(tensor)
+    first, last = -(-start // row), stop // row
+    if start % row:
+        yield from _pieces(tensor[first - 1], start % row, min(row, stop - (first - 1) * row))
+    if first < last:
+        yield tensor[first:last]
+    if first <= last and stop % row:
+        yield from _pieces(tensor[last], 0, stop % row)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """Touching fresh memory in 4 kB pages costs half as much as drawing its values."""
+    if sys.platform != "linux" or tensor.nbytes < _HUGE_PAGE or not _is_plain(tensor):
+        return
+    if tensor.is_contiguous() and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        stop = (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+        if start < stop:  # only advice: a refusal changes nothing
+            _libc().madvise(
+                ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE
+            )
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

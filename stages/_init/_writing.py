@@ -1,0 +1,213 @@
+"""Carrying out a plan's changes."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainprep._protocol import Context, Plan, finding
+from trainprep.core._errors import RecipeError, TrainprepError, counted, listing, problem
+from trainprep.core._lsuv import Goal, fitted_factors
+from trainprep.core._random import derive_seed
+from trainprep.core._reparam import adopt, expose, helpers_of, refresh, reparams_of
+from trainprep.core._walk import Tree
+from trainprep.stages._init._draws import stream
+from trainprep.stages._init._functions import fill_with
+from trainprep.stages._init._pool import jobs_for, single_threaded, workers
+from trainprep.stages._init._schemes import parts_of
+from trainprep.stages._init._slots import Slot, Slots
+
+
+class _Write(NamedTuple):
+    slot: Slot
+    change: dict[str, Any]
+
+    @property
+    def is_function(self) -> bool:
+        return "." in self.change["scheme"]
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether a scheme replaces the whole tensor."""
+        listed = isinstance(self.change.get("value"), list)
+        return not (self.is_function or listed or self.change["scheme"] == "keep")
+
+
+class Writer:
+    """Built-in schemes come first, then users' functions, then lsuv, which measures them all."""
+
+    def __init__(
+        self, model: nn.Module, functions: dict[str, Callable[..., Any]], context: Context, key: str
+    ) -> None:
+        self.model, self.functions, self.context, self.key = model, functions, context, key
+        self.slots = Slots(Tree(model))
+        self._started: dict[str, None] = {}
+        self._written: dict[str, None] = {}
+        self._at: _Write | None = None
+
+    def write(self, changes: list[dict[str, Any]]) -> Plan:
+        writes = [_Write(self.slots.at(c.get("through", c["path"])), c) for c in changes]
+        try:
+            self._draw([write for write in writes if write.is_drawn])
+            for write in sorted((w for w in writes if not w.is_drawn), key=lambda w: w.is_function):
+                self._edit(write)
+            self._at = None
+            return self._rescale([write for write in writes if write.change["scheme"] == "lsuv"])
+        except Exception as error:
+            raise self._failure(error, writes) from error
+        except BaseException as error:
+            error.add_note("\n".join(self._progress(writes)))
+            raise
+
+    def _draw(self, writes: list[_Write]) -> None:
+        deferred, seed = self.context.deferred, self.context.seed
+        pending: list[tuple[_Write, list[Future[object]]]] = []
+        _synchronise(writes)
+        try:
+            with ExitStack() as overwriting, workers() as pool:
+                last_on: dict[Any, list[Future[object]]] = {}
+                for write in writes:
+                    self._at, slot = write, write.slot
+                    for node in slot.stored if deferred is not None else ():
+                        overwriting.enter_context(deferred.overwriting(node.value))
+                    parts = parts_of({"scale": 1.0, **write.change}, slot.layout)
+                    # Tensors on one storage may overlap, so they are written in turn.
+                    wait(last_on.get(_memory(slot.tensor), ()))
+                    jobs = jobs_for(slot.tensor, parts, seed, slot.path)
+                    last_on[_memory(slot.tensor)] = futures = [pool.submit(job) for job in jobs]
+                    pending.append((write, futures))
+                for write, futures in self.context.progress(pending, "init", len(pending)):
+                    self._at = write
+                    for future in futures:
+                        future.result()
+                    self._finish(write)
+        finally:
+            touched = (w for w, futures in pending if not all(f.cancelled() for f in futures))
+            self._started |= dict.fromkeys(write.slot.path for write in touched)
+        _synchronise(writes)
+
+    def _edit(self, write: _Write) -> None:
+        """A change that may read the tensor, or leave part of it."""
+        self._at, slot, change = write, write.slot, write.change
+        if write.is_function:
+            self.context.settle()
+        self._resolve(*(node.value for node in slot.stored))
+        self._started[slot.path] = None
+        with _writable(slot.tensor):
+            if slot.reparam:
+                expose(slot.reparam)
+            if write.is_function:
+                fill_with(self.functions[change["rule"]], slot, self.context.seed)
+                if "scale" in change:
+                    slot.tensor.mul_(change["scale"])
+            elif "value" in change:
+                values = torch.tensor(change["value"], dtype=torch.float64, device="cpu")
+                slot.tensor.copy_(values.view(slot.tensor.shape))
+        self._finish(write)
+
+    def _resolve(self, *tensors: Tensor) -> None:
+        for tensor in tensors if self.context.deferred is not None else ():
+            self.context.deferred.resolve(tensor)
+
+    def _finish(self, write: _Write) -> None:
+        """What the layer needs of its tensor, whatever the scheme."""
+        slot, tensor = write.slot, write.slot.tensor
+        with _writable(tensor):
+            if "forget_bias" in write.change:
+                tensor.chunk(4)[1].fill_(write.change["forget_bias"])
+            for holder in self.slots.by_tensor.get(slot.node, ()):
+                layer = holder.layer.value
+                is_table = isinstance(layer, (nn.Embedding, nn.EmbeddingBag))
+                if is_table and holder.name == "weight" and layer.padding_idx is not None:
+                    tensor[layer.padding_idx].zero_()
+            if slot.reparam is not None:
+                self._adopt(slot)
+            else:
+                for name, reparam in reparams_of(slot.layer.value).items():
+                    self._resolve(*(each for each in reparam.stored if each is not tensor))
+                    refresh(slot.layer.value, name, reparam)
+        for node in slot.stored:
+            self.context.loaded.difference_update(node.aliases)
+        self._written[slot.path] = None
+
+    def _adopt(self, slot: Slot) -> None:
+        layer, reparam = slot.layer.value, slot.reparam
+        assert reparam is not None
+        if reparam.kind == "spectral_norm" and slot.tensor.ndim > 1:
+            self._resolve(*helpers_of(layer, slot.name, reparam))
+        with single_threaded():
+            adopt(layer, slot.name, reparam, stream(self.context.seed, slot.path, reparam.kind))
+
+    def _rescale(self, writes: list[_Write]) -> Plan:
+        if not writes:
+            return {}
+        self.context.settle()
+        goals = {write.slot.path: goal for write in writes if (goal := _goal(write))}
+        batch = next(self.context.batches(self.model, 1, self.key))
+        seed = derive_seed(self.context.seed, "lsuv")
+        factors = fitted_factors(self.model, batch, list(goals.values()), seed)
+        fitted = {path: f for path, f in zip(goals, factors, strict=True) if f is not None}
+        for slot in (write.slot for write in writes if write.slot.path in fitted):
+            with _writable(slot.tensor):
+                goals[slot.path].tensor.mul_(fitted[slot.path])
+                if slot.reparam:
+                    refresh(slot.layer.value, slot.name, slot.reparam)
+        missed = [write.slot.path for write in writes if write.slot.path not in fitted]
+        text = (
+            f"lsuv could not rescale {counted(len(missed), 'weight')}, and left them orthogonal: "
+            f"{listing(missed)}. The layer did not run, or no factor gives its output that std."
+        )
+        findings = [finding("lsuv", "warning", missed[0], text, paths=missed)] if missed else []
+        return {"lsuv_factors": fitted, "findings": findings}
+
+    def _progress(self, writes: list[_Write]) -> list[str]:
+        partly = [path for path in self._started if path not in self._written]
+        lines = [f"Already written: {listing(self._written, 20) or 'nothing'}."]
+        if partly:
+            lines.append(f"Perhaps partly written: {listing(partly, 20)}.")
+        if left := len(writes) - len(self._written) - len(partly):
+            lines.append(f"Not reached: {counted(left, 'tensor')}.")
+        return lines
+
+    def _failure(self, error: Exception, writes: list[_Write]) -> TrainprepError:
+        key, doing = self.key, "rescaling for lsuv"
+        if self._at is not None:
+            key, doing = f"{key}.rules.{self._at.change['rule']}", f"writing {self._at.slot.path}"
+        cause = (
+            str(error) if isinstance(error, TrainprepError) else f"{type(error).__name__}: {error}"
+        )
+        kind = RecipeError if isinstance(error, RecipeError) else TrainprepError
+        failure = kind(problem(key, f"failed while {doing}.", cause, *self._progress(writes)))
+        failure.outcome = {"written": list(self._written)}
+        return failure
+
+
+def _writable(tensor: Tensor) -> Any:
+    return torch.inference_mode() if tensor.is_inference() else torch.no_grad()
+
+
+def _memory(tensor: Tensor) -> Any:
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return id(tensor)
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _synchronise(writes: list[_Write]) -> None:
+    """The threads copy on their own default streams, which the caller's may not wait for."""
+    for device in {write.slot.tensor.device for write in writes if write.slot.tensor.is_cuda}:
+        torch.cuda.synchronize(device)
+
+
+def _goal(write: _Write) -> Goal | None:
+    """None for weights inside a layer that hides their output."""
+    slot, layer = write.slot, write.slot.layer.value
+    if isinstance(layer, (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)):
+        return None
+    if slot.reparam and slot.reparam.kind == "spectral_norm":
+        return None
+    if isinstance(slot.layer.parent, nn.MultiheadAttention):  # it never calls its out_proj
+        layer = slot.layer.parent
+    return Goal(layer, slot.stored[0].value, write.change.get("scale", 1.0))
