@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -15,9 +16,13 @@ __all__ = [
     "FakeTensorMode",
     "TorchDispatchMode",
     "copy_on_write",
+    "no_dispatch",
+    "no_torch_function",
     "tree_leaves",
     "tree_map_only",
 ]
+
+no_torch_function = torch._C.DisableTorchFunction
 
 
 def copy_on_write(tensor: Tensor) -> Tensor | None:
