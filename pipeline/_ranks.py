@@ -21,7 +21,9 @@ _seeds_asked: Counter[str] = Counter()
 class Ranks:
     """One process alone."""
 
-    rank = 0
+    @property
+    def rank(self) -> int:
+        return 0
 
     def exchange(self, value: Any = None) -> list[Any]:
         """Every rank's `value`. Raises the error of any rank that failed since the last call."""
@@ -39,9 +41,15 @@ class Group(Ranks):
     """The default process group. Each rank must make the same exchanges, or abort."""
 
     def __init__(self) -> None:
-        self.rank, self._ended = dist.get_rank(), False
+        self._ended = False
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank() if is_distributed() else 0
 
     def exchange(self, value: Any = None) -> list[Any]:
+        if not is_distributed():  # the Trainer has yet to form the group
+            return [value]
         outcomes = self._gather(value, None)
         for rank, (_, error) in enumerate(outcomes):
             if error is not None:
@@ -62,6 +70,13 @@ class Group(Ranks):
         dist.all_gather_object(outcomes, (value, error))
         self._ended = False
         return outcomes
+
+
+class Supervised(Group):
+    """A group whose supervisor ends all ranks when one fails, without waiting for an exchange."""
+
+    def abort(self, error: BaseException) -> None:
+        pass
 
 
 def _portable(error: Exception) -> Exception:

@@ -1,25 +1,23 @@
 """One job of the command: a composed recipe, run in its output directory."""
 
 import sys
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from trainprep._cli import CRASHED, FAILED, PASSED, WRONG_RECIPE
+from trainprep._cli.attempt import attempt, trace_if_unexpected
+from trainprep._cli.topology import node_rank, own_rank, processes_to_start
 from trainprep._manifest import Manifest, describe_error, new_manifest
-from trainprep._recipe import check_recipe
+from trainprep._recipe import Recipe, check_recipe
 from trainprep._recipe.files import Document
-from trainprep._recipe.recipe import importing_from
-from trainprep._recipe.resolve import redacted
+from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._report import terminal
-from trainprep._report.progress import progress
-from trainprep._runner import Run
-from trainprep._storage.run_directory import check_can_save, save_model, save_records
-from trainprep.core._errors import TrainprepError
+from trainprep._storage.run_directory import check_can_save, save_records
 
 
 def exit_status(manifest: Manifest) -> int:
@@ -42,56 +40,40 @@ class Job:
         hydra = HydraConfig.get()
         directory, alone = Path(hydra.runtime.output_dir), hydra.mode != RunMode.MULTIRUN
         with importing_from(self.document.folder, self.cwd):
-            manifest = self._run(config, directory)
+            manifest, shown = self._run(config, directory)
         self.status = exit_status(manifest)
-        if alone:
+        if alone and shown:
             terminal.show_run(manifest, directory)
         return manifest
 
-    def _run(self, config: DictConfig, directory: Path) -> Manifest:
+    def _run(self, config: DictConfig, directory: Path) -> tuple[Manifest, bool]:
+        """The manifest, and whether this process is one to tell of it."""
         try:
             recipe = check_recipe(config, self.document)
             check_can_save(recipe)
         except Exception as error:
-            _trace_if_unexpected(error, {})
+            print(trace_if_unexpected(error, {}), end="", file=sys.stderr)
             manifest = {**new_manifest("prep"), "error": describe_error(error)}
             save_records(directory, manifest, None)
-            return manifest
-        run = Run(recipe, dry=recipe.settings.mode in ("plan", "inspect"))
-        run.context.progress = progress
-        files: list[str] = []
-        try:
-            _carry_out(run, directory, files)
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
-            run.fail(error)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            _trace_if_unexpected(error, recipe.environment)
-        finally:
-            manifest = {**run.manifest, "mode": recipe.settings.mode, "files": files}
-            save_records(directory, manifest, run.recipe.stored)
-        return manifest
+            return manifest, True
+        seed, trainer = recipe.settings.seed, recipe.settings.trainer
+        recipe = with_seed(recipe, torch.initial_seed() if seed is None else seed)
+        count = processes_to_start(trainer) if recipe.settings.mode in ("prep", "fit") else 0
+        outcome = _supervised(recipe, directory, count) if count else attempt(recipe, directory)
+        manifest, trace = outcome
+        print(trace, end="", file=sys.stderr)
+        first = not (node_rank(trainer) if count else own_rank(trainer))
+        if first:
+            save_records(directory, manifest, recipe.stored)
+        if manifest.get("error", {}).get("type") == "KeyboardInterrupt":
+            raise KeyboardInterrupt
+        return manifest, first or bool(exit_status(manifest))
 
 
-def _carry_out(run: Run, directory: Path, files: list[str]) -> None:
-    mode = run.recipe.settings.mode
-    if mode == "inspect":
-        from trainprep._report.inspection import show_model
+def _supervised(recipe: Recipe, directory: Path, count: int) -> tuple[Manifest, str]:
+    from trainprep._cli.supervisor import run_on_ranks, unfinished
 
-        run.execute(run.recipe.steps[0])
-        show_model(run)
-    elif mode == "plan":
-        for step in run.recipe.steps:
-            run.execute(step)
-    else:
-        from trainprep._training import run_with_trainer
-
-        run_with_trainer(run, directory)
-    run.finish()
-    if not run.context.dry:
-        save_model(run, directory, files)
-
-
-def _trace_if_unexpected(error: BaseException, environment: dict[str, str]) -> None:
-    if not isinstance(error, TrainprepError):
-        print(redacted("".join(traceback.format_exception(error)), environment), file=sys.stderr)
+    try:
+        return run_on_ranks(recipe, directory, count)
+    except (Exception, KeyboardInterrupt) as error:
+        return unfinished(recipe, error), trace_if_unexpected(error, recipe.environment)

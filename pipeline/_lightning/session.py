@@ -90,7 +90,7 @@ class Session:
         module, self.fitted = trainer.lightning_module, trainer.state.fn == "fit"
         stored = checkpoints.runs_in(checkpoint or {}).get(self.root)
         run = self._run = self.given or self._new_run(trainer, stored)
-        run.ranks = current_ranks()
+        run.ranks = run.ranks if isinstance(run.ranks, Group) else current_ranks()
         devices.describe_training(run.context, trainer)
         self._step = (checkpoint or {}).get("global_step", trainer.global_step)
         schedule = Schedule(run, stages, self.fitted, checkpoint is not None, stored)
@@ -106,7 +106,7 @@ class Session:
             setattr(module.get_submodule(parent), name, run.model)
         if sharding:
             self._prepared = run.model, _size(run.model)
-            if isinstance(run.ranks, Group) and self.fitted and not is_sharded(run.model):
+            if trainer.world_size > 1 and self.fitted and not is_sharded(run.model):
                 devices.copy_from_first_rank(run.model, trainer.strategy.root_device)
         if not self.fitted:
             self._forget_call()

@@ -1,0 +1,3 @@
+# One process on the CPU.
+accelerator: cpu
+devices: 1

@@ -1,0 +1,83 @@
+"""Carrying a checked recipe out in this process, which may be one rank of several."""
+
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from trainprep._cli.topology import own_rank, with_started_processes
+from trainprep._manifest import Manifest
+from trainprep._ranks import Ranks, is_distributed
+from trainprep._recipe import Recipe
+from trainprep._recipe.resolve import redacted
+from trainprep._report.progress import progress
+from trainprep._runner import Run, is_sharded
+from trainprep._storage.run_directory import save_model
+from trainprep.core._errors import TrainprepError
+
+
+def attempt(recipe: Recipe, directory: Path, ranks: Ranks | None = None) -> tuple[Manifest, str]:
+    """The manifest, and the traceback of an unexpected error. Of the files, it saves the model."""
+    settings, rank = recipe.settings, own_rank(recipe.settings.trainer)
+    if rank is not None:
+        trainer = with_started_processes(settings.trainer)
+        recipe = replace(recipe, settings=settings.model_copy(update={"trainer": trainer}))
+    run = Run(recipe, dry=settings.mode in ("plan", "inspect"))
+    run.ranks = ranks or run.ranks
+    if not rank:
+        run.context.progress = progress
+    files, trace = list[str](), ""
+    try:
+        _carry_out(run, directory)
+        if not rank and not run.context.dry:
+            save_model(run, directory, files)
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        interrupted = isinstance(error.__context__, KeyboardInterrupt)  # Lightning then exits
+        cause = KeyboardInterrupt() if interrupted else error
+        if rank:
+            cause.add_note(f"Raised on rank {rank}.")
+        run.fail(cause)
+        trace = trace_if_unexpected(cause, recipe.environment)
+    return {**run.manifest, "mode": settings.mode, "files": files}, trace
+
+
+def _carry_out(run: Run, directory: Path) -> None:
+    mode = run.recipe.settings.mode
+    if mode == "inspect":
+        from trainprep._report.inspection import show_model
+
+        run.execute(run.recipe.steps[0])
+        show_model(run)
+    elif mode == "plan":
+        for step in run.recipe.steps:
+            run.execute(step)
+    else:
+        from trainprep._training import run_with_trainer
+
+        run_with_trainer(run, directory)
+        assert run.model is not None
+        if is_distributed() and is_sharded(run.model):
+            _gather_state(run.model)
+        run.ranks.exchange()  # nothing is saved unless every rank has got here
+    run.finish()
+
+
+def _gather_state(model: nn.Module) -> None:
+    """Have `state_dict` give whole tensors on rank 0. Every rank must call this."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    whole = get_model_state_dict(model, options=options)
+
+    def substitute(module: nn.Module, state: dict[str, object], *_: object) -> None:
+        state.clear()
+        state.update(whole)
+
+    model.register_state_dict_post_hook(substitute)
+
+
+def trace_if_unexpected(error: BaseException, environment: dict[str, str]) -> str:
+    if isinstance(error, (TrainprepError, KeyboardInterrupt)):
+        return ""
+    return str(redacted("".join(traceback.format_exception(error)), environment))

@@ -1,0 +1,72 @@
+"""How many processes a recipe's `trainer` asks for, read without importing Lightning."""
+
+import os
+import re
+from typing import Any
+
+import torch
+
+_START_METHOD = re.compile(r"^ddp_(spawn|fork|notebook)")
+
+
+def own_rank(trainer: dict[str, Any]) -> int | None:
+    """This process's global rank, if it is one of a group that was started for the job."""
+    if not _local_ranks(trainer):
+        return None
+    environment = os.environ
+    if "LOCAL_RANK" in environment:
+        return int(environment.get("RANK", environment["LOCAL_RANK"]))
+    interactive = environment.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    if int(environment.get("SLURM_NTASKS", 1)) > 1 and not interactive:
+        return int(environment.get("SLURM_PROCID", 0))
+    return None
+
+
+def processes_to_start(trainer: dict[str, Any]) -> int:
+    """0 if the job needs no group, or if torchrun or srun has started it."""
+    return _local_ranks(trainer) if own_rank(trainer) is None else 0
+
+
+def _local_ranks(trainer: dict[str, Any]) -> int:
+    """0 without a process group, and for settings that the Trainer will refuse."""
+    strategy, count = trainer.get("strategy"), _device_count(trainer)
+    name = str(strategy.get("_target_") if isinstance(strategy, dict) else strategy).lower()
+    if "single" in name or "xla" in name:
+        return 0
+    grouped = re.search("ddp|fsdp|deepspeed|modelparallel", name)
+    return count if count > 1 or grouped or node_count(trainer) > 1 else 0
+
+
+def node_count(trainer: dict[str, Any]) -> int:
+    nodes = trainer.get("num_nodes")
+    return nodes if isinstance(nodes, int) else 1
+
+
+def node_rank(trainer: dict[str, Any]) -> int:
+    return int(os.environ.get("NODE_RANK", 0)) if node_count(trainer) > 1 else 0
+
+
+def _device_count(trainer: dict[str, Any]) -> int:
+    accelerator, devices = str(trainer.get("accelerator") or "cpu").lower(), trainer.get("devices")
+    gpus = torch.cuda.device_count() if accelerator in ("gpu", "cuda", "auto") else 0
+    if not gpus and accelerator not in ("cpu", "auto"):
+        return 0
+    if devices in ("auto", -1, "-1"):
+        return gpus or 1
+    if isinstance(devices, str):
+        parts = [part for part in devices.split(",") if part.strip()]
+        devices = parts if "," in devices else int(devices) if devices.isdecimal() else 0
+    if isinstance(devices, list):
+        return len(devices) if len(devices) <= gpus else 0
+    count = 1 if devices is None else devices
+    return count if type(count) is int and 0 < count <= (gpus or count) else 0
+
+
+def with_started_processes(trainer: dict[str, Any]) -> dict[str, Any]:
+    """The Trainer's arguments for a process that is a rank already, and must start no others."""
+    strategy = trainer.get("strategy")
+    if isinstance(strategy, str):
+        return {**trainer, "strategy": _START_METHOD.sub("ddp", strategy)}
+    if isinstance(strategy, dict) and "start_method" in strategy:
+        return {**trainer, "strategy": {**strategy, "start_method": "popen"}}
+    return trainer
