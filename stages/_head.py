@@ -221,5 +221,5 @@ def _usual_mask(model: nn.Module, arguments: list[str]) -> str | None:
 
 
 def _runs_all_children(model: nn.Module) -> bool:
-    iterates = reads_of(type(model)).attributes.keys() & {"children", "named_children", "_modules"}
+    iterates = reads_of(model).attributes.keys() & {"children", "named_children", "_modules"}
     return bool(iterates) or isinstance(model, (nn.Sequential, nn.ModuleList, nn.ModuleDict))

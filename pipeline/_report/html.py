@@ -1,12 +1,138 @@
-"""`report.html` and `summary.html`."""
+"""`report.html` and `summary.html`: one offline file each, without scripts."""
 
-import html
-from typing import Any
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import jinja2
+
+from trainprep._manifest import Manifest, Record
+from trainprep._report import charts, formats
+from trainprep._report.depth import Depth
+from trainprep._report.overlay import overlays
+from trainprep.core._errors import counted
+
+if TYPE_CHECKING:
+    from trainprep._report.sweep import JobResult, Sweep
+
+_COLOURS = 10
 
 
-def render_report(manifest: dict[str, Any], recipe_yaml: str) -> str:
-    return f"<!doctype html><h1>{html.escape(manifest['status'])}</h1>"
+def render_report(manifest: Manifest, recipe_yaml: str) -> str:
+    """The page of one run, however it ended."""
+    records = manifest.get("stages", [])
+    touched = _rules_by_path(records)
+    depths = {
+        record["name"]: Depth(record, f"s{index}", touched)
+        for index, record in enumerate(records)
+        if record.get("kind") == "verify" and record.get("details", {}).get("layers")
+    }
+    findings = [
+        {**found, "stage": record["name"], "anchor": _anchor(depths.get(record["name"]), found)}
+        for record in records
+        for found in record.get("findings", [])
+    ]
+    findings.sort(key=lambda found: found.get("severity") != "error")
+    return _render(
+        "report.html",
+        run=manifest,
+        recipe=recipe_yaml,
+        records=records,
+        depths=list(depths.values()),
+        findings=findings,
+    )
 
 
-def render_summary(sweep: Any) -> str:
-    return f"<!doctype html><pre>{html.escape(repr(sweep))}</pre>"
+def render_summary(sweep: "Sweep") -> str:
+    """The page that compares a sweep's jobs. It holds one job's manifest in memory at a time."""
+    manifests = ((job.number, job.manifest()) for job in sweep.jobs)
+    return _render(
+        "summary.html",
+        sweep=sweep,
+        overlays=overlays(manifests, len(sweep.jobs)),
+        colours=_colours(sweep),
+        link=functools.partial(_link, sweep),
+    )
+
+
+def _anchor(depth: Depth | None, found: dict[str, Any]) -> str:
+    rows = [row for row in depth.rows_of(found) if row.anchor in depth.listed] if depth else []
+    return rows[0].anchor if rows else ""
+
+
+def _rules_by_path(records: list[Record]) -> dict[str, list[str]]:
+    """The rules that touched each path. A layer also gets those that touched its own tensors."""
+    touched: dict[str, dict[str, None]] = {}
+    for record in records:
+        for change in record.get("changes", []):
+            path, rule = str(change.get("path") or ""), change.get("rule")
+            name = record["name"] if rule is None else f"{record['name']}.{rule}"
+            is_tensor = record.get("kind") == "init" or change.get("attribute") == "requires_grad"
+            for each in (path, path.rpartition(".")[0]) if is_tensor else (path,):
+                touched.setdefault(each, {})[name] = None
+    return {path: list(names) for path, names in touched.items()}
+
+
+def _by_rule(changes: list[dict[str, Any]]) -> dict[str, dict[str, list[str]]]:
+    """The touched paths by rule, and within a rule by what was done to them."""
+    rules: dict[str, dict[str, list[str]]] = {}
+    for change in changes:
+        rule = rules.setdefault(str(change.get("rule") or ""), {})
+        rule.setdefault(_what(change), []).append(str(change.get("path") or "(the model)"))
+    return rules
+
+
+def _what(change: dict[str, Any]) -> str:
+    if "new" in change:
+        attribute = f"{change['attribute']}: " if "attribute" in change else ""
+        return f"{attribute}{formats.text(change.get('old'))} → {formats.text(change['new'])}"
+    rest = (item for item in change.items() if item[0] not in ("path", "rule"))
+    return ", ".join(f"{key}: {formats.text(value, 80)}" for key, value in rest)
+
+
+def _colours(sweep: "Sweep") -> dict[int, int]:
+    """A colour for each job. Repeats of one setting share theirs, unless there is no other."""
+    repeats = sweep.objective.over if sweep.objective else ["seed"]
+    keys = [key for key in sweep.keys if key not in repeats] or sweep.keys
+    settings: dict[tuple[str | None, ...], int] = {}
+    return {
+        job.number: settings.setdefault(tuple(map(job.values.get, keys)), len(settings)) % _COLOURS
+        for job in sweep.jobs
+    }
+
+
+def _link(sweep: "Sweep", job: "JobResult") -> str:
+    """The job's report, relative to the summary so that the folder can move; empty without one."""
+    report = job.directory / "report.html"
+    if not report.is_file():
+        return ""
+    return quote(os.fsencode(Path(os.path.relpath(report, sweep.directory)).as_posix()))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        number=formats.number,
+        share=formats.share,
+        text=formats.text,
+        folded=formats.folded,
+        counted=counted,
+        by_rule=_by_rule,
+        histogram=charts.histogram_path,
+    )
+    environment.globals["frame"] = charts
+    return environment
+
+
+def _render(template: str, **values: Any) -> str:
+    page = _environment().get_template(template).render(values)
+    # File names that are not UTF-8 arrive with surrogates, which no file could hold.
+    return page.encode(errors="backslashreplace").decode()

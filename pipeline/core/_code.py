@@ -21,9 +21,14 @@ class Reads(NamedTuple):
     dropouts: int
 
 
+def reads_of(layer: nn.Module) -> Reads:
+    """What a layer's `forward` reads, with the methods that it names."""
+    cls: type = type(layer)
+    return _reads(cls)
+
+
 @functools.lru_cache(maxsize=1024)
-def reads_of(cls: type) -> Reads:
-    """What a class's `forward` reads, with the methods that it names."""
+def _reads(cls: type) -> Reads:
     attributes: Counter[str] = Counter()
     dropouts, pending, seen = 0, ["forward"], {"forward"}
     while pending:

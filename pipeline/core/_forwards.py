@@ -23,7 +23,7 @@ class WrappedForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """What `inspect.signature` reads."""
-        return self.inner or type(self.module).forward.__get__(self.module)  # type: ignore[no-any-return]
+        return self.inner or type(self.module).forward.__get__(self.module)
 
     @property
     def __name__(self) -> str:

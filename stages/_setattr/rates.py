@@ -39,7 +39,7 @@ def _is_rate(value: Any) -> bool:
 
 def _rates(node: Node, rule: str, new: float) -> list[Edit]:
     layer = node.value
-    reads = reads_of(type(layer))
+    reads = reads_of(layer)
     own = _OWN_RATE if in_family(layer, "dropout") else ()
     found = [
         Edit(node.path, rule, name, layer, old, new)
@@ -60,7 +60,7 @@ def _rates(node: Node, rule: str, new: float) -> list[Edit]:
 
 def _can_stop(edit: Edit) -> bool:
     """Whether the layer reads its mode for its dropout calls and for nothing else."""
-    reads = reads_of(type(edit.holder))
+    reads = reads_of(edit.holder)
     return reads.attributes["training"] == reads.dropouts
 
 
@@ -90,7 +90,7 @@ def _in_use(tree: Tree, rule: "SetRule") -> list[Edit]:
         for node in select_layers(tree, selector)
         for edit in _rates(node, "", 0.0)
         if edit.old
-        and (edit.name == HARD_CODED or edit.name in reads_of(type(node.value)).attributes)
+        and (edit.name == HARD_CODED or edit.name in reads_of(node.value).attributes)
     ]
 
 

@@ -166,7 +166,7 @@ def _leaves(layers: list[Node], attribute: str, value: Any) -> Iterator[tuple[st
 def _attribute(
     layers: list[Node], rule: str, always: bool, attribute: str, value: Any, key: str
 ) -> list[Edit]:
-    edits = []
+    edits: list[Edit] = []
     for dotted, leaf in _leaves(layers, attribute, value):
         where = key.removesuffix(attribute) + dotted
         found = [_edit(node, rule, always, dotted, leaf, where) for node in layers]
