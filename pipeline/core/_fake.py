@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trainprep.core._probe import _kept_attributes
 from trainprep.core._random import isolated_rng
-from trainprep.core._torch import FakeTensor, FakeTensorMode, tree_map_only
+from trainprep.core._torch import FakeTensor, FakeTensorMode, no_torch_function, tree_map_only
 from trainprep.core._walk import Tree
 
 # They log a traceback for each op that fails, and then raise it as well.
@@ -43,20 +43,33 @@ class Faker(FakeTensorMode):
             return tensor
         if type(tensor) in (Tensor, nn.Parameter):
             return self.from_tensor(tensor)
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_torch_function():
             plain = tensor.as_subclass(Tensor).detach()
         is_parameter = isinstance(tensor, nn.Parameter)
-        return self.from_tensor(nn.Parameter(plain, tensor.requires_grad) if is_parameter else plain)
+        return self.from_tensor(
+            nn.Parameter(plain, tensor.requires_grad) if is_parameter else plain
+        )
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # torch really runs `add_` and the like when no argument is fake.
         if hasattr(func, "_schema") and func._schema.is_mutable:
             args, kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            # Its shape rule knows only the GPU's kernel, which takes nothing but bfloat16.
+            with self:
+                left, right = (operand.bfloat16() for operand in args[:2])
+                return func(left, right, *args[2:], **(kwargs or {})).to(args[0].dtype)
         return super().dispatch(func, types, args, kwargs)
 
 
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+def faker_of(tree: Tree) -> Faker:
+    """The mode that the model's fake tensors belong to, or a new one."""
+    modes = (node.value.fake_mode for node in tree.tensors if is_fake(node.value))
+    return next((mode for mode in modes if isinstance(mode, Faker)), None) or Faker()
 
 
 @contextmanager
@@ -68,12 +81,11 @@ def fake_forward(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
     A forward that branches on values raises an error for which `needs_values` is true.
     """
     tree = Tree(model)
-    modes = (node.value.fake_mode for node in tree.tensors if is_fake(node.value))
-    mode = next((mode for mode in modes if isinstance(mode, Faker)), None) or Faker()
+    mode = faker_of(tree)
     with torch.inference_mode(False):
         stand_ins = {id(node.value): mode.fake(node.value) for node in tree.tensors}
     for node in tree.tensors:
-        _copy_attributes(node.value, stand_ins[id(node.value)])
+        copy_attributes(node.value, stand_ins[id(node.value)])
 
     def fake(tensor: Tensor) -> Tensor:
         return stand_ins[id(tensor)] if id(tensor) in stand_ins else mode.fake(tensor)
@@ -134,7 +146,7 @@ def substitute(tree: Tree, stand_ins: dict[int, Tensor]) -> None:
         attributes.update({name: swapped(value, ()) for name, value in attributes.items()})
 
 
-def _copy_attributes(tensor: Tensor, stand_in: Tensor) -> None:
+def copy_attributes(tensor: Tensor, stand_in: Tensor) -> None:
     if not is_fake(tensor):
         for name, value in tensor.__dict__.items():
             stand_in.__dict__.setdefault(name, value)

@@ -1,0 +1,135 @@
+"""Keeping the libraries' own loaders from fetching weights while a run is only planned.
+
+A safetensors file on the Hugging Face hub becomes a sparse local file with just its header, so
+each loader sees the true keys and shapes. Whatever cannot be replaced loads as usual.
+"""
+
+import inspect
+import json
+import os
+import struct
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprep.core._construction import patched
+from trainprep.core._provenance import Provenance
+from trainprep.core._walk import Tree
+
+_Function = Callable[..., Any]
+# transformers would convert dtypes on other threads, where that reads the data.
+_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+@contextmanager
+def headers_only(provenance: Provenance) -> Iterator[None]:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        hub = _Hub(Path(folder))
+        weights_enum = getattr(sys.modules.get("torchvision.models"), "WeightsEnum", None)
+        replacements: list[tuple[Any, str, Callable[[_Function], _Function]]] = [
+            (torch, "load", _mapping),
+            (sys.modules.get("timm.models._hub"), "hf_hub_download", hub.for_timm),
+            (sys.modules.get("transformers.utils.hub"), "cached_files", hub.for_transformers),
+            (weights_enum, "get_state_dict", lambda _: lambda *args, **kwargs: _Everything()),
+            (nn.Module, "load_state_dict", lambda load: _taking_everything(load, provenance)),
+        ]
+        for owner, name, wrap in replacements:
+            if original := getattr(owner, name, None):
+                stack.enter_context(patched(owner, name, wrap(original)))
+        if _ONE_THREAD not in os.environ:
+            os.environ[_ONE_THREAD] = "1"
+            stack.callback(os.environ.pop, _ONE_THREAD, None)
+        yield
+
+
+def _mapping(load: _Function) -> _Function:
+    def mapped(f: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
+            kwargs["mmap"] = True
+        return load(f, *args, **kwargs)
+
+    return mapped
+
+
+class _Everything(dict[str, Any]):
+    """Stands for torchvision's weights, which always fill the whole module that loads them."""
+
+    def __missing__(self, key: str) -> Any:
+        hint = "mode=plan does not download torchvision's weights, so it cannot pick keys from them"
+        raise KeyError(f"{key} ({hint})")
+
+
+def _taking_everything(load: _Function, provenance: Provenance) -> _Function:
+    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state_dict, _Everything):
+            return load(module, state_dict, *args, **kwargs)
+        own = module.state_dict(keep_vars=True)
+        for node in Tree(module).tensors:
+            if node.path in own:
+                provenance.mark_loaded(node.value)
+        return load(module, own, *args, **kwargs)
+
+    return load_state_dict
+
+
+class _Hub:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def for_timm(self, download: _Function) -> _Function:
+        def header_or_file(repo_id: str, filename: str, **options: Any) -> Any:
+            header = self._header(repo_id, filename, options)
+            return header or download(repo_id, filename=filename, **options)
+
+        return header_or_file
+
+    def for_transformers(self, fetch: _Function) -> _Function:
+        def headers_or_files(*args: Any, **kwargs: Any) -> Any:
+            options = inspect.signature(fetch).bind(*args, **kwargs).arguments
+            repo, inner = str(options["path_or_repo_id"]), options.get("subfolder") or ""
+            names = [f"{inner}/{name}".lstrip("/") for name in options["filenames"]]
+            headers = [self._header(repo, name, options) for name in names]
+            return headers if headers and all(headers) else fetch(*args, **kwargs)
+
+        return headers_or_files
+
+    def _header(self, repo: str, name: str, options: dict[str, Any]) -> str | None:
+        """A file with the header of one on the hub. None leaves the file to the library."""
+        hub = sys.modules.get("huggingface_hub")
+        if hub is None or not name.endswith(".safetensors") or Path(repo).is_dir():
+            return None
+        revision = options.get("revision")
+        try:
+            cached = hub.try_to_load_from_cache(repo, name, options.get("cache_dir"), revision)
+            if isinstance(cached, str):
+                return cached
+            if options.get("local_files_only"):
+                return None
+            metadata = hub.parse_safetensors_file_metadata(
+                repo, name, revision=revision, token=options.get("token")
+            )
+        except Exception:  # the library's own request fails next, with its own explanation
+            return None
+        return self._sparse_file(metadata)
+
+    def _sparse_file(self, metadata: Any) -> str:
+        header = {
+            key: {"dtype": info.dtype, "shape": info.shape, "data_offsets": info.data_offsets}
+            for key, info in metadata.tensors.items()
+        }
+        size = max((info.data_offsets[1] for info in metadata.tensors.values()), default=0)
+        text = json.dumps({"__metadata__": metadata.metadata, **header}).encode()
+        text += b" " * (-len(text) % 8)
+        handle, path = tempfile.mkstemp(".safetensors", dir=self._folder)
+        with os.fdopen(handle, "wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(8 + len(text) + size)
+        return path

@@ -1,0 +1,50 @@
+"""Finding the part of a file that is the model."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from trainprep.core._errors import RecipeError, did_you_mean, listing, problem
+from trainprep.stages._build.checkpoints import Checkpoint
+
+
+def uncompiled(key: str) -> str:
+    """A key without the level that torch.compile adds, which no path has."""
+    return f".{key}".replace("._orig_mod.", ".")[1:]
+
+
+def dotted(prefix: str) -> str:
+    return prefix and prefix.removesuffix(".") + "."
+
+
+def _starts(key: str) -> list[str]:
+    return ["", *(key[: index + 1] for index, letter in enumerate(key) if letter == ".")]
+
+
+def stated_start(checkpoint: Checkpoint, prefix: str, key: str) -> str:
+    """The start, in the file, of the keys that the recipe's `prefix` takes."""
+    for start in (checkpoint.root + dotted(prefix), dotted(prefix)):
+        if checkpoint.below(start):
+            return start
+    keys = checkpoint.below(checkpoint.root)
+    known = [start[:-1] for name in keys for start in _starts(name)[1:3]]
+    text = f"no key of {checkpoint.path} starts with {prefix!r}."
+    raise RecipeError(problem(key, text, did_you_mean(prefix.removesuffix("."), known)))
+
+
+def fitting_prefixes(keys: Iterable[str], wanted: Collection[str]) -> tuple[int, list[str]]:
+    """The most keys that stripping one prefix makes `wanted`, and each prefix that does so."""
+    counts = Counter(
+        start for key in keys for start in _starts(key) if uncompiled(key[len(start) :]) in wanted
+    )
+    most = max(counts.values(), default=0)
+    best = [start for start, count in counts.items() if count == most]
+    if "" in best:
+        return most, [""]
+    # `net.` and `net._orig_mod.` are one choice.
+    return most, list({uncompiled(start): start for start in reversed(best)}.values())[::-1]
+
+
+def ambiguous(checkpoint: Checkpoint, prefixes: list[str], key: str) -> RecipeError:
+    names = [prefix.removesuffix(".") for prefix in prefixes]
+    text = f"{checkpoint.path} fits the model under several prefixes: {listing(names)}."
+    return RecipeError(problem(key, text, f"Choose one, as in `prefix: {names[0]}`."))
