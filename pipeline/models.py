@@ -1,10 +1,10 @@
-"""The network of the packaged example."""
+"""The networks of the packaged examples."""
 
 from collections import OrderedDict
 
 from torch import Tensor, nn
 
-__all__ = ["SmallConvNet"]
+__all__ = ["DeepMLP", "SmallConvNet"]
 
 
 def _block(inputs: int, outputs: int, stride: int) -> nn.Sequential:
@@ -27,3 +27,16 @@ class SmallConvNet(nn.Module):
         x = self.layer3(self.layer2(self.layer1(self.stem(x))))
         logits: Tensor = self.fc(x.mean((2, 3)))
         return logits
+
+
+class DeepMLP(nn.Sequential):
+    """Linear layers and ReLUs, with no norm or skip connection to make up for a bad init."""
+
+    def __init__(
+        self, features: int = 64, width: int = 64, depth: int = 20, num_classes: int = 10
+    ) -> None:
+        super().__init__()
+        for index in range(depth):
+            self.add_module(f"linear{index}", nn.Linear(width if index else features, width))
+            self.add_module(f"relu{index}", nn.ReLU())
+        self.fc = nn.Linear(width if depth else features, num_classes)

@@ -35,7 +35,7 @@ class Task(nn.Module):
         return {}
 
     def prediction(self, output: Any) -> Tensor:
-        """The tensor that `output` names; else `logits` or the like; else the first that is no loss."""
+        """What `output` names; else `logits` or the like; else the first tensor but a scalar."""
         if hasattr(output, "__dataclass_fields__") and not isinstance(output, Mapping):
             output = vars(output)
         if self.output is not None:

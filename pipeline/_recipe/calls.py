@@ -1,4 +1,4 @@
-"""The `_target_`s of `task`, `optimizer` and `scheduler`: short names, and checks before a build."""
+"""The `_target_`s of `task`, `optimizer` and `scheduler`: short names, and early checks."""
 
 import inspect
 import re
