@@ -9,16 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core._batch import Batch
+from trainprep.core._defer import Deferred
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._probe import placement
 from trainprep.core._random import derive_seed, isolated_rng
 
 Source = Callable[[], Iterable[Batch]]
-
-
-class Deferred(Protocol):
-    def flush(self) -> None:
-        """Run the constructor's fills that are still pending."""
 
 
 class Instantiate(Protocol):

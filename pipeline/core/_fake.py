@@ -1,6 +1,5 @@
 """Fake tensors: shapes, dtypes and devices without values."""
 
-import copy
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -12,7 +11,13 @@ from torch import Tensor, nn
 
 from trainprep.core._probe import _kept_attributes
 from trainprep.core._random import isolated_rng
-from trainprep.core._torch import FakeTensor, FakeTensorMode, no_torch_function, tree_map_only
+from trainprep.core._torch import (
+    FakeTensor,
+    FakeTensorMode,
+    no_dispatch,
+    no_torch_function,
+    tree_map_only,
+)
 from trainprep.core._walk import Tree
 
 # They log a traceback for each op that fails, and then raise it as well.
@@ -158,16 +163,33 @@ def _kept_state(module: nn.Module) -> Iterator[None]:
         with _kept_attributes(module):
             yield
         return
-    # A lazy layer would be materialised with fake tensors for good, so a copy of it is.
+    # A lazy layer's first forward cannot be taken back, so it gets lazy tensors to spend.
     cls, attributes = type(module), dict(module.__dict__)
-    scratch = copy.deepcopy(attributes, {id(module): module})
-    module.__dict__.update(scratch)
+    tables = [(held, dict(held)) for held in attributes.values() if isinstance(held, dict)]
+    for table, content in tables:
+        table.update({k: _spare(held) for k, held in content.items() if nn.parameter.is_lazy(held)})
     try:
         yield
     finally:
         module.__class__ = cls
         module.__dict__.clear()
         module.__dict__.update(attributes)
+        for table, content in tables:
+            table.clear()
+            table.update(content)
+
+
+def _spare(lazy: Any) -> Any:
+    """A lazy tensor that takes real memory, as it cannot turn fake. Nothing writes to that."""
+    spare = type(lazy)(lazy.requires_grad, lazy.device, lazy.dtype)
+
+    def materialize(*args: Any, **kwargs: Any) -> None:
+        del spare.materialize
+        with no_dispatch():
+            spare.materialize(*args, **kwargs)
+
+    spare.materialize = materialize
+    return spare
 
 
 def _restore(tensor: Tensor, requires_grad: bool) -> None:
