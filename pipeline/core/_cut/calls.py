@@ -45,8 +45,8 @@ class Call:
 class CallLog:
     """Numbers the calls of a forward. The root's call is there from the start."""
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, seed: int = 0) -> None:
+        self.tree, self.seed = tree, seed
         self.call = Call("", 0, 0, None)
         self.calls = [self.call]
         self._counts: Counter[str] = Counter()
@@ -57,10 +57,13 @@ class CallLog:
     def returning(self, module: nn.Module, arguments: Any, output: Any) -> Any:
         """`self.call` is about to return `output`. Anything but None is returned instead."""
 
+    def resumed(self) -> None:
+        """`self.call` goes on, after a call that it made."""
+
     def reseed(self) -> None:
         """Make what is drawn next independent of the draws that a cut skips."""
         self.call.steps += 1
-        reseed(derive_seed(0, self.call.key, self.call.steps))
+        reseed(derive_seed(self.seed, self.call.key, self.call.steps))
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -88,6 +91,7 @@ class CallLog:
         call.end, call.returned = len(self.calls), True
         output = self.returning(module, (args, kwargs), output)
         self.call = call.parent or call
+        self.resumed()
         return output
 
     def _leave_to(self, path: str) -> None:

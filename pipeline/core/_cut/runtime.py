@@ -84,15 +84,19 @@ class CutForward(WrappedForward):
 
     def arm(self) -> None:
         """Hook the modules at the cut's paths. They may have been swapped, or hooked by others."""
+        if (earlier := next(_cuts_from(self.inner), None)) is not None:
+            earlier.arm()
         for spec in self.feeds:
             _hook(self._module_at(spec["path"]), FeedHook, self, spec["path"])
         paths = [spec["path"] for spec in self.fetches]
         for path in paths + [stop[0] for stops in self.stops.values() for stop in stops]:
             module = self._module_at(path)
-            _hook(module, FetchHook, self, path)
             hooks: Any = module._forward_hooks
-            if not isinstance(next(reversed(hooks.values())), FetchHook):
-                for key in [key for key, hook in hooks.items() if isinstance(hook, FetchHook)]:
+            ours = [key for key, hook in list(hooks.items()) if isinstance(hook, FetchHook)]
+            # A fetch may end the forward: it comes after other hooks, and after later cuts' too.
+            added = _hook(module, FetchHook, self, path)
+            if added or not isinstance(next(reversed(hooks.values())), FetchHook):
+                for key in ours:
                     hooks.move_to_end(key)
 
     def _module_at(self, path: str) -> nn.Module:
@@ -198,20 +202,34 @@ class SkippedForward(WrappedForward):
         return None if outline is None else placeholder_like(given[outline], self.origin)
 
 
-def _hook(module: nn.Module, kind: Any, cut: CutForward, path: str) -> None:
+def _hook(module: nn.Module, kind: Any, cut: CutForward, path: str) -> bool:
+    """Add a hook of this kind, and say whether it was missing."""
     hooks: Any = module._forward_hooks
     if any(type(h) is kind and h.cut is cut and h.path == path for h in list(hooks.values())):
-        return
+        return False
     # Not register_forward_hook: its numbers start again in the process that unpickles the model.
     key = next(key for number in count() if (key := f"trainprep {number}") not in hooks)
     hooks[key] = kind(cut, path)
     if "forward" not in vars(module):
         vars(module)["forward"] = HookedForward(module)
+    return True
 
 
 def cuts_of(module: nn.Module) -> Iterator[CutForward]:
     """The cuts made on this very module, the latest first."""
-    forward = vars(module).get("forward")
+    return _cuts_from(vars(module).get("forward"))
+
+
+def open_feeds(module: nn.Module) -> list[Spec]:
+    """The feeds that a call of `module` must give as `feed`."""
+    feeds: list[Spec] = []
+    for cut in reversed(list(cuts_of(module))):
+        feeds = [spec for spec in feeds if cut.earlier.get(spec["name"], True)] + cut.feeds
+        feeds = feeds if cut.call is None else []
+    return feeds
+
+
+def _cuts_from(forward: Any) -> Iterator[CutForward]:
     while forward is not None:
         if isinstance(forward, CutForward):
             yield forward

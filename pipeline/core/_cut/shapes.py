@@ -30,6 +30,8 @@ FACTORIES = frozenset(
     }
 )
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+#: In place of a `signature`: the operator is known to need no values.
+HARMLESS = ()
 _META = torch.device("meta")
 
 
@@ -128,6 +130,8 @@ def outcome(op: Any, call: Any) -> Any:
 
 
 def needs_no_values(op: Any, call: Any) -> bool:
+    if call is None or call == HARMLESS:
+        return call is not None
     try:
         outcome(op, call)
     except Exception:

@@ -15,7 +15,7 @@ from trainprep.core._walk import DROPPED, Node, Tree
 
 
 class IgnoreKeys:
-    """Takes what was dropped out of a checkpoint that is being loaded: names, or whole children."""
+    """Takes what was dropped out of a checkpoint that is being loaded."""
 
     def __init__(self, names: list[str]) -> None:
         self.names = names

@@ -1,0 +1,136 @@
+"""Finding the numbers, in configs and on modules, that count a shortened container's entries."""
+
+import copy
+import re
+import warnings
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprep._protocol import finding
+from trainprep.core import Node, Tree
+from trainprep.core._cut.removal import is_config
+
+_COUNT = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|(^|_)(layers|depths?)$")
+#: New values by dotted attribute of a config.
+Settings = dict[str, Any]
+
+
+def count_edits(
+    tree: Tree, lengths: dict[str, int]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The edits for containers that had these `lengths`, and warnings where none will do."""
+    edits, findings = [], []
+    holders: dict[Node, dict[str, int]] = {}
+    for path, old in lengths.items():
+        node, covered = tree[path], set[int]()
+        for name, value in vars(node.parent).items() if node.parent is not None else ():
+            if (
+                type(value) is int
+                and value == old
+                and _COUNT.search(name)
+                and _alone(tree, node, old)
+            ):
+                edits.append(_edit(node.owner, name, len(node.value)))
+        for above in reversed(list(node.ancestors())):
+            config = vars(above.value).get("config")
+            if is_config(config) and id(config) not in covered:
+                covered.update(id(inner) for _, inner in _configs_in(config))
+                holders.setdefault(above, {})[path] = old
+    for holder, own in holders.items():
+        settings, failed = _settings(tree, holder, own)
+        edits += [_edit(holder, f"config.{name}", new) for name, new in settings.items()]
+        for path in failed:
+            message = (
+                f"no layer count in the config builds {path!r} with {len(tree[path].value)} entries "
+                "and the rest as it is, so transformers would reload another model than this."
+            )
+            findings.append(finding("layer_count", "warning", path, message))
+    return edits, findings
+
+
+def _alone(tree: Tree, container: Node, length: int) -> bool:
+    """Whether no other container of the same module still has this length."""
+    others = (n.value for n in tree.children(container.owner))  # type: ignore[arg-type]
+    return not any(isinstance(other, nn.ModuleList) and len(other) == length for other in others)
+
+
+def _edit(module: Any, attribute: str, new: Any) -> dict[str, Any]:
+    old = reduce(getattr, attribute.split("."), module.value)
+    return {"module": module.path, "attribute": attribute, "old": old, "new": new}
+
+
+def _configs_in(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    yield prefix, config
+    for name, value in vars(config).items():
+        if is_config(value):
+            yield from _configs_in(value, f"{prefix}{name}.")
+
+
+def _settings(tree: Tree, holder: Node, lengths: dict[str, int]) -> tuple[Settings, list[str]]:
+    """Names cannot tell an encoder's count from a decoder's, so each is tried on the constructor."""
+    settings: Settings = {}
+    failed: list[str] = []
+    wanted = {n.path: len(n.value) for n in tree.modules if isinstance(n.value, nn.ModuleList)}
+    wanted |= {path: len(tree[path].value) for path in lengths}
+    waiting = set(lengths)
+    for path, old in lengths.items():
+        waiting.remove(path)
+        config = _with(holder.value.config, settings)
+        candidates = [{}] * bool(settings) + list(_candidates(config, old, wanted[path]))
+        for candidate in candidates:
+            built = _lengths(holder, _with(config, candidate))
+            if built is None:  # its constructor takes more than a config
+                fits = len(candidates) == 1 and isinstance(tree[path].value, nn.ModuleList)
+            else:
+                checked = built.keys() & wanted.keys() - waiting - set(failed)
+                fits = path in checked and all(built[each] == wanted[each] for each in checked)
+            if fits:
+                settings |= candidate
+                break
+        else:
+            failed.append(path)
+    return settings, failed
+
+
+def _candidates(config: Any, old: int, new: int) -> Iterator[Settings]:
+    for prefix, inner in _configs_in(config):
+        lists = {k: v for k, v in vars(inner).items() if isinstance(v, (list, tuple))}
+        per_layer = {
+            prefix + name: list(value[:new])
+            for name, value in lists.items()
+            if len(value) == old and "layer" in name
+        }
+        for name, value in vars(inner).items():
+            if not _COUNT.search(name):
+                continue
+            if type(value) is int and value == old:
+                yield {prefix + name: new, **per_layer}
+            for place, entry in enumerate(lists.get(name, ())):
+                if type(entry) is int and entry == old:
+                    yield {prefix + name: [*value[:place], new, *value[place + 1 :]]}
+
+
+def _with(config: Any, settings: Settings) -> Any:
+    config = copy.deepcopy(config)
+    for attribute, value in settings.items():
+        *steps, name = attribute.split(".")
+        setattr(reduce(getattr, steps, config), name, value)
+    return config
+
+
+def _lengths(holder: Node, config: Any) -> dict[str, int] | None:
+    """The length of each container in a module like `holder`, built from `config` without weights."""
+    try:
+        with torch.device("meta"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            built = Tree(type(holder.value)(config), prefix=holder.path, tensors=False)
+    except Exception:
+        return None
+    containers = (nn.ModuleList, nn.Sequential)
+    return {
+        node.path: len(node.value) for node in built.modules if isinstance(node.value, containers)
+    }

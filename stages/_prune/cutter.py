@@ -1,0 +1,207 @@
+"""Planning a cut: record the original, work out what it needs, and try the result."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprep._protocol import Context
+from trainprep.core import Batch, RecipeError, Tree, select_layers
+from trainprep.core._cut.analysis import Closure, Needs, Verdict, verdict
+from trainprep.core._cut.arguments import Spec, dtype_name
+from trainprep.core._cut.compare import disagreement
+from trainprep.core._cut.recorder import record
+from trainprep.core._cut.recording import Recording, Request, Sources, named_inputs
+from trainprep.core._cut.runtime import open_feeds
+from trainprep.core._errors import Problems, problem
+from trainprep.core._fake import needs_values
+from trainprep.stages._prune.options import PruneOptions
+from trainprep.stages._prune.values import Value, check_calls, resolved
+
+#: How often a train-mode forward is recorded while layer drop keeps skipping a named value.
+_ATTEMPTS = 4
+
+
+@dataclass
+class Draft:
+    """One way to make the cut."""
+
+    needs: Needs
+    verdict: Verdict
+    cut: Spec
+    needed_inputs: list[str]
+
+
+class Cutter:
+    def __init__(
+        self, model: nn.Module, options: PruneOptions, context: Context, name: str
+    ) -> None:
+        self.model, self.options, self.dry, self.name = model, options, context.dry, name
+        self.key, self.tree = f"stages.{name}", Tree(model)
+        problems, keep = Problems(), set[str]()
+        self.fetches = resolved(self.tree, options.fetch, f"{self.key}.fetch", problems)
+        self.feeds = resolved(self.tree, options.feed, f"{self.key}.feed", problems)
+        for rule in options.keep:
+            with problems.collect():
+                layers = select_layers(self.tree, rule.selector, f"{self.key}.keep")
+                keep.update(node.path for node in layers)
+        self._check_model(problems)
+        with problems.collect():
+            self.batch = self._without_feeds(context.example(model, self.key))
+        problems.raise_any()
+        fetches, feeds = (frozenset(v.key for v in each) for each in (self.fetches, self.feeds))
+        self.request = Request(fetches, feeds, frozenset(keep), options.unseen == "drop")
+        self.sources = Sources(self.tree, named_inputs(model, self.batch), feeds)
+        #: The recordings of the modes that compute a fetched value.
+        self.seen: list[Recording] = []
+
+    def _check_model(self, problems: Problems) -> None:
+        name = type(self.model).__name__
+        if isinstance(self.model, torch.jit.ScriptModule):
+            text = "cannot cut a TorchScript model, whose layers cannot be observed."
+            raise RecipeError(problem(self.key, text, "Cut the Python model."))
+        own = inspect.signature(type(self.model).forward).parameters
+        if self.feeds and not self.options.feed_only and "feed" in own:
+            text = f"{name}.forward has an argument `feed` of its own."
+            problems.add(f"{self.key}.feed", text, "Rename it, or use `feed_only: true`.")
+        for place, value in enumerate(self.feeds):
+            if any(other.key == value.key for other in self.feeds[:place]):
+                problems.add(value.where, f"{value.written!r} is fed twice.")
+
+    def _without_feeds(self, batch: Batch) -> Batch:
+        """The batch may come from data that is meant for the cut model."""
+        given = batch.kwargs.get("feed")
+        if not self.feeds or not isinstance(given, dict) or open_feeds(self.model):
+            return batch
+        kwargs = {name: value for name, value in batch.kwargs.items() if name != "feed"}
+        return Batch(batch.args, kwargs, batch.target, batch.key)
+
+    def record(self, batch: Batch, training: bool, seed: int = 0) -> Recording:
+        return record(
+            self.model, batch, self.request, self.sources, training, dry=self.dry, seed=seed
+        )
+
+    def observe(self) -> None:
+        """Record both modes, and check the named values against what ran."""
+        seen = [self._record_example(False), self._record_example(True)]
+        for seed in range(1, _ATTEMPTS):
+            if self._named_calls(seen[0]) <= self._named_calls(seen[1]):
+                break
+            seen[1] = self._record_example(True, seed)
+        problems = Problems()
+        for value in (*self.fetches, *self.feeds):
+            check_calls(self.tree, value, seen, problems)
+        problems.raise_any()
+        self.seen = [each for each in seen if each.fetched]
+        for each in self.seen:
+            for value in (value for value in self.feeds if value.key not in each.fed):
+                text = f"{value.written!r} does not run in {each.mode} mode."
+                problems.add(value.where, text, "Feed a value that both modes compute.")
+        problems.raise_any()
+
+    @staticmethod
+    def _named_calls(seen: Recording) -> set[Any]:
+        return {*seen.fetched, *seen.fed}
+
+    def _record_example(self, training: bool, seed: int = 0) -> Recording:
+        try:
+            return self.record(self.batch, training, seed)
+        except RecipeError as error:
+            if needs_values(error) and self.dry:
+                raise
+            if training:
+                hint = "That was in train mode: a cut needs a batch that runs in both modes."
+            elif self.options.feed_only and self.batch.key == "data":
+                hint = "If `data` holds cached features, describe the original input in `inputs`."
+            else:
+                raise
+            raise RecipeError(*(f"{text}\n  {hint}" for text in error.problems)) from error
+
+    def draft(self, skip: bool) -> Draft:
+        needs = Closure(self.tree, self.request, self.sources, self.seen, skip).solve()
+        problems = Problems()
+        for value in self.feeds:
+            if not self.sources.feeds[value.key] & needs.sources:
+                what = "no fetch depends" if self.fetches else "the model's output does not depend"
+                hint = "A feed must come before a fetch, and not before another feed that hides it."
+                problems.add(value.where, f"{what} on {value.written!r}.", hint)
+        problems.raise_any()
+        found = verdict(self.tree, self.request, self.sources, self.seen, needs)
+        needed = [name for name, bit in self.sources.inputs.items() if bit & needs.sources]
+        return Draft(needs, found, self._cut(needs, found), needed)
+
+    def mismatch(self, draft: Draft, batch: Batch, seen: list[Recording]) -> str | None:
+        """How the drafted cut differs from the original on `batch`, if it does."""
+        for each in () if self.dry else seen:
+            if found := disagreement(self.model, batch, draft.cut, draft.needed_inputs, each):
+                return f"in {each.mode} mode {found}"
+        return None
+
+    def bare_cut(self) -> Spec:
+        """The feeds and fetches alone, with nothing dropped."""
+        fed = {value.key: value.name for value in self.feeds}
+        stops = [list(key) for key in sorted(self.request.fetches)]
+        return {
+            "name": self.name,
+            "fetches": [{**_spec(value), "fed": fed.get(value.key)} for value in self.fetches],
+            "feeds": list(map(_spec, self.feeds)),
+            "single": self.options.fetch.single,
+            "stops": {"eval": stops, "train": stops},
+            "call": None,
+            "earlier": {spec["name"]: True for spec in open_feeds(self.model)},
+            "overwritten": [],
+            "tensors": {},
+            "modules": [],
+            "skipped": {},
+            "listed": [],
+        }
+
+    def _cut(self, needs: Needs, found: Verdict) -> Spec:
+        cut, sources, dropped = self.bare_cut(), self.sources, set(found.tensors)
+        for spec in cut["feeds"]:
+            spec |= self._described(self.seen[-1].fed[spec["path"], spec["call"]])
+            spec["skipped"] = spec["path"] in needs.skipped
+        written = 0
+        for each in self.seen:
+            cut["stops"][each.mode] = self._stops(each)
+            for time, target in each.writes:
+                written |= target if time <= each.stop else 0
+        for spec in open_feeds(self.model):
+            cut["earlier"][spec["name"]] = any(
+                call.key == (spec["path"], spec["call"]) and sources.bit_of(call) & bits
+                for each, bits in zip(self.seen, needs.bits, strict=True)
+                for call in each.calls
+            )
+        holding = {a.path for n in self.tree.parameters if n not in dropped for a in n.ancestors()}
+        return cut | {
+            "overwritten": [
+                n for n, bit in sources.inputs.items() if bit & written & ~needs.sources
+            ],
+            "tensors": {node.path: self.seen[0].shapes[node.path] for node in found.tensors},
+            "modules": [node.path for node in found.modules],
+            "skipped": needs.skipped,
+            "listed": sorted({path for each in self.seen for path in each.listed} - holding),
+        }
+
+    def _stops(self, seen: Recording) -> list[list[Any]]:
+        if not self.fetches:
+            return []
+        last = seen.awaited[-1]
+        return [list(c.key) for c in seen.awaited if c is last or c.key in self.request.fetches]
+
+    def _described(self, fed: torch.Tensor) -> Spec:
+        """Enough of a fed value to draw random ones like it, for the stages that follow."""
+        shape = [size if type(size) is int else 1 for size in fed.shape]
+        spec: Spec = {"shape": shape, "dtype": dtype_name(fed.dtype), "like": {}}
+        if not self.dry and fed.numel() > 1 and not fed.is_complex():
+            std, mean = torch.std_mean(values := fed.float())
+            numbers = {"mean": mean, "std": std, "low": values.min(), "high": values.max()}
+            if all(number.isfinite() for number in numbers.values()):
+                spec["like"] = {name: float(f"{number:.6g}") for name, number in numbers.items()}
+        return spec
+
+
+def _spec(value: Value) -> Spec:
+    return {"name": value.name, "path": value.path, "call": value.key[1]}
