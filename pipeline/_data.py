@@ -9,6 +9,7 @@ from trainprep._peek import peek, rewindable
 from trainprep._recipe.training import BatchLayout
 from trainprep.core._batch import Batch
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
+from trainprep.core._torch import tree_leaves
 from trainprep.data import Splits
 
 __all__ = [
@@ -53,7 +54,7 @@ def _target(raw: Any, layout: BatchLayout) -> Any:
     if isinstance(raw, Mapping):
         return next((raw[name] for name in TARGET_NAMES if name in raw), None)
     if isinstance(raw, (list, tuple)):
-        taken = [0] if layout.inputs is None else list(layout.inputs.values())
+        taken = [0] if layout.inputs is None else tree_leaves(layout.inputs)
         return next((item for index, item in enumerate(raw) if index not in taken), None)
     return None
 

@@ -64,7 +64,9 @@ class Classification(Task):
     """Cross-entropy and accuracy.
 
     Logits are (batch, classes), with more axes after or before the classes for pixels or tokens.
-    Targets are class indices, or probabilities of the logits' shape. One logit means two classes.
+    Targets are class indices, or probabilities of the logits' shape. One logit means two classes,
+    and with `multilabel` each logit is a yes or no of its own. Where the model returns a `loss`
+    itself, as transformers' do when given `labels`, that is used, unless an option changes it.
     """
 
     def __init__(
@@ -72,13 +74,19 @@ class Classification(Task):
         label_smoothing: float = 0.0,
         ignore_index: int = -100,
         output: str | int | None = None,
+        multilabel: bool = False,
     ) -> None:
         super().__init__(output)
         if not 0 <= label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
         self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
+        self.multilabel = multilabel
+        self._plain = (label_smoothing, ignore_index, output, multilabel) == (0, -100, None, False)
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
+        own = output.get("loss") if self._plain and isinstance(output, Mapping) else None
+        if isinstance(own, Tensor) and not own.ndim:  # it may have further terms, as for experts
+            return own
         logits, target = self._rows(output, batch)
         try:
             total = F.cross_entropy(
@@ -106,7 +114,8 @@ class Classification(Task):
     def _rows(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits as (rows, classes), with a target for each row."""
         logits, target = self.prediction(output), self.target(batch)
-        if logits.numel() == target.numel() and (logits.ndim == 1 or logits.shape[1] == 1):
+        binary = self.multilabel or logits.ndim == 1 or logits.shape[1] == 1
+        if binary and logits.numel() == target.numel():
             logits, target = logits.reshape(-1, 1), target.reshape(-1, 1)
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
             soft = target.is_floating_point()
@@ -142,6 +151,7 @@ class CausalLM(Classification):
     ) -> None:
         super().__init__(label_smoothing, ignore_index, output)
         self.shift = shift
+        self._plain &= shift is None
 
     def _rows(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         logits = self.prediction(output)

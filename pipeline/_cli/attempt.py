@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from trainprep._cli.topology import own_rank, with_started_processes
+from trainprep._groups import parameter_groups
 from trainprep._manifest import Manifest
 from trainprep._ranks import Ranks, is_distributed
 from trainprep._recipe import Recipe
@@ -52,6 +53,9 @@ def _carry_out(run: Run, directory: Path) -> None:
     elif mode == "plan":
         for step in run.recipe.steps:
             run.execute(step)
+        if (optimizer := run.recipe.settings.optimizer) and optimizer.groups:
+            assert run.model is not None
+            parameter_groups(run.model, "", optimizer)  # for its mistakes
     else:
         from trainprep._training import run_with_trainer
 

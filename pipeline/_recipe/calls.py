@@ -141,6 +141,10 @@ NO_TASK = (
     "is missing, and `mode=fit` needs one.",
     "Add `task: classification`, `regression` or `causal_lm`, or make `model` a LightningModule.",
 )
+TWO_TASKS = (
+    "is set, but `model` is a LightningModule, which trains by its own steps.",
+    "Remove `task`, or name the network inside it as `model`.",
+)
 NO_DATA = (
     "is missing, and `mode=fit` needs it: `inputs` is only an example batch.",
     "Add the `_target_` of a LightningDataModule, DataLoader or Dataset, or try `data=images`.",

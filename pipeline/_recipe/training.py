@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainprep._protocol import Number, Options, Rule, Rules, one_of
+from trainprep._protocol import Number, Options, Rule, Rules, one_of, validated
 from trainprep._recipe.calls import OPTIMIZERS, SCHEDULERS, TASKS, check_calls, named_target
 from trainprep._recipe.objective import Objective
 from trainprep.core._errors import Problems
@@ -132,6 +132,25 @@ def blank_is_none(written: Any) -> BeforeValidator:
     return BeforeValidator(_none_if_blank, json_schema_input_type=written | None)
 
 
+_Limit = Annotated[int, Field(ge=-1)]
+
+
+class TrainerCounts(Options):
+    """The Trainer's arguments that Lightning takes unchecked, and then fails on mid-run."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    max_epochs: _Limit | None = None
+    max_steps: _Limit | None = None
+    min_epochs: NonNegativeInt | None = None
+    min_steps: NonNegativeInt | None = None
+    accumulate_grad_batches: PositiveInt | None = None
+    log_every_n_steps: NonNegativeInt | None = None
+    check_val_every_n_epoch: PositiveInt | None = None
+    num_sanity_val_steps: _Limit | None = None
+    gradient_clip_val: _Rate | None = None
+
+
 class TrainingKeys(Options):
     batch: BatchLayout = BatchLayout()
     save: Save = Save()
@@ -149,6 +168,9 @@ class TrainingKeys(Options):
 
 def check_training(data: dict[str, Any], problems: Problems) -> None:
     """Add the mistakes that need imports to find, but no model. Those in the schema are left."""
+    if isinstance(data.get("trainer"), dict):
+        with problems.collect():
+            validated(TrainerCounts, data["trainer"], "trainer")
     parsed = {}
     for key in ("task", "optimizer", "scheduler"):
         try:

@@ -1,7 +1,7 @@
 """`mode=prep` and `mode=fit`: a recipe's stages, and its training, under a real Trainer."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,26 @@ from torch import Tensor, nn
 
 from trainprep._data import check_source
 from trainprep._lightning import stage_callbacks
+from trainprep._lightning.checkpoints import read_ahead, runs_in
 from trainprep._recipe.calls import (
     NO_DATA,
     NO_TASK,
+    TWO_TASKS,
     brings_data,
     checkpoint_file,
     may_be_lightning,
     parameters_of,
 )
-from trainprep._recipe.training import check_training
+from trainprep._recipe.training import TrainingKeys, check_training
 from trainprep._runner import Run
 from trainprep._targets import instantiate, locate
+from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
+from trainprep._training.messages import blaming_keys, quiet
 from trainprep._training.modules import Host, LossTask, TaskModule, task_loss
 from trainprep._training.optimizers import configure_optimizers
 from trainprep._training.packages import bound, package_for
-from trainprep._training.trainer import make_trainer, quiet
+from trainprep._training.trainer import make_trainer
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._walk import Tree, unwrap
@@ -48,17 +52,19 @@ def run_with_trainer(run: Run, directory: Path) -> None:
         task = _make_task(run)
         module, root = _own_module(run, task)
         package = package_for(module, data, settings.trainer)
+        extra = [] if module is None else [bound(OwnBatches, package)(run)]
         if module is None:
             module, root = _packaged_module(run, task, package), "net"
-        trainer = make_trainer(run, directory, package, stage_callbacks(run, root))
+        trainer = make_trainer(run, directory, package, [*extra, *stage_callbacks(run, root)])
         if fit and data is None and not brings_data(type(module)):
             raise RecipeError(problem("data", *NO_DATA))
         datamodule = datamodule_for(data, run, package)
         resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
-        with _recipe_optimizer(module, root, run):
+        ignored = _overruled_by(resumed, run) if resumed else []
+        with _recipe_optimizer(module, root, run), blaming_keys(settings):
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
     if fit:
-        _record_training(run, trainer, module, directory)
+        _record_training(run, trainer, module, directory, ignored)
 
 
 def _make_task(run: Run) -> Task | None:
@@ -84,8 +90,7 @@ def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
     """The user's LightningModule, if there is one, and the network's path in it."""
     settings = run.recipe.settings
     if task is not None and may_be_lightning(settings.model):
-        hint = "Remove `task`, or name the network inside it as `model`."
-        raise RecipeError(problem("task", "is set, but `model` trains by its own steps.", hint))
+        raise RecipeError(problem("task", *TWO_TASKS))
     fit, wraps = settings.mode == "fit", task is None and settings.task is not None
     if task is not None or not (fit or may_be_lightning(settings.model)):
         return None, ""
@@ -139,10 +144,29 @@ def _no_optimizer() -> None:
     return None
 
 
-def _record_training(run: Run, trainer: Any, module: nn.Module, directory: Path) -> None:
+def _overruled_by(checkpoint: Path, run: Run) -> list[str]:
+    """A warning for each key that differs from the checkpoint's, whose state takes its place."""
+    warnings = []
+    for saved in runs_in(read_ahead(checkpoint)).values():
+        for key in ("optimizer", "scheduler"):
+            with suppress(ValueError):  # a value from the environment is saved unresolved
+                then, now = (
+                    getattr(TrainingKeys.model_validate({key: recipe.get(key)}), key)
+                    for recipe in (saved["recipe"], run.recipe.stored)
+                )
+                if then != now:
+                    text = "differs from the checkpoint's, but a resume restores the saved rates"
+                    warnings.append(f"{key}: {text}. To start anew, use `stages.build.weights`.")
+    return warnings
+
+
+def _record_training(
+    run: Run, trainer: Any, module: nn.Module, directory: Path, warnings: list[str]
+) -> None:
     logged = trainer.callback_metrics.items()
     run.add_metrics({k: float(v) for k, v in logged if isinstance(v, Tensor) and v.numel() == 1})
     details = vars(unwrap(module)).pop("_trainprep_training", {})
+    details["warnings"] = [*details.get("warnings", []), *warnings]
     details |= {"steps": trainer.global_step, "epochs": trainer.current_epoch}
     if (directory / "checkpoints" / "last.ckpt").exists():
         details["checkpoint"] = "checkpoints/last.ckpt"

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from trainprep._data import split_batch
+from trainprep._recipe.calls import TWO_TASKS
 from trainprep._recipe.training import BatchLayout
 from trainprep.core._batch import Batch
+from trainprep.core._errors import RecipeError, problem
 from trainprep.tasks import CausalLM, Task
 
 if TYPE_CHECKING:
@@ -71,6 +73,10 @@ class TaskModule(_Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         assert self.net is not None
         return self.net(*args, **kwargs)
+
+    def on_fit_start(self) -> None:
+        if hasattr(self.net, "training_step"):  # from a function, so it did not show earlier
+            raise RecipeError(problem("task", *TWO_TASKS))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self._step(batch, "train")

@@ -1,22 +1,17 @@
 """The recipe's `optimizer` and `scheduler`, made for the model as the stages left it."""
 
 import math
-import re
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
-from trainprep._plain import map_leaves
+from trainprep._groups import parameter_groups, unquoted
 from trainprep._recipe.calls import LENGTHS, TOTALS, parameters_of, with_totals
 from trainprep._recipe.training import OptimizerKeys, SchedulerKeys
 from trainprep._targets import instantiate, locate
-from trainprep.core._errors import Problems, RecipeError, problem
-from trainprep.core._select import select_tensors
-from trainprep.core._walk import Tree
+from trainprep.core._errors import RecipeError, problem
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _PER_STEP = {"total_steps", "num_training_steps", "num_warmup_steps", "step_size_up"}
 
 
@@ -26,7 +21,7 @@ def configure_optimizers(
     """Lightning's hook. It leaves a description for the manifest on `module`."""
     keys = keys or OptimizerKeys.model_validate({})
     groups, described = parameter_groups(module, root, keys)
-    config = {"_target_": keys.target, **_unquoted(keys.arguments)}
+    config = {"_target_": keys.target, **unquoted(keys.arguments)}
     optimizer = instantiate(config, "optimizer", groups)
     if not isinstance(optimizer, torch.optim.Optimizer):
         text = f"gave a {type(optimizer).__name__}, not a torch.optim.Optimizer."
@@ -39,56 +34,8 @@ def configure_optimizers(
     return made
 
 
-def _unquoted(arguments: Any) -> Any:
-    def number(value: Any) -> Any:
-        if not isinstance(value, str) or not _NUMBER.fullmatch(value):
-            return value
-        return int(value) if value.isdecimal() else float(value)
-
-    return map_leaves(arguments, number)
-
-
-def parameter_groups(
-    module: nn.Module, root: str, keys: OptimizerKeys
-) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Each trainable parameter in one group, shared with those that the same selectors took."""
-    everything, problems, warnings = Tree(module), Problems(), []
-    network = Tree(everything[root].value)
-    taken: dict[int, list[str]] = {
-        id(node.value): [] for node in everything.parameters if node.value.requires_grad
-    }
-    if not taken:
-        hint = "Leave some parameters out of the stage that freezes them, or add a `head`."
-        raise RecipeError(problem("optimizer", "has nothing to train: all is frozen.", hint))
-    for name, group in keys.groups.items():
-        with problems.collect():
-            sites = select_tensors(network, group.selector, f"optimizer.groups.{name}")
-            trainable = {id(site.tensor.value) for site in sites} & taken.keys()
-            for identity in trainable:
-                taken[identity].append(name)
-            if not trainable and not group.optional:
-                warnings.append(f"optimizer.groups.{name}: selects no trainable parameter.")
-    problems.raise_any()
-    members: dict[tuple[str, ...], list[nn.Parameter]] = {}
-    for node in everything.parameters:
-        if id(node.value) in taken:
-            members.setdefault(tuple(taken[id(node.value)]), []).append(node.value)
-    # In written order, after the rest: a scheduler may take a list with a value for each group.
-    places = {name: place for place, name in enumerate(keys.groups)}
-    groups, described = [], []
-    for names in sorted(members, key=lambda names: [places[name] for name in names]):
-        options = {k: v for name in names for k, v in keys.groups[name].arguments.items()}
-        label, options = "+".join(names) or "default", _unquoted(options)
-        groups.append({"params": members[names], "name": label, **options})
-        count = sum(parameter.numel() for parameter in members[names])
-        described.append(
-            {"name": label, "tensors": len(members[names]), "parameters": count, "options": options}
-        )
-    return groups, {"groups": described, "warnings": warnings}
-
-
 def _schedule(keys: SchedulerKeys, optimizer: Any, trainer: Any) -> dict[str, Any]:
-    config = {"_target_": keys.target, **_unquoted(keys.arguments)}
+    config = {"_target_": keys.target, **unquoted(keys.arguments)}
     interval = keys.interval or ("step" if _counts_steps(config) else "epoch")
     scheduler = _scheduler(config, "scheduler", optimizer, partial(_total, trainer), interval)
     if not isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):

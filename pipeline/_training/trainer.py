@@ -1,41 +1,22 @@
 """Lightning's Trainer, from the recipe's `trainer`."""
 
 import importlib
-import logging
 import re
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from trainprep._protocol import validated
+from trainprep._recipe.training import TrainerCounts
 from trainprep._runner import Run
 from trainprep._targets import instantiate
+from trainprep._training.callbacks import Repeatable
 from trainprep._training.packages import bound
 from trainprep.core._errors import RecipeError, problem
-from trainprep.core._random import derive_seed, reseed
-
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-else:
-    _Callback = object
 
 _LISTS = ("callbacks", "logger", "plugins")
-_LOGS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
-# Advice about choices that trainprep makes, and that the user cannot act on.
-_NOISE = (
-    "does not have many workers",
-    "smaller than the logging interval",
-    "but have no `val_dataloader`",
-    "configure_optimizers` returned `None`",
-    "module\\(s\\) in eval mode",
-    "treespec, LeafSpec",
-    "Total length of `list` across ranks is zero",
-    "exists and is not empty",
-)
 _STAGES_ONLY = {
     "limit_train_batches": 0,
     "limit_val_batches": 0,
@@ -55,8 +36,9 @@ def make_trainer(run: Run, directory: Path, package: str, stages: list[Any]) -> 
     """A Trainer with `stages` as its first callbacks, which writes only under `directory`."""
     lightning, settings = importlib.import_module(package), run.recipe.settings
     written = {k: v for k, v in settings.trainer.items() if v not in (None, "None")}
+    written |= validated(TrainerCounts, written, "trainer").model_dump(exclude_none=True)
     if settings.mode == "fit":
-        options = _for_training(_made(written), lightning, directory)
+        options = _for_training(_made(written), lightning, directory, bool(settings.ckpt_path))
         options["callbacks"].append(bound(Repeatable, package)(run.context.seed))
     else:
         options = _made({k: v for k, v in written.items() if k not in _STAGES_ONLY}) | _STAGES_ONLY
@@ -85,7 +67,9 @@ def _made(written: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _for_training(options: dict[str, Any], lightning: Any, directory: Path) -> dict[str, Any]:
+def _for_training(
+    options: dict[str, Any], lightning: Any, directory: Path, resumed: bool
+) -> dict[str, Any]:
     callbacks = options.get("callbacks", [])
     callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
     for callback in callbacks:
@@ -99,7 +83,10 @@ def _for_training(options: dict[str, Any], lightning: Any, directory: Path) -> d
         defaults["max_epochs"] = options.get("min_epochs", 1)
     bare = options.get("barebones")
     if options.get("logger", not bare) is True:
-        options["logger"] = lightning.loggers.CSVLogger(directory, name="logs", version="")
+        # The logger deletes a log that it finds, which a resume in place would lose.
+        count = len(list(directory.glob("logs/**/metrics.csv"))) if resumed else 0
+        version = f"resume{count}" if count else ""
+        options["logger"] = lightning.loggers.CSVLogger(directory, name="logs", version=version)
     savers = [c for c in callbacks if isinstance(c, lightning.callbacks.ModelCheckpoint)]
     if not savers and options.get("enable_checkpointing", not bare):
         savers = [
@@ -135,47 +122,3 @@ def _refusal(
         break
     key = f"trainer.{named[0]}" if named else "trainer"
     return RecipeError(problem(key, f"Lightning refuses it: {error}"))
-
-
-class Repeatable(_Callback):
-    """Seeds each epoch, so that a resumed run goes on as an unbroken one would."""
-
-    lightning_base = "Callback"
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        reseed(derive_seed(self.seed, "epoch", trainer.current_epoch, trainer.global_rank))
-
-    def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
-        # Lightning ends at max_steps without validating, which would report older weights' metrics.
-        if 0 <= trainer.max_steps <= trainer.global_step:
-            trainer.should_stop = True
-
-
-@contextmanager
-def quiet(training: bool) -> Iterator[None]:
-    """Drop Lightning's notices, and undo the process-wide settings that a Trainer makes."""
-    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in _LOGS]
-    loggers += [logging.getLogger(f"{name}.utilities.distributed") for name in _LOGS]
-    loggers += [logging.getLogger(f"{name}.accelerators.cuda") for name in _LOGS]
-    levels = [logger.level for logger in loggers]
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = torch.backends.cudnn.benchmark
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        with warnings.catch_warnings():
-            for text in _NOISE:
-                warnings.filterwarnings("ignore", message=f"(?s).*{text}")
-            if not training:
-                warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-        if torch.are_deterministic_algorithms_enabled() != deterministic:
-            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-        torch.backends.cudnn.benchmark = benchmark
