@@ -50,6 +50,10 @@ class Prune(Stage):
                 remove(model, plan["removal"])
             if plan["cut"]:
                 make_cut(model, plan["cut"])
+        self.adapt_context(plan)
+
+    def adapt_context(self, plan: Plan) -> None:
+        """Give later stages batches that the cut model accepts."""
         if plan["cut"] and plan["cut"]["feeds"]:
             feed_batches(self.context, plan["cut"])
 

@@ -2,11 +2,10 @@
 
 from trainprep.core._cut.calls import module_calls
 from trainprep.core._cut.placeholder import CutError, is_placeholder
-from trainprep.core._cut.surgery import dropped_layers_hidden, needs_runtime, rearm
+from trainprep.core._cut.surgery import needs_runtime, rearm
 
 __all__ = [
     "CutError",
-    "dropped_layers_hidden",
     "is_placeholder",
     "module_calls",
     "needs_runtime",

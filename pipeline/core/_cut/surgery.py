@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -130,27 +129,3 @@ def rearm(model: nn.Module) -> None:
     for node in Tree(model, tensors=False).modules:
         for cut in cuts_of(node.value):
             cut.arm()
-
-
-@contextmanager
-def dropped_layers_hidden(model: nn.Module) -> Iterator[None]:
-    """Keep dropped layers out of a conversion, such as `SyncBatchNorm.convert_sync_batchnorm`."""
-    places = [
-        (owner.value._modules, name, owner.value._modules[name])
-        for node in Tree(model, tensors=False).modules
-        if any(
-            isinstance(held, Placeholder) and DROPPED in vars(held)
-            for held in vars(node.value).values()
-        )
-        and node.dropped
-        for owner, name in node.links
-        if name in owner.value._modules
-    ]
-    for children, name, _ in places:
-        children[name] = nn.Identity()
-    try:
-        yield
-    finally:
-        for children, name, module in places:
-            children[name] = module
-    rearm(model)
