@@ -213,7 +213,9 @@ class _Postponer(Watcher):
         with unwatched():
             # Trying the write on one element raises its errors here, where they belong.
             known = earlier.constant_as(place.dtype)
-            sample = torch.zeros(1, dtype=place.dtype) if known is None else known.clone()
+            sample = (
+                torch.zeros(1, dtype=place.dtype, device="cpu") if known is None else known.clone()
+            )
             write(sample)
         constant = sample if whole and not random and (overwrites or known is not None) else None
         self.deferred.postpone(storage, Program((*earlier.steps, (place, write)), constant))

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
 from trainprep.core._construction import (
@@ -72,18 +73,23 @@ class Provenance(Watcher):
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         origin = max(map(self._origin, self._sources(func, args, kwargs)), default=_Origin.MADE)
-        if func in _LOADERS and self._called_from(_LOADERS[func]):
+        # Updating a model's own state_dict and loading it copies the new head onto itself.
+        storages = map(storage_of, tensors_in(*args))
+        onto_itself = func is aten.copy_.default and next(storages) is next(storages, None)
+        if func in _LOADERS and not onto_itself and self._called_from(_LOADERS[func]):
             origin = _Origin.LOADED
+        elif func.overloadpacket is aten.set_:  # the storage keeps its own history
+            return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        if func is aten.set_.source_Storage_storage_offset and origin is not _Origin.LOADED:
-            return result  # the storage keeps its own history
         for tensor in tensors_in(result):
             if (storage := storage_of(tensor)) is not None:
                 self._origins[storage] = origin
         return result
 
     def _sources(self, func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
-        if func in FACTORIES or func is aten.lift_fresh.default:
+        if func is aten.lift_fresh.default:  # Python's or NumPy's numbers, or a file's raw bytes
+            return [args[0]] if (args[0].dtype, args[0].ndim) == (torch.uint8, 1) else []
+        if func in FACTORIES:
             return []
         overwritten = func in _OVERWRITES and covers(args[0])
         return tensors_in(*args[overwritten:], *kwargs.values())
