@@ -1,5 +1,6 @@
 """What a network, or a checkpoint, remembers of the stages that prepared it."""
 
+from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
@@ -7,7 +8,7 @@ from torch import nn
 
 from trainprep._manifest import FORMAT, Manifest, Record
 from trainprep._recipe import Recipe, Step
-from trainprep.core._walk import unwrap
+from trainprep.core._walk import Node, Tree, unwrap
 
 #: `format`, `recipe` and `manifest`, as plain data.
 Saved = dict[str, Any]
@@ -20,13 +21,29 @@ def remembered(model: nn.Module) -> Saved | None:
     return saved
 
 
-def remember(model: nn.Module, saved: Saved, *, trained: bool) -> None:
+def remember(model: nn.Module, saved: Saved, *, trained: bool, loaded: Iterable[str] = ()) -> None:
+    """`loaded` has the paths of an untrained model's tensors that hold loaded weights."""
     attributes = unwrap(model).__dict__
     attributes[_RUN] = {key: saved[key] for key in ("format", "recipe", "manifest")}
     # The flag's absence means trained, which is the safe reading.
     attributes.pop(_UNTRAINED, None)
     if not trained:
-        attributes[_UNTRAINED] = True
+        attributes[_UNTRAINED] = sorted(loaded)
+
+
+def loaded_paths(model: nn.Module) -> set[str]:
+    return set(unwrap(model).__dict__.get(_UNTRAINED, ()))
+
+
+def mark_trained(model: nn.Module) -> None:
+    unwrap(model).__dict__.pop(_UNTRAINED, None)
+
+
+def trained_tensors(model: nn.Module) -> list[Node]:
+    """The tensors in those parts of `model` that are trained, such as a backbone from `load`."""
+    tree = Tree(model)
+    parts = {node for node in tree.modules if is_trained(node.value)}
+    return [node for node in tree.tensors if parts and not parts.isdisjoint(node.ancestors())]
 
 
 def is_trained(model: nn.Module) -> bool:

@@ -70,7 +70,7 @@ def prepare(
         manifest = run.finish()
     finally:
         if run.model is not None and not dry and _changed_model(run):
-            _history.remember(run.model, run.saved, trained=trained)
+            _history.remember(run.model, run.saved, trained=trained, loaded=run.context.loaded)
     assert run.model is not None
     return Result(run.model, manifest)
 

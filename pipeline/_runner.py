@@ -61,7 +61,7 @@ class Run:
         self.earlier = None if model is None else _history.remembered(model)
         self._inherited: dict[str, Record] = {}
         self._repeated: set[str] = set()
-        self._examined = dry
+        self._examined = False
         #: None until build has constructed it. A handed-in model keeps its wrappers.
         self.model = model
         self._manifest = new_manifest("plan" if dry else recipe.settings.mode, seed)
@@ -146,6 +146,11 @@ class Run:
         """Skip a stage whose work the model has: from `earlier` if `repeated`, else restored."""
         stored = {**stored, "name": step.name}
         self.context.records.append(stored)
+        if "plan" in stored and hasattr(step.cls, "adapt_context"):
+            with self.recipe.imports():
+                stage: Any = step.create()
+            stage.context = self.context
+            stage.adapt_context(decoded(unredacted(stored["plan"], stage.key)))
         if repeated:
             self._repeated.add(step.name)
         else:
@@ -249,8 +254,8 @@ def _refuse_without_values(model: nn.Module) -> None:
         hint = "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`."
         other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
         raise RecipeError(problem("model", text, hint, other))
-    if empty := [node.path for node in Tree(model).parameters if node.value.is_meta]:
-        text = f"{name} has parameters on the meta device, which holds no values: {listing(empty)}."
+    if empty := [n.path for n in Tree(model).tensors if n.registered and n.value.is_meta]:
+        text = f"{name} has tensors on the meta device, which holds no values: {listing(empty)}."
         hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
         raise RecipeError(problem("model", text, hint))
 

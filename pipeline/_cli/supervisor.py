@@ -18,8 +18,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from trainprep._cli.topology import node_count
 from trainprep._manifest import Manifest
@@ -82,7 +82,7 @@ def _meeting_place(count: int, nodes: int) -> Iterator[dict[str, str]]:
     # With the store held here, as torchrun holds it, no other job can take the port.
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
-    store = dist.TCPStore(
+    store = TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     environment |= {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "NODE_RANK": "0"}

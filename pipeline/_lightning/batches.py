@@ -15,7 +15,7 @@ from trainprep._lightning.network import overrides
 from trainprep._peek import _restore, _snapshot, peek
 from trainprep._runner import Run
 from trainprep.core._batch import Batch
-from trainprep.core._errors import RecipeError, TrainprepError, problem
+from trainprep.core._errors import TrainprepError, problem
 from trainprep.core._probe import placement, probe
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._torch import tree_map_only
@@ -83,8 +83,9 @@ def _kept_position(owner: Any) -> Iterator[None]:
 def use_host_batches(trainer: Any, run: Run) -> None:
     """Fill in, from the module and from the loader of this call, what the recipe does not give."""
     context, module = run.context, trainer.lightning_module
-    if context.inputs is None and run.model is module and module.example_input_array is not None:
-        context.inputs = lambda: [_data.handed_batch(module.example_input_array)]
+    example = module.example_input_array
+    if context.inputs is None and example is not None and run.model is trainer.lightning_module:
+        context.inputs = lambda: [_data.handed_batch(example)]
     source = getattr(trainer, f"{trainer.state.fn.value}_loop")._data_source
     if context.data is not None or not source.is_defined():
         return
@@ -106,7 +107,7 @@ def _fits(network: nn.Module, batches: HostBatches) -> bool:
             for batch in batches():
                 batch.to(*placement(network)).run(network)
                 return True
-    except RecipeError:
+    except TrainprepError:
         pass
     return False
 

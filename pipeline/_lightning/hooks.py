@@ -8,6 +8,7 @@ from trainprep._lightning import checkpoints, spawn
 from trainprep._lightning.session import Session
 from trainprep._lightning.window import Window
 from trainprep._runner import Run
+from trainprep.core._errors import TrainprepError
 
 
 class StageCallback(pl.Callback):
@@ -41,6 +42,9 @@ class StageCallback(pl.Callback):
         checkpoints.write(checkpoint, self.session)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._window is not None and isinstance(exception, TrainprepError):
+            self._window.abort()
+            self._window = None
         self._close_window()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
 
 from trainprep._lightning.hooks import StageCallback
 from trainprep._lightning.session import Session
@@ -45,6 +46,12 @@ class Callback(StageCallback, _Unified):
         if root is not None and not isinstance(root, str):
             text = f"should be the network's path, such as 'net', got a {type(root).__name__}."
             raise RecipeError(problem("root", text))
+        if isinstance(recipe, (dict, DictConfig)) and (built := _built_module(recipe)) is not None:
+            text = (
+                f"holds a {type(built).__name__} that is constructed already, not its `_target_`."
+            )
+            hint = "Under Hydra, add `_recursive_: false` beside `_target_: trainprep.Callback`."
+            raise RecipeError(problem("recipe", text, hint))
         with isolated_rng():  # importing a `_target_` may draw or seed
             loaded = load_recipe(recipe, overrides, handed_in=True)
         if loaded.settings.mode in ("plan", "inspect"):
@@ -57,6 +64,20 @@ class Callback(StageCallback, _Unified):
     def manifest(self) -> Manifest | None:
         """The manifest of the last fit, or of an evaluation before any. None until then."""
         return self.session.manifest
+
+
+def _built_module(recipe: dict[str, Any] | DictConfig) -> nn.Module | None:
+    pending, seen = (
+        [OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe],
+        set(),
+    )
+    while pending:
+        if isinstance(value := pending.pop(), nn.Module):
+            return value
+        if isinstance(value, (dict, list)) and id(value) not in seen:
+            seen.add(id(value))
+            pending += value.values() if isinstance(value, dict) else value
+    return None
 
 
 def callbacks(

@@ -11,7 +11,7 @@ from trainprep._recipe import Step
 from trainprep._runner import REPLAYED, Run, is_sharded
 from trainprep._targets import targets_in
 from trainprep.core._errors import RecipeError, listing, problem
-from trainprep.core._walk import Tree
+from trainprep.core._walk import Node, Tree
 
 
 class Schedule:
@@ -32,8 +32,12 @@ class Schedule:
         self._steps = [s for s in recipe.steps if s.name in stages or s.kind == "build"]
         self._earlier = {step.name: on_network.take(step, recipe) for step in self._steps}
         self._saved = {step.name: self._stored.take(step, recipe) for step in self._steps}
-        #: Whether the network's weights are, or are about to be, trained ones.
-        self.trained = restoring or (run.earlier is not None and _is_trained(run))
+        kept = [] if run.model is None else _history.trained_tensors(run.model)
+        run.context.loaded |= {alias for node in kept for alias in node.aliases}
+        if run.model is not None:
+            run.context.loaded |= _history.loaded_paths(run.model)
+        #: Whether all of the network's weights are, or are about to be, trained ones.
+        self.trained = restoring or (bool(kept) and _has_only(run, kept))
         self._grew = False
 
     def carry_out(self, checks_wait: bool) -> list[Step]:
@@ -42,8 +46,6 @@ class Schedule:
         for step in run.recipe.steps:
             if step not in self._steps:
                 run.skip(step, "its callback is not in the Trainer")
-        if self.trained and run.model is not None:
-            run.context.loaded |= {a for node in Tree(run.model).tensors for a in node.aliases}
         waiting = []
         for index, step in enumerate(self._steps):
             later = [each for each in self._steps[index + 1 :] if each.effect != "check"]
@@ -144,5 +146,6 @@ class Schedule:
                 self.run.warn(self._steps[0], "resume", message)
 
 
-def _is_trained(run: Run) -> bool:
-    return run.model is not None and _history.is_trained(run.model)
+def _has_only(run: Run, tensors: list[Node]) -> bool:
+    assert run.model is not None
+    return {node.path for node in Tree(run.model).parameters} <= {node.path for node in tensors}

@@ -55,11 +55,12 @@ class Session:
         self._run: Run | None = None
         self._checks: list[Step] = []
         self._step = 0
+        self._left: Saved | None = None
         self._before: list[Node] = []
         self._prepared: tuple[nn.Module, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_run": None, "_checks": [], "_before": [], "_prepared": None}
+        state = dict(vars(self), _run=None, _checks=[], _before=[], _prepared=None)
         if multiprocessing.context.get_spawning_popen() is not None:
             state["_launch_seed"] = torch.initial_seed()  # a spawned worker starts with another
         # A user's stage may live beside the recipe, where only we would look for it.
@@ -96,11 +97,13 @@ class Session:
         schedule = Schedule(run, stages, self.fitted, checkpoint is not None, stored)
         if run.model is not None:
             self._before = Tree(run.model).parameters
-        with self._recording(trainer, run, trained=schedule.trained):
+        with self._recording(trainer, run):
             self._checks = schedule.carry_out(checks_wait=not devices.may_shard(trainer))
             if not self.fitted:
                 run.finish()
         assert run.model is not None
+        if schedule.trained:
+            _history.mark_trained(run.model)
         if self.given is not None and find_network(module, self.root) is not unwrap(run.model):
             parent, _, name = self.root.rpartition(".")
             setattr(module.get_submodule(parent), name, run.model)
@@ -141,19 +144,19 @@ class Session:
         if (run := self._run) is None:
             return
         try:
-            with self._recording(trainer, run, trained=None):
+            with self._recording(trainer, run):
                 for step in self._checks:
                     run.execute(step)
                 if self.given is None and not devices.may_shard(trainer):
                     optimizers.check_optimizers(trainer, run, self._before)
                 run.finish()
-            assert run.model is not None and self.saved is not None
-            _history.remember(run.model, self.saved, trained=True)
+            assert run.model is not None
+            _history.mark_trained(run.model)
         finally:
             self._forget_call()
 
     @contextmanager
-    def _recording(self, trainer: Any, run: Run, trained: bool | None) -> Iterator[None]:
+    def _recording(self, trainer: Any, run: Run) -> Iterator[None]:
         """Keep and report what the block did to the run, also if it failed."""
         waiting = [name for name, record in run.records.items() if record["status"] == "skipped"]
         try:
@@ -165,7 +168,7 @@ class Session:
                 batches.explain(error, run, self.root)
             raise
         finally:
-            self._keep(run, trained)
+            self._keep(run)
             if trainer.is_global_zero and self.fitted:
                 ran = (run.records[name] for name in waiting)
                 checks = [record for record in ran if record["effect"] == "check"]
@@ -173,13 +176,17 @@ class Session:
             if trainer.is_global_zero and self.given is None:
                 reporting.log_findings(run.manifest, self._told)
 
-    def _keep(self, run: Run, trained: bool | None) -> None:
+    def _keep(self, run: Run) -> None:
         if self.fitted or self.manifest is None:
             self.manifest = run.manifest
-        if run.model is not None:
-            self.saved = run.saved
-            trained = _history.is_trained(run.model) if trained is None else trained
-            _history.remember(run.model, self.saved, trained=trained)
+        if run.model is None:
+            return
+        self.saved, held = run.saved, _history.remembered(run.model)
+        # Another recipe on the same network may have added to what we left there.
+        if self._left is None or self._left is held:
+            trained, loaded = _history.is_trained(run.model), run.context.loaded
+            _history.remember(run.model, self.saved, trained=trained, loaded=loaded)
+            self._left = _history.remembered(run.model)
 
     def adopt(self, module: nn.Module, saved: Saved, manifest: Manifest, fitted: bool) -> None:
         """Take over what other processes did. After a fit, their weights are loaded next."""

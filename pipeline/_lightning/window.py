@@ -13,6 +13,7 @@ from typing import Any
 
 from trainprep._lightning import checkpoints, devices
 from trainprep._lightning.session import Session
+from trainprep.core._walk import Tree
 
 _AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
 
@@ -32,6 +33,13 @@ class Window:
 
     def close(self) -> None:
         self._hooks.close()
+
+    def abort(self) -> None:
+        """Lightning next moves the module to the CPU. On meta that raises, and hides our error."""
+        self.close()
+        module = self.trainer.lightning_module
+        if any(node.registered and node.value.is_meta for node in Tree(module).tensors):
+            self._intercept(module, "cpu", lambda cpu: module)
 
     def _intercept(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         """Send the next call of a method to `handler`, with the method as its first argument."""

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from pytorch_lightning.strategies import ModelParallelStrategy
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 
 import trainprep
 from tests.pipeline.lightning_parts import (
@@ -62,6 +62,14 @@ def replicas():
     norm = module.net.norm
     note("ddp", (module.start, weights(module.net), used.callbacks[0].manifest["seed"]))
     assert not norm.training and norm.num_batches_tracked == 0
+
+    for options in ({"static_graph": True}, {"gradient_as_bucket_view": True}):
+        ends = []
+        for checks in ({}, {"verify": {}}):
+            torch.manual_seed(rank)
+            module, _ = two(recipe(init=INIT, **checks), strategy=DDPStrategy(**options))
+            ends.append(dict(module.named_parameters()))
+        assert_same(*ends)
 
     module, _ = two(recipe(own={"_target_": "__main__.ByRank"}), limit_train_batches=0)
     assert (module.net.fc.bias == 0.5).all()

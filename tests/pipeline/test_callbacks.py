@@ -12,6 +12,7 @@ from pytorch_lightning.callbacks import WeightAveraging
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.tuner import Tuner
 from torch import nn
+from torch.utils.data import DataLoader
 
 import trainprep
 from tests.helpers import findings, record
@@ -209,8 +210,8 @@ def test_a_recipe_that_only_checks_leaves_no_mark():
 def test_lr_find_then_fit_starts_from_the_prepared_weights(tmp_path):
     module = Lit()
     used = trainer(trainprep.callbacks(FULL, root="net"), default_root_dir=tmp_path)
-    found = Tuner(used).lr_find(module, loader(), num_training=5, update_attr=False)
-    assert len(found.results["lr"]) == 5
+    Tuner(used).lr_find(module, loader(), num_training=5, update_attr=False)
+    assert len(module.batches) == 5
     used.fit(module, loader())
     assert_same(module.start, prepared())
     assert statuses(used.callbacks[0].manifest)["verify"] == "passed"
@@ -293,6 +294,26 @@ def test_a_failed_check_stops_before_the_first_step_and_a_mended_recipe_runs():
     assert caught.value.manifest["status"] == "failed" and not module.batches
     fit(recipe(init=INIT, verify={}), module)
     assert_same(module.start, prepared(recipe(init=INIT)))
+
+
+def test_loaded_weights_stay_protected_when_a_mended_recipe_runs(tmp_path):
+    torch.save(loaded := {"stem.weight": torch.randn(8, 4)}, tmp_path / "stem.pt")
+    build, module = {"weights": str(tmp_path / "stem.pt")}, Lit()
+    typo = {"rules": {"all": {"type": "Linaer", "scheme": "zeros"}}}
+    with pytest.raises(RecipeError, match="Linaer"):
+        fit(recipe(build=build, init=typo), module)
+    fit(recipe(build=build, init=INIT), module)
+    assert torch.equal(module.start["stem.weight"], loaded["stem.weight"])
+
+
+def test_a_feed_only_cut_is_verified_on_features_at_every_fit():
+    stages = recipe(prune={"feed": "stem", "fetch": "fc", "feed_only": True}, verify={})
+    features = DataLoader([(row, 0) for row in torch.randn(8, 8)], batch_size=4)
+    module = Lit()
+    for _ in range(2):
+        callback = trainprep.Callback(stages, root="net", inputs=torch.randn(4, 4))
+        trainer(callback).fit(module, features)
+        assert statuses(callback.manifest)["verify"] == "passed"
 
 
 def test_on_fail_warn_is_logged_and_training_goes_on(caplog):

@@ -154,6 +154,15 @@ def test_a_loaded_model_is_never_wiped(saved):
     assert_same(module.start, saved[1])
 
 
+def test_a_loaded_part_of_a_larger_network_is_kept(saved):
+    module = Lit()
+    backbone = trainprep.load(saved[0], model=Net(), trust=True)
+    module.net = torch.nn.Sequential(backbone, torch.nn.Linear(3, 3))
+    fit(recipe(init=INIT), module)
+    assert torch.equal(module.start["0.stem.weight"], saved[1]["stem.weight"])
+    assert (module.start["1.bias"] == 0.125).all()
+
+
 def test_load_from_checkpoint(saved):
     module = Loadable.load_from_checkpoint(saved[0])
     assert module.net(torch.ones(2, 4)).shape == (2, 3) and not module.train().net.norm.training
@@ -163,6 +172,19 @@ def test_load_from_checkpoint(saved):
     assert_same(resumed.start, saved[1])
     with pytest.raises(RecipeError, match=r"(?s)torch\.nn\.Linear.*trust=True"):
         trainprep.replay(torch.load(saved[0]), Lit())
+
+
+def test_a_network_with_lazy_layers_resumes(tmp_path):
+    class Lazy(Loadable):
+        def construct(self):
+            self.net = Net()
+            self.net.stem, self.net.aux[0] = torch.nn.LazyLinear(8), torch.nn.LazyLinear(8)
+
+    module, used = fit(module=Lazy())
+    used.save_checkpoint(tmp_path / "a.ckpt")
+    resumed, _ = fit(module=Lazy(), ckpt_path=tmp_path / "a.ckpt", max_epochs=2)
+    assert_same(resumed.start, weights(module.net))
+    assert_same(weights(Lazy.load_from_checkpoint(tmp_path / "a.ckpt")), weights(module))
 
 
 def test_two_init_stages_run_save_and_resume(tmp_path):
