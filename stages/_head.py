@@ -28,8 +28,8 @@ from trainprep.core._pooling import (
 )
 from trainprep.core._probe import probe
 from trainprep.core._random import derive_seed, isolated_rng
-from trainprep.core._swap import constructed
 from trainprep.core._walk import Tree, join
+from trainprep.core._weightless import weightless
 
 _TOKEN_POOLS = ("token_mean", "first_token", "last_token")
 _POOLS = one_of(
@@ -114,7 +114,7 @@ class Head(Stage):
             with isolated_rng(plan["seed"]):
                 return cls(plan["in_features"], plan["out_features"], plan["bias"], device="cpu")
 
-        head = constructed(make, dry=self.context.dry)
+        head = weightless(make)[0] if self.context.dry else make()
         if (head.weight.device, head.weight.dtype) != (like.device, like.dtype):
             head.to(like.device, like.dtype)
         with optimizer_in_step(self.context.optimizer, model):
@@ -184,8 +184,8 @@ class Head(Stage):
         return pooling, [finding("mask", "warning", HEAD, message)]
 
     def _ignored(self, output: Any, features: Tensor) -> list[dict[str, Any]]:
-        """Warn of a plain dict's other entries, which someone asked for. Tuples hold extras."""
-        if self.options.output is not None or not isinstance(output, dict):
+        """Warn of the other entries of a dict or list. Tuples and ModelOutputs hold extras."""
+        if self.options.output is not None or not isinstance(output, (dict, list)):
             return []
         if hasattr(output, "to_tuple") or len(keys := list(_feature_keys(output))) < 2:
             return []

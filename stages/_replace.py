@@ -1,7 +1,7 @@
 """The `replace` stage: swap layers for newly constructed ones."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from trainprep._protocol import Context, Options, Plan, Rule, Rules, Stage, Target, finding
+from trainprep.core._cut import rearm
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, listing, problem
 from trainprep.core._families import in_family
 from trainprep.core._optimizer import optimizer_in_step
@@ -50,6 +51,8 @@ class _Swap:
     new: nn.Module
     #: The names, in the new layer, of the tensors that came from the old one.
     carried: list[str]
+    #: Those of the tensors that its constructor took from a checkpoint.
+    loaded: set[str]
 
 
 class Replace(Stage):
@@ -82,8 +85,10 @@ class Replace(Stage):
             swaps = self._construct(tree, plan)
             for each in swaps:
                 swap(model, each.node, each.node.value, each.new)
+        rearm(model)
         kept = {id(node.value) for node in tree.tensors if loaded.intersection(node.aliases)}
         copied = {join(each.node.path, name) for each in swaps for name in each.carried} & loaded
+        copied |= {join(each.node.path, name) for each in swaps for name in each.loaded}
         loaded.clear()
         for node in Tree(model).tensors:
             if id(node.value) in kept or copied.intersection(node.aliases):
@@ -108,6 +113,7 @@ class Replace(Stage):
     def _construct(self, tree: Tree, plan: Plan) -> list[_Swap]:
         """Every new layer, ready to go in. Each rule's first mistake is reported."""
         problems, swaps, failed = Problems(), [], set()
+        self._factories: dict[str, Callable[..., Any]] = {}
         for change in plan["changes"]:
             node, name = tree[change["path"]], change["rule"]
             if name in failed:
@@ -134,15 +140,28 @@ class Replace(Stage):
 
         def make() -> nn.Module:
             with isolated_rng(derive_seed(plan["seed"], "replace", node.path)):
-                new = self.context.instantiate(rule["with"], f"{key}.with", **arguments)
+                new = self._call(rule["with"], f"{key}.with", arguments)
             if not isinstance(new, nn.Module):
                 text = f"should make a torch.nn.Module, got {type(new).__name__}."
                 raise RecipeError(problem(f"{key}.with", text))
             return new
 
-        new = constructed(make, dry=self.context.dry)
+        new, loaded = constructed(make, dry=self.context.dry)
         settle_in(tree, node, new)
-        return _Swap(node, name, new, carry(node.value, new) if rule["carry"] else [])
+        carried = carry(node.value, new) if rule["carry"] else []
+        own = {n.path for n in Tree(new).tensors if tree.find(n.value) is None} - set(carried)
+        return _Swap(node, name, new, carried, own & loaded)
+
+    def _call(self, target: dict[str, Any], key: str, arguments: dict[str, Any]) -> Any:
+        """Hydra takes milliseconds to read a target, so a flat one is read once for all layers."""
+        if not target.get("_partial_") and not any(
+            isinstance(value, (dict, list)) for value in target.values()
+        ):
+            if key not in self._factories:
+                self._factories[key] = self.context.instantiate({**target, "_partial_": True}, key)
+            with suppress(Exception):  # the call below words the failure
+                return self._factories[key](**arguments)
+        return self.context.instantiate(target, key, **arguments)
 
     def _trial(self, model: nn.Module, swaps: list[_Swap], context: Context) -> list[Any]:
         """Warn if the model runs on the example batch now, and would not afterwards."""

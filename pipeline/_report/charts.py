@@ -121,25 +121,32 @@ class Chart:
         kept: list[tuple[float, str]] = []
         for value in values:
             if low <= warp(value) <= high and all(abs(self.y(value) - y) > 17 for y, _ in kept):
-                kept.append((self.y(value), number(value)))
+                kept.append((self.y(value), _power(value)))
         return kept
 
     @property
     def bands(self) -> list[tuple[float, float, str]]:
         """The model's large parts as (x, width, name), named wherever there is room."""
         names = _part_names([self.paths[column[0]] for column in self.columns])
+        # Of a few parts, only the wide ones are named, so that no name lies under another part.
+        few = len(set(names)) <= 12 < len(names)
         bands, start, free = [], 0, 0.0
         for name, run in groupby(names):
             count = len(list(run))
             x, width = LEFT + start * self.step, count * self.step
             name = name if len(name) <= 28 else "…" + name[-27:]
             room = _LETTER * len(name) + 8
-            roomy = width >= room or len(set(names)) > 12 or len(names) <= 12
-            fits = roomy and x >= free and x + room <= WIDTH + 8
+            fits = (width >= room or not few) and x >= free and x + room <= WIDTH + 8
             free = x + room + (0 if width >= room else 12) if fits else free
             bands.append((round(x, 1), round(width, 1), name if fits else ""))
             start += count
         return bands
+
+
+def _power(value: float) -> str:
+    if value == 0 or 0.01 <= abs(value) <= 1000:
+        return number(value)
+    return f"{'-' if value < 0 else ''}1e{round(math.log10(abs(value)))}"
 
 
 def _part_names(paths: Sequence[str]) -> list[str]:

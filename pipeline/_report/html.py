@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 import jinja2
 
-from trainprep._manifest import Manifest, Record
+from trainprep._manifest import Manifest
 from trainprep._report import charts, formats
+from trainprep._report.changes import by_rule, rules_by_path
 from trainprep._report.depth import Depth
 from trainprep._report.overlay import overlays
 from trainprep.core._errors import counted
@@ -23,7 +24,7 @@ _COLOURS = 10
 def render_report(manifest: Manifest, recipe_yaml: str) -> str:
     """The page of one run, however it ended."""
     records = manifest.get("stages", [])
-    touched = _rules_by_path(records)
+    touched = rules_by_path(records)
     depths = {
         record["name"]: Depth(record, f"s{index}", touched)
         for index, record in enumerate(records)
@@ -52,6 +53,7 @@ def render_summary(sweep: "Sweep") -> str:
         "summary.html",
         sweep=sweep,
         overlays=overlays(manifests, len(sweep.jobs)),
+        leading=[name for name in sweep.metrics if name == sweep.metric or "/" not in name][:4],
         colours=_colours(sweep),
         link=functools.partial(_link, sweep),
     )
@@ -60,36 +62,6 @@ def render_summary(sweep: "Sweep") -> str:
 def _anchor(depth: Depth | None, found: dict[str, Any]) -> str:
     rows = [row for row in depth.rows_of(found) if row.anchor in depth.listed] if depth else []
     return rows[0].anchor if rows else ""
-
-
-def _rules_by_path(records: list[Record]) -> dict[str, list[str]]:
-    """The rules that touched each path. A layer also gets those that touched its own tensors."""
-    touched: dict[str, dict[str, None]] = {}
-    for record in records:
-        for change in record.get("changes", []):
-            path, rule = str(change.get("path") or ""), change.get("rule")
-            name = record["name"] if rule is None else f"{record['name']}.{rule}"
-            is_tensor = record.get("kind") == "init" or change.get("attribute") == "requires_grad"
-            for each in (path, path.rpartition(".")[0]) if is_tensor else (path,):
-                touched.setdefault(each, {})[name] = None
-    return {path: list(names) for path, names in touched.items()}
-
-
-def _by_rule(changes: list[dict[str, Any]]) -> dict[str, dict[str, list[str]]]:
-    """The touched paths by rule, and within a rule by what was done to them."""
-    rules: dict[str, dict[str, list[str]]] = {}
-    for change in changes:
-        rule = rules.setdefault(str(change.get("rule") or ""), {})
-        rule.setdefault(_what(change), []).append(str(change.get("path") or "(the model)"))
-    return rules
-
-
-def _what(change: dict[str, Any]) -> str:
-    if "new" in change:
-        attribute = f"{change['attribute']}: " if "attribute" in change else ""
-        return f"{attribute}{formats.text(change.get('old'))} → {formats.text(change['new'])}"
-    rest = (item for item in change.items() if item[0] not in ("path", "rule"))
-    return ", ".join(f"{key}: {formats.text(value, 80)}" for key, value in rest)
 
 
 def _colours(sweep: "Sweep") -> dict[int, int]:
@@ -125,7 +97,7 @@ def _environment() -> jinja2.Environment:
         text=formats.text,
         folded=formats.folded,
         counted=counted,
-        by_rule=_by_rule,
+        by_rule=by_rule,
         histogram=charts.histogram_path,
     )
     environment.globals["frame"] = charts

@@ -15,7 +15,7 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Reads(NamedTuple):
-    #: How often each attribute name is read, of any object.
+    #: How often each attribute name is read, of any object; a config's as `config.NAME`.
     attributes: Counter[str]
     #: How often one of torch's dropout functions is named.
     dropouts: int
@@ -61,16 +61,19 @@ def _definitions(cls: type, name: str) -> Iterator[types.FunctionType]:
 
 def _loads(code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple[str | None, Any]]:
     """Each attribute's name, or None for a global, with its value where imports decide it."""
-    value = None
+    value = previous = None
     for step in dis.get_instructions(code):
         if step.opname == "LOAD_GLOBAL":
             value = scope.get(step.argval)
             yield None, value
         elif step.opname in _LOADS:
             value = vars(value).get(step.argval) if inspect.ismodule(value) else None
-            yield step.argval, value
-        elif step.opname != "EXTENDED_ARG":
+            yield (f"config.{step.argval}" if previous == "config" else step.argval), value
+        elif step.opname == "EXTENDED_ARG":
+            continue
+        else:
             value = None
+        previous = step.argval
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _loads(constant, scope)

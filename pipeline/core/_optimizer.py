@@ -2,21 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainprep.core._walk import Node, Tree
 
-
-class _Seat(NamedTuple):
-    """Where a parameter was in the model, and the group that held it."""
-
-    steps: list[str]
-    is_matrix: bool
-    group: dict[str, Any]
+Group = dict[str, Any]
+#: By the start of a path, the group of the last matrix there (True) and of the last vector (False).
+Seats = dict[str, dict[bool, Group]]
 
 
 @contextmanager
@@ -33,11 +28,10 @@ def optimizer_in_step(optimizer: Optimizer | None, model: nn.Module) -> Iterator
     before = Tree(model).parameters
     trainable = {id(node.value) for node in before if node.value.requires_grad}
     groups = {id(held): group for group in optimizer.param_groups for held in group["params"]}
-    seats = [
-        _Seat(node.path.split("."), _is_matrix(node.value), groups[id(node.value)])
-        for node in before
-        if id(node.value) in groups
-    ]
+    seats: Seats = {}
+    for node in before:
+        for stem in _stems(node.path) if id(node.value) in groups else ():
+            seats.setdefault(stem, {})[_is_matrix(node.value)] = groups[id(node.value)]
     yield
     after = Tree(model)
     _remove(optimizer, {id(node.value) for node in before if after.find(node.value) is None})
@@ -60,18 +54,20 @@ def _remove(optimizer: Optimizer, gone: set[int]) -> None:
         del optimizer.state[held]
 
 
-def _add(group: dict[str, Any], node: Node) -> None:
+def _add(group: Group, node: Node) -> None:
     group["params"].append(node.value)
     if "param_names" in group:
         group["param_names"].append(node.path)
 
 
-def _nearest_group(node: Node, seats: list[_Seat]) -> dict[str, Any] | None:
+def _stems(path: str) -> list[str]:
+    """`a.b`, `a` and the root's path."""
+    steps = path.split(".")
+    return [".".join(steps[:count]) for count in range(len(steps), -1, -1)]
+
+
+def _nearest_group(node: Node, seats: Seats) -> Group | None:
     """By shared path, then by sort (biases often have a group of their own), then the last."""
-    steps, is_matrix = node.path.split("."), _is_matrix(node.value)
-
-    def nearness(seat: _Seat) -> tuple[int, bool]:
-        pairs = zip(steps, seat.steps, strict=False)
-        return len(list(takewhile(lambda p: p[0] == p[1], pairs))), seat.is_matrix == is_matrix
-
-    return max(reversed(seats), key=nearness).group if seats else None
+    nearest = next((seats[stem] for stem in _stems(node.path) if stem in seats), {})
+    is_matrix = _is_matrix(node.value)
+    return nearest.get(is_matrix) or nearest.get(not is_matrix)

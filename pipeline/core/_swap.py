@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from trainprep.core._families import has_class, in_family
 from trainprep.core._forwards import leave_fast_path
 from trainprep.core._modes import is_pinned, pin, set_mode
+from trainprep.core._provenance import Provenance
 from trainprep.core._walk import Node, Tree, unwrap
+from trainprep.core._weightless import weightless
 
 
 def swap(model: nn.Module, place: Node, old: nn.Module, new: nn.Module) -> None:
@@ -102,10 +104,10 @@ def carry(old: nn.Module, new: nn.Module) -> list[str]:
     return carried
 
 
-def constructed(make: Callable[[], nn.Module], *, dry: bool) -> nn.Module:
-    """A new layer; for a `dry` model, one without weights."""
-    if not dry:
-        return make()
-    from trainprep.core._weightless import weightless
-
-    return weightless(make)[0]
+def constructed(make: Callable[[], nn.Module], *, dry: bool) -> tuple[nn.Module, set[str]]:
+    """A new layer, without weights for a `dry` model, and the paths of what it loaded itself."""
+    if dry:
+        return weightless(make)
+    with Provenance() as provenance:
+        layer = make()
+    return layer, provenance.loaded_paths(layer)

@@ -48,10 +48,10 @@ def _rates(node: Node, rule: str, new: float) -> list[Edit]:
     ]
     if (config := vars(layer).get("config")) is not None:
         found += [
-            Edit(node.path, rule, f"config.{name}", config, old, new)
+            Edit(node.path, rule, name, config, old, new)
             for name in reads.attributes
-            if _RATE.search(name) and name not in vars(layer)
-            if _is_rate(old := getattr(config, name, None))
+            if name.startswith("config.") and _RATE.search(name)
+            if _is_rate(old := getattr(config, name.removeprefix("config."), None))
         ]
     if reads.dropouts and not found and not is_wrapped_by(layer, EvalForward):
         found.append(Edit(node.path, rule, HARD_CODED, layer, "on", "off"))
@@ -90,7 +90,7 @@ def _in_use(tree: Tree, rule: "SetRule") -> list[Edit]:
         for node in select_layers(tree, selector)
         for edit in _rates(node, "", 0.0)
         if edit.old
-        and (edit.name == HARD_CODED or edit.name in reads_of(node.value).attributes)
+        and (edit.name == HARD_CODED or edit.attribute in reads_of(node.value).attributes)
     ]
 
 

@@ -26,6 +26,12 @@ class Adapter(nn.Module):
         self.delta = nn.Linear(base.in_features, base.out_features)
 
 
+def pretrained():
+    layer = nn.Linear(2, 2)
+    layer.load_state_dict({"weight": torch.ones(2, 2)}, strict=False)
+    return layer
+
+
 def classifier(path="fc", classes=5):
     linear = {"_target_": "torch.nn.Linear", "out_features": classes}
     return {"path": path, "with": linear, "from_old": {"in_features": "in_features"}}
@@ -117,13 +123,14 @@ def test_the_optimizer_holds_every_parameter_and_no_stale_one():
 def test_loaded_stays_true():
     adapter = {"path": "0", "with": {"_target_": Adapter}, "from_old": {"base": "self"}}
     carried = {**classifier("1", 2), "carry_weights": True}
-    loaded = load_recipe(recipe(adapter, carried, classifier("2")), handed_in=True)
-    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
+    own = {"path": "4", "with": {"_target_": pretrained}}
+    loaded = load_recipe(recipe(adapter, carried, classifier("2"), own), handed_in=True)
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(5)))
     job = Run(loaded, model)
     job.execute(loaded.steps[0])
     job.context.loaded.update(model.state_dict())
     job.execute(loaded.steps[1])
-    assert job.context.loaded == {"0.base.weight", "1.weight", "3.weight"}
+    assert job.context.loaded == {"0.base.weight", "1.weight", "3.weight", "4.weight"}
 
 
 def test_a_tie_is_carried_or_its_loss_is_reported():
@@ -181,6 +188,13 @@ def test_mistakes_leave_the_model_untouched(rule, words):
     with pytest.raises(RecipeError, match=words):
         run({"path": "blocks.0", "with": GELU}, rule, model=model)
     assert list(model.modules()) == before
+
+
+def test_the_fetched_layer_of_a_cut_can_be_replaced():
+    source, x = recipe({"path": "stem.1", "with": GELU}), torch.randn(2, 3, 4, 4)
+    source["stages"] = {"prune": {"fetch": "stem.1"}, **source["stages"]}
+    model = trainprep.prepare(source, Net(), x).model
+    torch.testing.assert_close(model(x), nn.functional.gelu(model.stem[0](x)))
 
 
 def test_plan_mode_shows_the_same_changes():

@@ -3,6 +3,7 @@ import dataclasses
 import json
 import math
 import pickle
+import types
 
 import pytest
 import torch
@@ -298,6 +299,19 @@ def test_a_hard_coded_rate_is_stopped_in_copies_too():
     for model in (pickle.loads(pickle.dumps(result.model)), fresh):
         assert torch.equal(model(**batch), model(**batch))
         assert model.training
+
+
+def test_a_rate_that_forward_reads_from_a_config():
+    class Configured(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.config = types.SimpleNamespace(hidden_dropout=0.5)
+            self.hidden_dropout = self.config.hidden_dropout
+
+        def forward(self, x):
+            return F.dropout(x, self.config.hidden_dropout)
+
+    assert preset("no_dropout", Configured()).model(torch.ones(32)).eq(1).all()
 
 
 def test_no_dropout_says_what_stays_random():

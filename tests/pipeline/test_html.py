@@ -1,0 +1,236 @@
+import dataclasses
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+import trainprep
+from tests.helpers import record
+from trainprep._manifest import new_manifest
+from trainprep._recipe.objective import Objective
+from trainprep._report.charts import Chart, log_scale, signed_scale
+from trainprep._report.formats import folded, number
+from trainprep._report.html import render_report, render_summary
+from trainprep._report.sweep import Sweep, read_job
+
+MARKUP = "<i id=mine>\"'&{{7*7}}</i>"
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Open a page. It must fetch nothing, log no error, and fit the window's width."""
+    page, trouble = browser.new_page(viewport={"width": 1100, "height": 700}), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request))
+
+    def show(html):
+        (tmp_path / "page.html").write_text(html, encoding="utf-8")
+        page.goto((tmp_path / "page.html").as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        return page
+
+    yield show
+    page.close()
+    assert trouble == []
+
+
+def mlp(depth=4):
+    return nn.Sequential(*(m for _ in range(depth) for m in (nn.Linear(8, 8), nn.ReLU())))
+
+
+def manifest_of(stages, model=None, **keys):
+    model = mlp() if model is None else model
+    try:
+        return trainprep.prepare({"stages": stages, **keys}, model, torch.randn(16, 8)).manifest
+    except trainprep.TrainprepError as error:
+        return error.manifest
+
+
+def too_wide(std=30):
+    rules = {
+        "all": {"scheme": "kaiming_normal"},
+        "wide": {"path": "4", "scheme": "normal", "std": std},
+    }
+    return {"init": {"rules": rules}, "verify": {"rules": {"small": {"max": 50, "min_std": 0.01}}}}
+
+
+def sweep_of(directory, manifests, values, objective=None):
+    jobs = []
+    for index, (manifest, value) in enumerate(zip(manifests, values, strict=True)):
+        folder = directory / f"job #{index}"
+        folder.mkdir()
+        if manifest is not None:
+            (folder / "manifest.json").write_text(json.dumps(manifest))
+            (folder / "report.html").write_text(render_report(manifest, ""), encoding="utf-8")
+        jobs.append(read_job(index, folder, value))
+    return Sweep(directory, list(values[0]), jobs, objective)
+
+
+def test_paths_fold_by_index():
+    paths = [f"h.{i}.conv1" for i in range(12)] + ["h.0.conv2", "h.5.conv2", "block_7", "fc"]
+    assert folded(paths) == [
+        ("h.{0..11}.conv1", 12),
+        ("h.{0,5}.conv2", 2),
+        ("block_7", 1),
+        ("fc", 1),
+    ]
+
+
+def test_numbers():
+    values = [12000, 1234.5, 0.012345678, -1e-7, 3e20, "nan", None]
+    assert list(map(number, values)) == ["12,000", "1,234", "0.01235", "-1e-7", "3e20", "nan", ""]
+
+
+@pytest.mark.parametrize("scale", [log_scale, signed_scale])
+@pytest.mark.parametrize("values", [[], [0.0], [2.0, 2.0], [-1.7e308, 5e-324, 1e-9, 1.0, 1.7e308]])
+def test_any_values_stay_on_the_chart_and_in_order(scale, values):
+    chart = Chart("", ["a"], scale(values))
+    heights = [chart.y(value) for value in values]
+    assert heights == sorted(heights, reverse=True)
+    assert all(0 < y <= chart.bottom for y in heights)
+    assert chart.ticks
+
+
+@pytest.mark.slow
+def test_the_verdict_comes_first_and_a_finding_leads_to_its_layer(show):
+    page = show(render_report(manifest_of(too_wide()), "seed: 0"))
+    assert page.inner_text("body").startswith("Failed")
+    ranges = page.locator(".chart").first
+    bar, bound, flag = (
+        ranges.locator(name).first.bounding_box()
+        for name in (".bar.error", ".bound", ".flag.error")
+    )
+    assert bar["y"] < bound["y"] < bar["y"] + bar["height"]
+    assert bar["x"] < flag["x"] + flag["width"] / 2 < bar["x"] + bar["width"]
+    assert page.locator(".chart").count() == 3
+    assert page.locator(".histograms .error code").first.inner_text() == "4"
+    page.locator("#findings a").first.click()
+    cells = page.locator("tr:target td").all_inner_texts()
+    assert (cells[0], cells[1], cells[-1]) == ("4", "Linear", "init.wide")
+    assert "{0,2,6}.weight" in page.inner_text("#stages")
+
+
+@pytest.mark.slow
+def test_it_shows_what_the_cut_removed(show):
+    page = show(render_report(manifest_of({"prune": {"fetch": "1"}}), ""))
+    assert "No stage checked the model" in page.inner_text("header")
+    cut = page.inner_text("#stage2")
+    assert "{2,4,6}" in cut
+    assert "parameters kept\n25%" in cut
+
+
+@pytest.mark.slow
+def test_runs_that_measured_nothing_or_no_number(show):
+    unborn = {**new_manifest("prep"), "error": {"kind": "recipe", "message": "model: is missing."}}
+    assert "model: is missing." in show(render_report(unborn, "")).inner_text("header")
+
+    source = {"model": {"_target_": mlp}, "inputs": {"input": {"shape": [2, 8]}}, "mode": "plan"}
+    plan = trainprep.prepare({**source, "stages": too_wide()}).manifest
+    header = show(render_report(plan, "")).inner_text("header")
+    assert header.startswith("Planned")
+    assert "verify · skipped" in header
+    assert "passed" not in header.lower()
+
+    model = mlp()
+    nn.init.constant_(model[0].weight, torch.nan)
+    page = show(render_report(manifest_of({"verify": {}}, model), ""))
+    assert page.locator(".chart .dot.error").count() >= 1
+
+
+@pytest.mark.slow
+def test_users_text_stays_text(show, tmp_path):
+    model = mlp()
+    model.add_module(MARKUP, type(MARKUP, (nn.Tanh,), {})())
+    note = {"rules": {MARKUP: {"always": True, "set": {"note": MARKUP + "x" * 400}}}}
+    stages = {MARKUP: {"kind": "setattr", **note}, "verify": {"rules": {MARKUP: {"max": -9}}}}
+    manifest = manifest_of(stages, model)
+    manifest["metrics"] = {MARKUP: 1, "items": 2}
+    record(manifest, MARKUP)["details"] = {MARKUP: [{MARKUP: MARKUP}], "file": "caf\udce9"}
+    sweep = sweep_of(tmp_path, [manifest], [{MARKUP: MARKUP}], Objective(metric=MARKUP))
+    for html in (render_report(manifest, MARKUP), render_summary(sweep)):
+        page = show(html)
+        assert page.locator("#mine, script").count() == 0
+        assert MARKUP in page.inner_text("body")
+
+
+@pytest.mark.slow
+def test_two_thousand_layers_stay_readable(show):
+    stages = {
+        "init": {"rules": {"all": {"scheme": "orthogonal", "bias": 0}}},
+        "verify": {"rules": {"odd": {"path": "1234", "max": 1e-9}}},
+    }
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(2000)))
+    html = render_report(manifest_of(stages, model), "")
+    assert len(html.encode()) < 1_200_000
+    page = show(html)
+    assert page.evaluate("document.body.scrollHeight") < 3000
+    boxes = (
+        page.locator(".chart")
+        .first.locator("text")
+        .evaluate_all("texts => texts.map(text => text.getBoundingClientRect().toJSON())")
+    )
+    assert len(boxes) > 10
+    assert not any(
+        a["left"] < b["right"]
+        and b["left"] < a["right"]
+        and a["top"] < b["bottom"]
+        and b["top"] < a["bottom"]
+        for index, a in enumerate(boxes)
+        for b in boxes[:index]
+    )
+    page.locator(".flag.error").first.click()
+    assert page.locator("tr:target td").first.inner_text() == "1234"
+
+
+@pytest.mark.slow
+def test_the_summary_ranks_overlays_and_links(show, tmp_path):
+    stds = [0.5, 0.2, 30, "lost"]
+    manifests = [*(manifest_of(too_wide(std), seed=0) for std in stds[:3]), None]
+    values = [{"std": str(std)} for std in stds]
+    page = show(
+        render_summary(sweep_of(tmp_path, manifests, values, Objective(metric="depth_ratio")))
+    )
+    assert page.inner_text("h1") == "Failed 2 of 4 jobs passed"
+    assert "std=0.2" in page.inner_text("header")
+    assert page.locator("#jobs .tag").all_inner_texts() == ["passed", "passed", "failed", "error"]
+    curves = page.locator(".chart").first.locator(".curve")
+    tops = [curve.bounding_box()["y"] for curve in curves.all()]
+    assert (len(tops), min(tops)) == (3, tops[2])
+    page.hover(".jobs .j1")
+    opacities = curves.evaluate_all("all => all.map(curve => +getComputedStyle(curve).opacity)")
+    assert opacities[0] < opacities[1] == 1
+    page.click("#jobs .j2 a")
+    assert page.inner_text("h1").startswith("Failed")
+    assert page.url.endswith("report.html")
+
+
+def test_a_large_sweep_stays_small(tmp_path):
+    manifest = manifest_of({"verify": {}})
+    record(manifest, "verify")["details"]["layers"] *= 60
+    one = sweep_of(tmp_path, [manifest], [{"seed": "0"}]).jobs[0]
+    jobs = [dataclasses.replace(one, number=index) for index in range(60)]
+    html = render_summary(Sweep(tmp_path, ["seed"], jobs))
+    assert html.count('class="curve') == 120
+    assert len(html) < 200_000
