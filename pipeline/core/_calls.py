@@ -10,7 +10,7 @@ from trainprep.core._activations import module_activation
 from trainprep.core._families import families_of
 from trainprep.core._flow import Value
 from trainprep.core._ranges import Range, output_range
-from trainprep.core._statistics import Moments, Reading
+from trainprep.core._statistics import Moments, Reading, numbers
 from trainprep.core._walk import Node, Tree
 
 #: The module's path, the function (None for the module's own output), and the call's number.
@@ -89,6 +89,10 @@ class Call:
     repeats: bool = False
     #: Each unit's greatest magnitude; None if the number of units varies.
     peaks: Tensor | None = None
+    #: What `count_units` makes of the peaks: all units, those that stayed zero, and nearly so.
+    units: int = 0
+    zero_units: int = 0
+    faded_units: int = 0
     sample: Tensor | None = None
     saturated_count: float = math.nan
     #: The number of NaN and +inf, which no mask holds.
@@ -140,6 +144,15 @@ class Call:
         if self.sample is not None and later.sample is not None:  # each batch gets an equal share
             turn = slice(self.batches - 1, min(len(self.sample), len(later.sample)), self.batches)
             self.sample[turn] = later.sample[turn]
+
+
+def count_units(calls: list[Call], faded: float) -> None:
+    """After the last batch: count the units whose peak is zero, and those at most `faded`."""
+    peaks = [(call, call.peaks) for call in calls if call.peaks is not None]
+    counts = iter(numbers([(each <= limit).sum() for _, each in peaks for limit in (0, faded)]))
+    for call, each in peaks:
+        call.units, call.peaks = each.numel(), None
+        call.zero_units, call.faded_units = int(next(counts)), int(next(counts))
 
 
 def saturation_limits(call: Call) -> Range | None:

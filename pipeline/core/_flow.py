@@ -103,16 +103,22 @@ def unit_axis(tensor: Tensor, value: Value | None) -> int:
 class Flow:
     """The graph of one forward. It holds no tensor."""
 
-    def __init__(self, inputs: Iterable[Tensor]) -> None:
+    def __init__(self, inputs: Iterable[Tensor], hidden_inputs: bool = False) -> None:
         self.values: list[Value] = []
-        #: By a parameter's id, the first value that it, or something made of it, went into.
-        self.uses: dict[int, Value] = {}
+        #: By a parameter's id, the values that it, or something made of it, went into.
+        self.uses: dict[int, list[Value]] = {}
         self._signal, self._learned = Tags[Value](), Tags[frozenset[int]]()
         self._sources: dict[Value, None] = {}
         for tensor in inputs:
             self._signal.set(tensor, self._new([]))
-        # Inputs inside objects that cannot be read: any layer may then start the signal.
-        self._blind = not self.values
+        self._blind, self._hidden_inputs = not self.values, hidden_inputs
+
+    def enter(self, tensor: Tensor) -> None:
+        """Note a module's first argument. It may be an input that came in some other object."""
+        if self._blind or (self._hidden_inputs and tensor.is_floating_point()):
+            learned = isinstance(tensor, nn.Parameter) or self._learned.get(tensor)
+            if not learned and self.of(tensor) is None:
+                self._signal.set(tensor, self._new([]))
 
     def of(self, tensor: Tensor) -> Value | None:
         return self._signal.get(tensor)
@@ -123,7 +129,7 @@ class Flow:
 
     def record(self, name: str, operands: list[Tensor], results: list[Tensor], at: Node) -> None:
         """Note that the operation `name`, in the forward of `at`, made `results`."""
-        kind, parents, signal = name.strip("_"), [], self._blind and name in _LAYERS
+        kind, parents, signal = name.strip("_"), [], False
         learned: frozenset[int] = frozenset()
         for tensor in operands:
             if (parent := self._signal.get(tensor)) is not None:
@@ -141,7 +147,7 @@ class Flow:
             return
         value = self._new(parents, kind in _PRODUCTS)
         for parameter in learned:
-            self.uses.setdefault(parameter, value)
+            self.uses.setdefault(parameter, []).append(value)
         if kind in _LAYERS or (learned and kind not in _JOINS):
             self._through_layer(value, kind, results[0], at)
         elif kind in _REORDERS and results[0].shape != operands[0].shape:

@@ -54,7 +54,9 @@ def probe(
             undo.enter_context(_kept_attributes(node.value, stay_lazy))
         with torch.inference_mode(False):
             for node in tree.tensors:
-                if is_lazy(node.value):
+                if node.dropped:
+                    _move_placeholder(node, device, dtype)
+                elif is_lazy(node.value):
                     if stay_lazy:
                         undo.enter_context(_kept_lazy(node.value, device, dtype))
                 elif has_values(node.value) and node.value.is_leaf:
@@ -68,6 +70,15 @@ def probe(
         for node in tree.modules:
             _run_alone(node.value)
         yield tree
+
+
+def _move_placeholder(node: Node, device: torch.device | None, dtype: torch.dtype | None) -> None:
+    """A placeholder is a plain attribute, so the old one comes back with its module's others."""
+    moved = node.value.to(device, dtype if node.value.is_floating_point() else None)
+    vars(moved).update({**vars(node.value), **vars(moved)})
+    for owner, name in node.links:
+        if name in vars(owner.value):
+            vars(owner.value)[name] = moved
 
 
 def _run_alone(module: nn.Module) -> None:

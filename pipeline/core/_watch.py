@@ -68,7 +68,8 @@ class Watch(TorchFunctionMode):
 
     def run(self, batch: Batch) -> Any:
         model = self._tree.root.value
-        self.flow = Flow(tensors_in((batch.args, batch.kwargs)))
+        # A cut draws its own example feeds, so they are in no batch.
+        self.flow = Flow(tensors_in((batch.args, batch.kwargs)), "feed" in batch.kwargs)
         if self._exact is None:
             self.tracer = Tracer(self._tree, _by_name(model, batch))
         with self._hooks(), self:
@@ -97,6 +98,8 @@ class Watch(TorchFunctionMode):
         frame = _Frame(layer, self._next(layer.node))
         with unobserved():
             tensors = tensors_in((args, kwargs))
+            if tensors:
+                self.flow.enter(tensors[0])
             frame.inputs = [value for value in map(self.flow.of, tensors) if value is not None]
             if layer.reads_input and tensors:
                 frame.given = self._reading(tensors[0], None)
@@ -196,7 +199,8 @@ class Watch(TorchFunctionMode):
     def _take(self, call: Call, tensors: list[Tensor], given: Reading | None) -> None:
         exact = self._exact is None or call.key in self._exact
         floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
-        outputs, saturated = [], None
+        outputs: list[Reading] = []
+        saturated = None
         # The first that is no scalar stands for the output, so a loss does not hide the logits.
         for tensor in sorted(floats or tensors, key=lambda tensor: tensor.ndim == 0):
             value = self.flow.of(tensor)
@@ -204,7 +208,7 @@ class Watch(TorchFunctionMode):
             if (reading := self._reading(tensor, axis, exact)) is None:
                 continue
             if not outputs:
-                call.value, limits = value, saturation_limits(call)
+                call.value, limits = value if floats else None, saturation_limits(call)
                 if limits is not None and (values := dense(tensor)) is not None:
                     saturated = count_outside(values, *limits)
             outputs.append(reading)

@@ -23,8 +23,9 @@ class Verify(Stage):
         rules = bounds.Rules(tree, self.options.rules, f"{self.key}.rules")
         survey = take_survey(tree, context, self.options, self.key)
         faults = [*finite.check(survey), *rules.check(survey), *bounds.own_ranges(survey)]
-        faults += [*units.check(survey), *scale.check(survey)]
+        faults += units.check(survey)
         faults += weight_checks.check(survey, faults)
+        faults += [*scale.check(survey, faults)]
         faults += [*gradients.check(survey, faults), *coverage.check(survey)]
         findings = worded(faults, survey, context, self.options.on_fail)
         return report.plan(survey, rules, findings)

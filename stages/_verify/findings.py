@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 from trainprep._protocol import Context, finding
 from trainprep.core._calls import Call
@@ -12,7 +12,7 @@ from trainprep.core._walk import Node
 from trainprep.stages._verify.survey import Survey
 
 # More findings of one warning than this are folded into the last.
-_SHOWN = 5
+_SHOWN = 3
 
 
 class Rank(IntEnum):
@@ -90,10 +90,13 @@ def worded(
         if setters:
             whose = "Its weights" if source is fault.node else f"The weights of {named(source)}"
             message += f" {whose} were set by {' and '.join(setters)}."
-        severity = "error" if fault.rank <= Rank.ERROR and on_fail == "error" else "warning"
-        details = {"value": fault.value, "bound": fault.bound, "cause": fault.cause}
-        details |= {"rule": setters[0] if setters else None, **fault.more}
-        findings.append(finding(fault.check, severity, fault.node.path, message, **details))  # type: ignore[arg-type]
+        failed = fault.rank <= Rank.ERROR
+        severity: Literal["error", "warning"] = "warning"
+        if failed and on_fail == "error":
+            severity = "error"
+        details: dict[str, Any] = {"value": fault.value, "bound": fault.bound, "cause": fault.cause}
+        details |= {"rule": setters[0] if setters else None, "failed": failed, **fault.more}
+        findings.append(finding(fault.check, severity, fault.node.path, message, **details))
     return findings
 
 

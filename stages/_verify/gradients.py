@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 
 from trainprep.core._errors import counted, listing
+from trainprep.core._flow import Value
 from trainprep.core._walk import Node
 from trainprep.stages._verify.backward import Backward
 from trainprep.stages._verify.findings import Fault, Rank, holder, named, number
 from trainprep.stages._verify.survey import Survey
 
-#: Times the last layer's gradient. A branch behind a layer scale of 1e-6 is healthy.
-VANISHES, VANISHES_IN_BRANCH, EXPLODES = 1e-5, 1e-14, 1e4
+#: Times the last layer's gradient.
+VANISHES, VANISHES_IN_BRANCH, EXPLODES = 1e-5, 1e-11, 1e4
 #: The norms themselves, for a loss that scales all gradients alike.
 LEAST, GREATEST = 1e-10, 1e6
 
@@ -62,16 +63,18 @@ def _failures(survey: Survey, backward: Backward) -> Iterator[Fault]:
 def _missing(survey: Survey, backward: Backward, missing: list[Node]) -> Iterator[Fault]:
     missing = [node for node in missing if not _skipped_by_chance(survey, node)]
     doomed = backward.kind != "surrogate" and len(missing) == len(backward.sizes)
-    for group, tensors in _grouped(backward, missing).items():
-        ran = any(survey.use_of(each) or holder(each) in survey.calls_of for each in tensors)
+    used = {node for node in missing if survey.use_of(node) or holder(node) in survey.calls_of}
+    groups = _grouped(backward, [node for node in missing if node in used])
+    for tensors in groups + _grouped(backward, [node for node in missing if node not in used]):
+        ran = tensors[0] in used
         cause = "a .detach() or no_grad after it, or a result that the loss does not use"
         if not ran:
             cause = "the forward does not use it"
         cause += ". Freeze it or cut it: it will not train, and DDP fails on it"
-        text = f"no gradient reaches {listing((each.path for each in tensors), 3)}"
+        text = f"no gradient reaches {listing((each.path for each in reversed(tensors)), 3)}"
         rank = Rank.ERROR if doomed else Rank.GRADIENT
         fault = _fault(survey, "no_gradient", rank, tensors[-1], text, cause, 0, 0)
-        fault.node, fault.more["paths"] = group, [each.path for each in tensors]
+        fault.more["paths"] = [each.path for each in tensors]
         fault.place += 0 if ran else len(survey.calls)
         yield fault
 
@@ -84,19 +87,19 @@ def _skipped_by_chance(survey: Survey, tensor: Node) -> bool:
     return False
 
 
-def _grouped(backward: Backward, tensors: list[Node]) -> dict[Node, list[Node]]:
-    """The tensors under the outermost modules that hold no other trainable parameter."""
+def _grouped(backward: Backward, tensors: list[Node]) -> list[list[Node]]:
+    """The tensors, by the outermost modules that hold no other trainable parameter."""
     chosen = set(tensors)
     mixed = {above for node in backward.sizes if node not in chosen for above in node.ancestors()}
     groups: dict[Node, list[Node]] = {}
     for tensor in tensors:
         whole = [above for above in tensor.ancestors() if above.path and above not in mixed]
         groups.setdefault(whole[-1] if whole else tensor, []).append(tensor)
-    return groups
+    return list(groups.values())
 
 
 def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Iterator[Fault]:
-    """A gradient of exactly zero, where no zero-initialised weight or dropped branch explains it."""
+    """A gradient of exactly zero, where no zero weight or dropped branch explains it."""
     zeros = [
         node
         for node, seen in survey.weights.items()
@@ -123,14 +126,19 @@ def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Itera
 
 
 def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
-    main = [node for node in sizes if survey.use_of(node) in survey.main]
+    # A tied weight gets most of its gradient from its last use.
+    uses = {node: use for node in sizes if (use := survey.use_of(node, -1)) is not None}
+    sizes = {node: sizes[node] for node in sorted(uses, key=lambda node: uses[node].index)}
     if not sizes:
         return
+    main = [node for node in sizes if uses[node] in survey.main]
     last = (main or list(sizes))[-1]
     ratios = {node: size / sizes[last] for node, size in sizes.items()}
+    scales = _layer_scales(survey)
     large = [node for node in sizes if ratios[node] > EXPLODES]
-    small = [node for node in sizes if ratios[node] < VANISHES_IN_BRANCH]
-    if faint := [node for node in main if ratios[node] < VANISHES]:
+    small = [node for node in sizes if ratios[node] < VANISHES_IN_BRANCH and not scales]
+    faint = [node for node in main if ratios[node] < VANISHES]
+    if faint and survey.end and not survey.flow.cuts_off(uses[faint[-1]], scales, survey.end):
         small = _faint_stretch(ratios, faint[-1])
     for nodes, bound in ((large, EXPLODES), (small, VANISHES if faint else VANISHES_IN_BRANCH)):
         if nodes:
@@ -141,6 +149,15 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
     if not large and not small and not LEAST <= sizes[top] <= GREATEST:
         bound = GREATEST if sizes[top] > 1 else LEAST
         yield _trend_fault(survey, top, sizes[top], "the largest of all", sizes[top], bound)
+
+
+def _layer_scales(survey: Survey) -> list[Value]:
+    """Products with vectors that start tiny on purpose, to hold a branch and its gradient back."""
+    return [
+        use
+        for node, seen in survey.weights.items()
+        if 0 < seen.rms < 1e-3 and (use := survey.use_of(node)) is not None and use.product
+    ]
 
 
 def _faint_stretch(ratios: dict[Node, float], end: Node) -> list[Node]:

@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
 from trainprep._protocol import Plan
 from trainprep.core._calls import Call
 from trainprep.core._errors import counted
@@ -17,7 +20,10 @@ _LOSSES = {"task": "the task's loss", "model": "the model's loss", "surrogate": 
 
 
 def plan(survey: Survey, rules: Rules, findings: list[dict[str, Any]]) -> Plan:
-    layers = [_layer(survey, rules, call) for call in survey.calls]
+    layers = [
+        {**_layer(survey, rules, call), "histogram": histogram}
+        for call, histogram in zip(survey.calls, _histograms(survey.calls), strict=True)
+    ]
     sizes = survey.backward.sizes if survey.backward else {}
     return {
         "findings": findings,
@@ -55,18 +61,23 @@ def _layer(survey: Survey, rules: Rules, call: Call) -> dict[str, Any]:
         "range": call.range,
         "bounds": {bound: limit for bound, (limit, _) in rules.bounds_of(call).items()},
         "main": call.value in survey.main,
-        "histogram": _histogram(call),
     }
 
 
-def _histogram(call: Call) -> dict[str, Any] | None:
-    low, high = call.output.low, call.output.high
-    if call.sample is None or not math.isfinite(high - low):
-        return None
-    sample, slack = call.sample.double(), 1e-6 * call.output.peak  # the sample is float32
-    sample = sample[(sample >= low - slack) & (sample <= high + slack)]
-    bins = ((sample - low) / (high - low or 1) * _BINS).clamp(0, _BINS - 1).long()
-    return {"low": _short(low), "high": _short(high), "counts": bins.bincount(None, _BINS).tolist()}
+def _histograms(calls: list[Call]) -> list[dict[str, Any] | None]:
+    samples = [torch.empty(0) if call.sample is None else call.sample for call in calls]
+    if not samples:
+        return []
+    values = pad_sequence(samples, batch_first=True, padding_value=math.nan).double()
+    ends = [(call.output.low, call.output.high, call.output.peak) for call in calls]
+    low, high, peak = torch.tensor(ends, dtype=torch.float64, device="cpu").split(1, dim=1)
+    inside = (values >= low - 1e-6 * peak) & (values <= high + 1e-6 * peak)  # they were float32
+    bins = ((values - low) / (high - low) * _BINS).nan_to_num().clamp(0, _BINS - 1).long()
+    counts = bins.new_zeros(len(calls), _BINS).scatter_add_(1, bins, inside.long()).tolist()
+    return [
+        {"low": _short(start), "high": _short(end), "counts": row} if any(row) else None
+        for (start, end, _), row in zip(ends, counts, strict=True)
+    ]
 
 
 def _summary(survey: Survey) -> list[str]:
@@ -81,7 +92,7 @@ def _summary(survey: Survey) -> list[str]:
 
 
 def _metrics(survey: Survey, findings: list[dict[str, Any]]) -> dict[str, float]:
-    errors = sum(found["severity"] == "error" for found in findings)
+    errors = sum(found["failed"] for found in findings)
     activations = [call for call in survey.calls if call.activation]
     shares = {
         "max_abs": [call.everything.peak for call in survey.calls if call.everything.count],

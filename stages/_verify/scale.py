@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -13,10 +14,10 @@ VANISHES, EXPLODES, RUN = 1e-4, 1e4, 3
 FP16_MAX, HEADROOM = 65504.0, 8
 
 
-def check(survey: Survey) -> Iterator[Fault]:
+def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
     trends = (_trend(survey, steps(survey, path)) for path in survey.main_paths)
     if not survey.constant_input and (fault := next(filter(None, trends), None)):
-        yield fault
+        yield _blamed(fault, earlier)
     if crowded := next((call for call in survey.sound_calls if _is_crowded(call)), None):
         peak, bound = _peak(crowded), FP16_MAX / HEADROOM
         room = "beyond" if peak > FP16_MAX else f"within a factor of {HEADROOM} of"
@@ -25,6 +26,17 @@ def check(survey: Survey) -> Iterator[Fault]:
         yield at_call(
             survey, crowded, "headroom", Rank.SYMPTOM, text, cause, value=peak, bound=bound
         )
+
+
+def _blamed(trend: Fault, earlier: list[Fault]) -> Fault:
+    """Name the one layer with a wild gain before the place where the signal leaves its bounds."""
+    grows = trend.check == "exploding"
+    gains = [fault for fault in earlier if fault.check == "gain" and fault.place <= trend.place]
+    culprits = [fault for fault in gains if ((fault.value or 0) > 1) == grows]
+    if len(culprits) != 1 or (culprit := culprits[0]).node is trend.node:
+        return trend
+    text, cause = f"at {named(trend.node)}, {trend.text}", f"this layer, as {culprit.text}"
+    return replace(trend, node=culprit.node, weights=culprit.weights, text=text, cause=cause)
 
 
 def steps(survey: Survey, path: list[Call]) -> list[Call]:
@@ -58,7 +70,9 @@ def _trend(survey: Survey, path: list[Call]) -> Fault | None:
         if std > 0 and (start is None or mends):
             start = call
         ratio = std / start.output.std if start else 0.0
-        run = [*run, call] if ratio < VANISHES or ratio > EXPLODES else []
+        # From a first layer that is far from 1, coming back to it is neither.
+        beyond = (ratio < VANISHES and std < 0.1) or (ratio > EXPLODES and std > 10)
+        run = [*run, call] if beyond else []
         # A small or zero last layer is a common choice, whatever follows it without weights.
         if len(run) >= RUN and (ratio > EXPLODES or _depth(call) > _depth(run[0])):
             return _trend_fault(survey, start, run[0], path)
@@ -66,7 +80,7 @@ def _trend(survey: Survey, path: list[Call]) -> Fault | None:
 
 
 def _off(call: Call) -> float:
-    return abs(math.log(call.output.std))
+    return abs(math.log(call.output.std)) if call.output.std > 0 else math.inf
 
 
 def _trend_fault(survey: Survey, start: Call | None, first: Call, path: list[Call]) -> Fault:

@@ -1,7 +1,9 @@
 """Taking the measurements that all checks read."""
 
 import math
-from contextlib import ExitStack
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
-from trainprep.core._calls import Call, Key, Layer, layers_of
+from trainprep.core._calls import Call, Key, Layer, count_units, layers_of
 from trainprep.core._errors import RecipeError
 from trainprep.core._flow import Flow, Value
 from trainprep.core._origins import Origin
@@ -23,6 +25,9 @@ from trainprep.core._walk import Node, Tree
 from trainprep.core._watch import Watch
 from trainprep.stages._verify.backward import Backward, run_backward
 from trainprep.stages._verify.options import VerifyOptions
+
+#: Below this, the output of an activation that only nears zero counts as zero.
+FADED = 0.02
 
 
 @dataclass
@@ -89,8 +94,10 @@ class Survey:
         later = (call for call in self.calls if call.value and call.value.index >= value.index)
         return next((self.places[call] for call in later), len(self.calls))
 
-    def use_of(self, tensor: Node) -> Value | None:
-        return self.flow.uses.get(id(tensor.value))
+    def use_of(self, tensor: Node, which: int = 0) -> Value | None:
+        """The first value that a parameter went into; with -1, the last."""
+        uses = self.flow.uses.get(id(tensor.value))
+        return uses[which] if uses else None
 
     def depth_order(self, tensor: Node) -> tuple[float, int]:
         use = self.use_of(tensor)
@@ -137,9 +144,11 @@ class _Surveyor:
 
     def _start_over(self, tree: Tree) -> None:
         self._probing.close()
-        place = {"device": self._context.device, "dtype": self._context.dtype}
+        device, dtype = self._context.device, self._context.dtype
         self._probing.enter_context(torch.inference_mode(False))
-        self._probing.enter_context(probe(tree.root.value, stay_lazy=True, **place))  # type: ignore[arg-type]
+        self._probing.enter_context(
+            probe(tree.root.value, device=device, dtype=dtype, stay_lazy=True)
+        )
 
     def add(self, batch: Batch, backward: bool) -> None:
         survey = self.survey
@@ -172,7 +181,7 @@ class _Surveyor:
         reseed(derive_seed(self._context.seed, "verify", survey.batches))
         watch = Watch(survey.tree, survey.layers, exact)
         try:
-            with torch.set_grad_enabled(grad or self._needs_grad), self._context.autocast():
+            with _grad_mode(grad or self._needs_grad), self._context.autocast():
                 return watch, watch.run(batch.to())
         except RecipeError as error:
             # A forward may take gradients itself, as a physics-informed network's does.
@@ -197,7 +206,16 @@ class _Surveyor:
     def finish(self) -> Survey:
         ordered = sorted(self._calls.values(), key=lambda entry: entry[0])
         self.survey.calls = [call for _, call in ordered]
+        count_units(self.survey.calls, FADED)
         return self.survey
+
+
+@contextmanager
+def _grad_mode(enabled: bool) -> Iterator[None]:
+    with torch.set_grad_enabled(enabled), warnings.catch_warnings():
+        if not enabled:  # reentrant checkpointing would complain of what we chose
+            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        yield
 
 
 def _has_any(weights: Moments) -> bool:

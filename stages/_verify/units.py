@@ -4,25 +4,27 @@ import math
 from collections.abc import Iterator
 
 from trainprep.core._calls import SHARES, Call
+from trainprep.core._flow import Value
 from trainprep.stages._verify.findings import Fault, Rank, at_call, named, number
 from trainprep.stages._verify.survey import Survey
 
 MOSTLY_DEAD, MOSTLY_SATURATED = 0.75, 0.5
 # Fewer values than this can all be negative by chance.
 _EVIDENCE = 32
-# These only near zero. With a mean input in the tail, an output below `_FADED` counts as zero.
+_NEARLY_ALL = 0.95
+# These only near zero. With a mean input in the tail, a faded unit counts as dead.
 _SMOOTH = ("gelu", "quick_gelu", "silu", "mish", "softplus", "custom")
-_TAIL, _FADED, _NOTHING = -3.0, 0.02, 1e-8
+_TAIL, _NOTHING = -3.0, 1e-8
 # At an input of exactly zero these pass no gradient, where the others wake up after one step.
 _STUCK_AT_ZERO = ("relu", "relu6", "relu2", "threshold", "hardshrink", "softshrink")
 
 
 def dead_share(call: Call) -> float | None:
     """The share of channels or features that were zero in every batch."""
-    if call.peaks is None:
+    if not call.units:
         return None
     faded = call.activation in _SMOOTH and call.given.mean < _TAIL
-    return int((call.peaks <= (_FADED if faded else 0)).sum()) / call.peaks.numel()
+    return (call.faded_units if faded else call.zero_units) / call.units
 
 
 def check(survey: Survey) -> Iterator[Fault]:
@@ -52,7 +54,7 @@ def _is_wholly_dead(call: Call, survey: Survey) -> bool:
     return silences and not weighted and call.value in survey.main
 
 
-def _cuts_off(call: Call, zeros: set, survey: Survey) -> bool:  # type: ignore[type-arg]
+def _cuts_off(call: Call, zeros: set[Value], survey: Survey) -> bool:
     by_chance = call.output.count < _EVIDENCE and call.given.rms != 0 and call.given.mean > _TAIL
     if by_chance or survey.constant_input or survey.end is None or call.value not in zeros:
         return False
@@ -90,11 +92,14 @@ def _wholly_dead(survey: Survey, call: Call, cuts_off: bool) -> Fault:
 
 
 def _thin(survey: Survey, call: Call) -> Fault | None:
-    if call.activation in (None, *SHARES) or call.peaks is None:
+    if call.activation in (None, *SHARES) or not call.units:
         return None
     # Where the samples look alike, each unit is dead with a chance of one half.
-    units, share = call.peaks.numel(), dead_share(call) or 0
+    units, share = call.units, dead_share(call) or 0
     bound = max(MOSTLY_DEAD, 0.5 + 1.6 / math.sqrt(units))
+    # A trained unit fires for few inputs, so a few say little, unless they are far below zero.
+    if call.output.count / units < _EVIDENCE and not call.given.mean < _TAIL / 2:
+        bound = max(bound, _NEARLY_ALL)
     if share <= bound:
         return None
     text = f"has {share:.0%} dead units of {units:,}, above {bound:.0%}"

@@ -10,19 +10,19 @@ from torch import nn
 from trainprep.core._families import families_of
 from trainprep.core._statistics import Moments, numbers
 from trainprep.core._walk import Node
-from trainprep.stages._verify.findings import Fault, Rank, holder, number
+from trainprep.stages._verify.findings import Fault, Rank, at_call, holder, number
 from trainprep.stages._verify.survey import Survey
 
-HIGH_GAIN, LOW_GAIN, LOW_LAST_GAIN = 20.0, 0.01, 1e-4
+HIGH_GAIN, LOW_GAIN, LOW_LAST_GAIN = 15.0, 0.01, 1e-4
 # Within those gains, a layer may still be this many times off the model's other layers.
-OUTLIER = 25.0
+OUTLIER = 20.0
 LARGE_BIAS = 10.0
 # nn.Embedding draws from a standard normal, however small the other weights are.
 _USUAL_TABLE = 1.5
 _PEERS = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class Matrix:
     """A weight that multiplies the signal."""
 
@@ -56,9 +56,9 @@ def check(survey: Survey, earlier: list[Fault]) -> list[Fault]:
         if node.kind == "parameter" and not weights.non_finite
     }
     matrices = [m for node, seen in sound.items() for m in _matrices(survey, node, seen)]
-    usual = _usual(matrices)
+    offs = _off_usual(matrices)
     faults = [*_identical(survey, matrices), *_measured_only(survey, matrices)]
-    faults += filter(None, (_gain(survey, matrix, usual) for matrix in matrices))
+    faults += filter(None, (_gain(survey, matrix, offs) for matrix in matrices))
     explained = {fault.weights for fault in earlier if fault.check in ("dead", "saturated")}
     for node, seen in sound.items():
         faults += _large(survey, node, seen, matrices, explained)
@@ -93,11 +93,11 @@ def _is_plain_matrix(tensor: Node, name: str, families: list[str]) -> bool:
     return named and not raw and not other and tensor.value.ndim <= 3
 
 
-def _usual(matrices: list[Matrix]) -> _Scaling | None:
-    """The weights' size that this model would give a layer, by the scaling that fits it best."""
+def _off_usual(matrices: list[Matrix]) -> dict[Matrix, float]:
+    """Each weight's size over what this model usually gives one, by the scaling that fits best."""
     drawn = [matrix for matrix in matrices if matrix.rms > 0]
     if len(drawn) < _PEERS:
-        return None
+        return {}
 
     def fit(scaling: _Scaling) -> tuple[float, float]:
         logs = [math.log(matrix.rms / scaling(matrix)) for matrix in drawn]
@@ -106,7 +106,15 @@ def _usual(matrices: list[Matrix]) -> _Scaling | None:
 
     best = min(_SCALINGS, key=fit)
     factor = fit(best)[1]
-    return lambda matrix: factor * best(matrix)
+    offs = {matrix: matrix.rms / (factor * best(matrix)) for matrix in drawn}
+    # Several that stand out yet keep the variance have a scheme of their own, as depthwise ones do.
+    apart = [matrix for matrix in drawn if offs[matrix] > OUTLIER / 4 and matrix.gain < 2.5]
+    return offs | dict.fromkeys(apart if len(apart) >= _PEERS else (), 1.0)
+
+
+def _bias(survey: Survey, layer: Node) -> float:
+    biases = (survey.weights.get(c) for c in survey.tree.children(layer) if c.name == "bias")
+    return next((each.rms for each in biases if each is not None), 0.0)
 
 
 def _measured_gain(survey: Survey, layer: Node) -> tuple[float, float] | None:
@@ -114,28 +122,41 @@ def _measured_gain(survey: Survey, layer: Node) -> tuple[float, float] | None:
     call = next((c for c in survey.calls_of.get(layer, []) if c.given.rms > 0), None)
     if call is None or not call.layer.multiplies or call.faulty:
         return None
-    biases = (survey.weights.get(c) for c in survey.tree.children(layer) if c.name == "bias")
-    bias = next((each.rms for each in biases if each is not None), 0.0)
     spread = call.output.std if call.output.count > call.batches else call.output.rms
-    return spread / call.given.rms, bias / call.given.rms
+    return spread / call.given.rms, _bias(survey, layer) / call.given.rms
 
 
-def _gain(survey: Survey, matrix: Matrix, usual: _Scaling | None) -> Fault | None:
-    gain, use = matrix.gain, survey.use_of(matrix.tensor)
-    off = matrix.rms / usual(matrix) if usual else 1.0
+def _is_meant(survey: Survey, matrix: Matrix, last: bool) -> bool:
+    """Whether the layer is built to make up for the size of its weights."""
+    gain, calls = matrix.gain, survey.calls_of.get(matrix.layer, [])
     seen, from_bias = _measured_gain(survey, matrix.layer) or (gain, 0.0)
-    # A layer that standardises or rescales its weights has another gain than they suggest.
-    if gain == 0 or seen < gain / 10 or seen > 30 * gain + 2 * from_bias:
-        return None
-    last = survey.is_last(use)
-    if gain > HIGH_GAIN or gain < (LOW_LAST_GAIN if last else LOW_GAIN):
-        bound = HIGH_GAIN if gain > 1 else LOW_LAST_GAIN if last else LOW_GAIN
-        text, value = f"multiplies its input by {number(gain)} (a gain bound of {bound:g})", gain
-    elif (off > OUTLIER and gain > 1) or (off < 1 / OUTLIER and gain < 0.1 and not last):
+    rescales = seen < gain / 10 or seen > 30 * gain + 2 * from_bias
+    open_gate = gain < 1 and _bias(survey, matrix.layer) == 1
+    tied_head = last and len(matrix.tensor.links) > 1 and all(c.output.std < 2 for c in calls)
+    return rescales or open_gate or (tied_head and gain > 1)
+
+
+def _highest_gain(matrix: Matrix, offs: dict[Matrix, float]) -> float:
+    """Training grows all weights alike, but seldom to the size of a standard normal draw."""
+    if matrix.rms > 0.9:
+        return HIGH_GAIN / 2
+    return HIGH_GAIN * 2 if offs.get(matrix, math.inf) < 2 else HIGH_GAIN
+
+
+def _gain(survey: Survey, matrix: Matrix, offs: dict[Matrix, float]) -> Fault | None:
+    gain, off = matrix.gain, offs.get(matrix, 1.0)
+    last = survey.is_last(survey.use_of(matrix.tensor))
+    low, high = LOW_LAST_GAIN if last else LOW_GAIN, _highest_gain(matrix, offs)
+    if gain > high or 0 < gain < low:
+        bound = high if gain > high else low
+        text, value = f"has a gain of {number(gain)} (bound {bound:g})", gain
+    elif (off > OUTLIER and gain > 1) or (off < 1 / OUTLIER and gain < 0.05 and not last):
         bound, value = OUTLIER if off > 1 else 1 / OUTLIER, off
         text = f"is {number(off)} times the size of the model's other weights (bound {bound:g})"
         text += f", for a gain of {number(gain)}"
     else:
+        return None
+    if _is_meant(survey, matrix, last):
         return None
     cause = f"a std of {number(matrix.rms)} is too {'large' if gain > 1 else 'small'} for "
     cause += f"a fan-in of {matrix.fan_in:,.0f}"
@@ -143,15 +164,26 @@ def _gain(survey: Survey, matrix: Matrix, usual: _Scaling | None) -> Fault | Non
 
 
 def _measured_only(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
-    """Layers whose weight is computed, as under weight_norm."""
+    """Layers whose weight is computed, as under weight_norm; norms, whose scale may be 1 + w."""
     known = {matrix.layer for matrix in matrices}
     for layer in survey.calls_of:
         if layer not in known and (measured := _measured_gain(survey, layer)):
             gain, from_bias = measured
             if gain > HIGH_GAIN + 2 * from_bias:
-                text = f"it multiplies its input by {number(gain)} (a gain bound of {HIGH_GAIN:g})"
+                text = f"it has a gain of {number(gain)} (bound {HIGH_GAIN:g})"
                 cause, place = "weights that are too large", survey.place(layer)
                 yield Fault("gain", Rank.CAUSE, layer, place, text, cause, gain, HIGH_GAIN)
+    for call in survey.sound_calls:
+        std, inner = call.output.std, call.value in survey.main and not survey.is_last(call.value)
+        if (
+            inner
+            and "norm" in call.layer.families
+            and std < LOW_GAIN / 10
+            and call.given.std > 0.01
+        ):
+            text = f"of this norm has a std, and so a gain, of {number(std)} (bound 0.001)"
+            cause = "a scale near zero, which suits only the end of a residual branch"
+            yield at_call(survey, call, "gain", Rank.CAUSE, text, cause, value=std, bound=0.001)
 
 
 def _large(
