@@ -33,8 +33,8 @@ _ENDS = frozenset(
 )
 #: Functions that take only a shape or a dtype from their other tensors.
 _FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "getitem"})
-#: `x * gate(x)`, written by hand, is this activation.
-_SELF_GATED = {"sigmoid": "silu", "hardsigmoid": "hardswish"}
+#: `x * gate(x)`, written by hand, is this activation; and so is `x * gate(1.702 * x)`.
+_SELF_GATED = {"sigmoid": ("silu", "quick_gelu"), "hardsigmoid": ("hardswish", "hardswish")}
 
 
 class Consumer(NamedTuple):
@@ -70,13 +70,23 @@ class Consumers:
         self.used |= watch.used
 
 
+class _Gate(NamedTuple):
+    #: The id of the tensor that an activation's result was computed from.
+    source: int
+    #: The id of the tensor that the source is a multiple of.
+    base: int | None
+    #: The weights for which it was the first activation.
+    consumed: frozenset[str]
+
+
 class _Marks(NamedTuple):
     #: The weights that the tensor is, or is a slice, cast or rescaling of.
     weights: frozenset[str] = frozenset()
     #: The weights whose output it carries, with no activation since.
     outputs: frozenset[str] = frozenset()
-    #: For a gate: the id of the tensor it was computed from, and the weights that it consumed.
-    gate: tuple[int, frozenset[str]] | None = None
+    gate: _Gate | None = None
+    #: The id of the tensor that this one is a multiple of.
+    multiple_of: int | None = None
 
 
 _UNMARKED = _Marks()
@@ -101,7 +111,7 @@ class _Watch(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")
         results = _floats(args[0] if name == "setitem" else result)
         if results:
-            marks = self._marks_after(name, func, args, kwargs)
+            marks = self._marks_after(name, func, args, kwargs, result)
             for tensor in results[:1] if name in _LAYERS else results:
                 self.marks[tensor] = marks
         return result
@@ -121,19 +131,28 @@ class _Watch(TorchFunctionMode):
         marks: _Marks = self.marks.get(tensor, _UNMARKED)
         return marks
 
-    def _marks_after(self, name: str, func: Any, args: Any, kwargs: Any) -> _Marks:
+    def _marks_after(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> _Marks:
         given = _floats(args[:1] if name in _FIRST_ONLY else (args, kwargs))
         if name.endswith("_like") or name.startswith("new_"):
             return _UNMARKED
+        if name == "detach":  # what follows, such as matching boxes, is no part of the network
+            return _Marks(self._of(args[0]).weights)
         if name in _LAYERS or name in _ENDS:
             self.used.update(*(self._of(tensor).weights for tensor in given))
             return _UNMARKED if name in _ENDS else self._applied(name, args, kwargs, given)
         activation = function_activation(func, args, kwargs) or _clamp_at_zero(name, args, kwargs)
         if activation is not None and given:
             consumed = self._consume(given[:1], activation, given[-1])
-            return _Marks(gate=(id(given[0]), consumed))
-        if name in ("mul", "imul", "multiply") and self._is_self_gated(given):
-            return _UNMARKED
+            return _Marks(gate=_Gate(id(given[0]), self._of(given[0]).multiple_of, consumed))
+        if name in ("mul", "rmul", "imul", "multiply"):
+            if len(given) == 1 and given[0] is not result:
+                marks = self._of(given[0])
+                return _Marks(marks.weights, marks.outputs, multiple_of=id(given[0]))
+            if self._is_self_gated(given):
+                return _UNMARKED
+        return self._merged(given)
+
+    def _merged(self, given: list[Tensor]) -> _Marks:
         marks = [self._of(tensor) for tensor in given]
         outputs = frozenset().union(*(each.outputs for each in marks))
         weights = frozenset().union(*(each.weights for each in marks))
@@ -151,16 +170,17 @@ class _Watch(TorchFunctionMode):
         """Give the activation to the weights that have none yet, and return those."""
         fresh = frozenset(p for t in given for p in self._of(t).outputs if p not in self.found)
         holder = self.tree.find(slope) if activation.name == "prelu" else None
-        self.found.update(dict.fromkeys(fresh, Consumer(activation, holder and holder.path)))
+        consumer = Consumer(activation, holder.path if holder else None)
+        self.found.update(dict.fromkeys(fresh, consumer))
         return fresh
 
     def _is_self_gated(self, given: list[Tensor]) -> bool:
         for signal, other in zip(given, reversed(given), strict=True):
             gate = self._of(other).gate
-            if gate is not None and gate[0] == id(signal) and signal is not other:
-                for path in gate[1]:
-                    if name := _SELF_GATED.get(self.found[path].activation.name):
-                        self.found[path] = Consumer(Activation(name))
+            if gate is not None and id(signal) in (gate.source, gate.base) and signal is not other:
+                for path in gate.consumed:
+                    if names := _SELF_GATED.get(self.found[path].activation.name):
+                        self.found[path] = Consumer(Activation(names[id(signal) != gate.source]))
                 return True
         return False
 
@@ -169,7 +189,9 @@ def _clamp_at_zero(name: str, args: Any, kwargs: Any) -> Activation | None:
     if name not in ("clamp", "clip", "clamp_min"):
         return None
     low = args[1] if len(args) > 1 else kwargs.get("min")
-    return Activation("relu") if isinstance(low, (int, float)) and low == 0 else None
+    high = args[2] if len(args) > 2 else kwargs.get("max")
+    is_relu = isinstance(low, (int, float)) and low == 0 and high is None
+    return Activation("relu") if is_relu else None
 
 
 def _floats(value: Any) -> list[Tensor]:

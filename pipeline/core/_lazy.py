@@ -1,6 +1,5 @@
 """Lazy layers, which have no shapes until their first forward."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError
 from trainprep.core._fake import fake_forward
-from trainprep.core._probe import probe
+from trainprep.core._probe import _kept_attributes, _kept_lazy, probe
 from trainprep.core._walk import Node, Tree
 
 
@@ -86,26 +85,9 @@ def _graduate(module: Any) -> None:
 def rehearsal(model: nn.Module) -> Iterator[None]:
     """Whatever the block materialises is lazy again afterwards."""
     with ExitStack() as undo:
-        for node in Tree(model, tensors=False).modules:
-            if isinstance(node.value, LazyModuleMixin):
-                undo.enter_context(_kept_lazy(node.value))
+        for node in Tree(model).nodes:
+            if issubclass(type(node.value), LazyModuleMixin):
+                undo.enter_context(_kept_attributes(node.value, stay_lazy=True))
+            elif is_lazy(node.value):
+                undo.enter_context(_kept_lazy(node.value, None, None))
         yield
-
-
-@contextmanager
-def _kept_lazy(module: Any) -> Iterator[None]:
-    cls, attributes = type(module), dict(module.__dict__)
-    tables = [(held, copy.copy(held)) for held in attributes.values() if isinstance(held, dict)]
-    for table in (module._parameters, module._buffers):
-        for name, held in table.items():
-            if held is not None and is_lazy(held):
-                table[name] = type(held)(held.requires_grad, held.device, held.dtype)
-    try:
-        yield
-    finally:
-        module.__class__ = cls
-        module.__dict__.clear()
-        module.__dict__.update(attributes)
-        for held, content in tables:
-            held.clear()
-            held.update(content)

@@ -118,6 +118,8 @@ def draw_whole(draw: Draw, shape: torch.Size, generator: torch.Generator | None)
 
 def _identity(shape: torch.Size, groups: int) -> Tensor:
     out = floats(*shape).zero_()
-    centre = out[(..., *(size // 2 for size in shape[2:]))]
+    centre = out
+    for size in shape[2:]:
+        centre = centre.select(2, size // 2)
     centre.unflatten(0, (groups, -1)).diagonal(dim1=1, dim2=2).fill_(1)
     return out

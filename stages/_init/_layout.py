@@ -39,8 +39,12 @@ class Layout:
         """Fan-in and fan-out of a block that spans `outputs` entries of the output axis."""
         kernel = math.prod(self.single[2:])
         if self.transposed:
-            return self.single[0] // self.groups * kernel / self.stride, outputs * kernel
-        return self.single[1] * kernel, max(outputs / self.groups, 1) * kernel
+            return _ratio(self.single[0] // self.groups * kernel, self.stride), outputs * kernel
+        return self.single[1] * kernel, max(_ratio(outputs, self.groups), 1) * kernel
+
+
+def _ratio(count: int, parts: int) -> float:
+    return count / parts if count % parts else count // parts
 
 
 def layout_of(layer: Any, name: str, shape: tuple[int, ...]) -> Layout:

@@ -120,12 +120,14 @@ class Planner:
             if paths:
                 count = counted(len(paths), "tensor")
                 self.plan["summary"].append(f"{count} {words[group]}: {listing(paths, 3)}")
+        untouched = groups["untouched"]
+        settled = covered | {node for node in rest if self._is_loaded(node)}
         for rule in rules:
             for reason, paths in rule.passed_over.items():
-                if left := [p for p in paths if self.slots.at(p).node not in covered]:
+                if left := [p for p in paths if self.slots.at(p).node not in settled]:
                     line = f"{rule.name} passes over {reason}: {listing(left, 3)}"
                     self.plan["summary"].append(line)
-        if self.options.strict and (untouched := groups["untouched"]):
+        if self.options.strict and untouched:
             self.problems.add(
                 f"{self.key}.strict",
                 f"no rule covers {counted(len(untouched), 'parameter')}: {listing(untouched, 10)}.",

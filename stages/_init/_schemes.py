@@ -24,12 +24,12 @@ class Part(NamedTuple):
     """A block of a tensor, with its distribution."""
 
     draw: Draw
-    index: tuple[Any, ...] = ()
+    where: tuple[Any, ...] = ()
     #: Whether the block is stored as the transpose of what `draw` describes.
     flipped: bool = False
 
     def of(self, tensor: Tensor) -> Tensor:
-        block = tensor[self.index] if self.index else tensor
+        block = tensor[self.where] if self.where else tensor
         return block.transpose(0, 1) if self.flipped else block
 
 

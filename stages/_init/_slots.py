@@ -89,8 +89,8 @@ class Slots:
         )
         slot = next(computed, None) or Slot(layer, site.name, (site.tensor,))
         self._by_site[layer, site.tensor, site.name] = slot
-        if slot not in self.by_layer.setdefault(layer, []):
-            self.by_layer[layer].append(slot)
+        if slot not in self.by_tensor.get(slot.node, ()):
+            self.by_layer.setdefault(layer, []).append(slot)
             self.by_tensor.setdefault(slot.node, []).append(slot)
 
     def at(self, alias: str) -> Slot:
@@ -114,9 +114,12 @@ class Slots:
         # A layer written by hand, such as a stack of experts, names its matrices freely.
         if nn.parameter.is_lazy(slot.tensor) or _NO_WEIGHT.search(slot.name):
             return False
-        children = self.tree.children(slot.layer)
-        is_leaf = not any(self.tree.children(child) for child in children)
-        return is_leaf and sum(size > 1 for size in slot.tensor.shape) > 1
+        return slot.layer not in self._blocks and sum(size > 1 for size in slot.tensor.shape) > 1
+
+    @cached_property
+    def _blocks(self) -> set[Node | None]:
+        """The modules with a child that holds anything."""
+        return {node.owner.owner for node in self.tree.nodes if node.owner is not None}
 
     def is_bias(self, slot: Slot) -> bool:
         if not slot.learned:

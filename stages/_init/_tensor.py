@@ -68,7 +68,7 @@ def init_tensor(
                 _draw_as_torch(part.draw, part.of(tensor), generator)
     else:
         with workers() as pool:
-            list(pool.map(lambda job: job(), jobs_for(tensor, parts, seed, path)))
+            list(pool.map(lambda job: job(), jobs_for(tensor, parts, int(seed), path)))
     return tensor
 
 

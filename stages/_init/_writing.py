@@ -20,6 +20,8 @@ from trainprep.stages._init._pool import jobs_for, single_threaded, workers
 from trainprep.stages._init._schemes import parts_of
 from trainprep.stages._init._slots import Slot, Slots
 
+_SHOWN = 20
+
 
 class _Write(NamedTuple):
     slot: Slot
@@ -63,31 +65,40 @@ class Writer:
             raise
 
     def _draw(self, writes: list[_Write]) -> None:
-        deferred, seed = self.context.deferred, self.context.seed
-        pending: list[tuple[_Write, list[Future[object]]]] = []
+        pending: list[tuple[_Write, list[Future[object]], ExitStack]] = []
+        last_on: dict[Any, list[Future[object]]] = {}
         _synchronise(writes)
         try:
-            with ExitStack() as overwriting, workers() as pool:
-                last_on: dict[Any, list[Future[object]]] = {}
+            with ExitStack() as unfinished, workers() as pool:
                 for write in writes:
                     self._at, slot = write, write.slot
-                    for node in slot.stored if deferred is not None else ():
-                        overwriting.enter_context(deferred.overwriting(node.value))
+                    overwriting = unfinished.enter_context(self._overwriting(slot))
                     parts = parts_of({"scale": 1.0, **write.change}, slot.layout)
                     # Tensors on one storage may overlap, so they are written in turn.
                     wait(last_on.get(_memory(slot.tensor), ()))
-                    jobs = jobs_for(slot.tensor, parts, seed, slot.path)
+                    jobs = jobs_for(slot.tensor, parts, self.context.seed, slot.path)
                     last_on[_memory(slot.tensor)] = futures = [pool.submit(job) for job in jobs]
-                    pending.append((write, futures))
-                for write, futures in self.context.progress(pending, "init", len(pending)):
+                    pending.append((write, futures, overwriting))
+                for write, futures, overwriting in self.context.progress(
+                    pending, "init", len(pending)
+                ):
                     self._at = write
                     for future in futures:
                         future.result()
                     self._finish(write)
+                    overwriting.close()
         finally:
-            touched = (w for w, futures in pending if not all(f.cancelled() for f in futures))
+            touched = (w for w, futures, _ in pending if not all(f.cancelled() for f in futures))
             self._started |= dict.fromkeys(write.slot.path for write in touched)
         _synchronise(writes)
+
+    def _overwriting(self, slot: Slot) -> ExitStack:
+        """Cancels the constructor's fills. They come back if the stack is left by an error."""
+        stack = ExitStack()
+        if self.context.deferred is not None:
+            for node in slot.stored:
+                stack.enter_context(self.context.deferred.overwriting(node.value))
+        return stack
 
     def _edit(self, write: _Write) -> None:
         """A change that may read the tensor, or leave part of it."""
@@ -109,8 +120,9 @@ class Writer:
         self._finish(write)
 
     def _resolve(self, *tensors: Tensor) -> None:
-        for tensor in tensors if self.context.deferred is not None else ():
-            self.context.deferred.resolve(tensor)
+        if self.context.deferred is not None:
+            for tensor in tensors:
+                self.context.deferred.resolve(tensor)
 
     def _finish(self, write: _Write) -> None:
         """What the layer needs of its tensor, whatever the scheme."""
@@ -165,9 +177,9 @@ class Writer:
 
     def _progress(self, writes: list[_Write]) -> list[str]:
         partly = [path for path in self._started if path not in self._written]
-        lines = [f"Already written: {listing(self._written, 20) or 'nothing'}."]
+        lines = [f"Already written: {listing(self._written, _SHOWN) or 'nothing'}."]
         if partly:
-            lines.append(f"Perhaps partly written: {listing(partly, 20)}.")
+            lines.append(f"Perhaps partly written: {listing(partly, _SHOWN)}.")
         if left := len(writes) - len(self._written) - len(partly):
             lines.append(f"Not reached: {counted(left, 'tensor')}.")
         return lines
@@ -181,7 +193,8 @@ class Writer:
         )
         kind = RecipeError if isinstance(error, RecipeError) else TrainprepError
         failure = kind(problem(key, f"failed while {doing}.", cause, *self._progress(writes)))
-        failure.outcome = {"written": list(self._written)}
+        if len(self._written) > _SHOWN:  # the manifest keeps notes too
+            failure.add_note(f"All that was written: {', '.join(self._written)}.")
         return failure
 
 

@@ -95,6 +95,8 @@ class NewGELU(nn.Module):
         (nn.PReLU(16, 0.5), "prelu", math.sqrt(1.6)),
         (nn.ReLU6(), "relu6", math.sqrt(2)),
         (nn.Sigmoid(), "sigmoid", 1),
+        (lambda x: x * torch.sigmoid(1.702 * x), "quick_gelu", 1.5395),
+        (lambda x: x.clamp(min=0, max=96), "linear", 1),
         (NewGELU(), "gelu", 1.5335),
     ],
 )

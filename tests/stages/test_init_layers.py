@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
+from tests.helpers import record
 from tests.stages.init_helpers import (
     assert_normal,
     assert_orthogonal,
@@ -18,7 +19,7 @@ from tests.stages.init_helpers import (
     run,
     snapshot,
 )
-from trainprep import RecipeError
+from trainprep import RecipeError, prepare
 
 KEEPS_VARIANCE = {"scheme": "kaiming_normal", "activation": "linear", "bias": 0}
 
@@ -198,6 +199,13 @@ def lazy_net():
     )
 
 
+def two_layers():
+    return nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2))
+
+
+LAZY = {"_target_": "torch.nn.LazyLinear", "out_features": 6}
+
+
 class TestLazy:
     def test_it_is_materialised_from_the_batch(self):
         model = lazy_net()
@@ -209,7 +217,6 @@ class TestLazy:
         assert model[4].weight is weight
         assert_normal(weight, 200**-0.5)
         assert changes(stage)["0.weight"]["activation"] == "relu"
-        assert stage["details"]["materialised"]["4.weight"] == [50, 200]
         assert model[1].training
         assert not model[1].running_mean.any()
 
@@ -217,12 +224,27 @@ class TestLazy:
         with pytest.raises(RecipeError, match=r"(?s)4.weight.*`inputs`"):
             run(lazy_net(), r={"type": "linear", "scheme": "normal"})
 
+    @staticmethod
+    def added_late(splits, mode="prep"):
+        swap = {"kind": "replace", "rules": {"r": {"path": "1", "with": LAZY}}}
+        init = {"rules": {"r": {"path": "1", "scheme": "orthogonal", "splits": splits}}}
+        return {"mode": mode, "stages": {"swap": swap, "init": init}}
+
+    @pytest.mark.parametrize("mode", ["prep", "plan"])
+    def test_one_that_an_earlier_stage_added(self, mode):
+        recipe = {**self.added_late(2, mode), "model": {"_target_": f"{__name__}.two_layers"}}
+        result = prepare(recipe, inputs=torch.randn(2, 4))
+        assert record(result.manifest, "init")["details"]["materialised"]["1.weight"] == [6, 5]
+        assert (type(result.model[1]), result.model[1].in_features) == (nn.Linear, 5)
+        if mode == "prep":
+            assert_orthogonal(result.model[1].weight[:3])
+
     def test_a_mistake_leaves_it_lazy(self):
-        model = lazy_net()
+        model = two_layers()
         with pytest.raises(RecipeError, match="does not divide"):
-            run(model, inputs=torch.randn(2, 3, 7, 7), r={"scheme": "orthogonal", "splits": 7})
-        assert model[4].has_uninitialized_params()
-        assert model(torch.randn(2, 3, 5, 5)).shape == (2, 50)
+            prepare(self.added_late(4), model, torch.randn(2, 4))
+        assert model[1].has_uninitialized_params()
+        assert model[1](torch.randn(2, 9)).shape == (2, 6)
 
 
 def output_stds(model, x, kinds):

@@ -325,6 +325,13 @@ class TestFunctions:
         assert record(caught.value.manifest, "init")["status"] == "error"
 
 
+def test_the_manifest_names_all_that_was_written():
+    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in [*map(str, range(30)), "head"]})
+    with pytest.raises(TrainprepError, match="and 10 more") as caught:
+        run(model, mine={"_target_": f"{__name__}.fails_on_head"})
+    assert "28.weight, 29.weight." in caught.value.manifest["error"]["message"]
+
+
 def test_a_failure_in_a_thread_says_what_was_written():
     model = Net()
     model.head.weight.data = torch.zeros(1, 32).expand(4, 32)  # its entries cannot differ

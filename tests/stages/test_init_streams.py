@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.helpers import python
 from tests.stages.init_helpers import differing, run, snapshot
 from trainprep import init_tensor
 from trainprep.stages._init._draws import BLOCK, stream
@@ -114,3 +115,16 @@ def test_the_device_changes_nothing(scheme):
     for layer in (here, there):
         run(layer, all={"scheme": scheme})
     assert torch.equal(here.weight, there.weight.cpu())
+
+
+@pytest.mark.slow
+def test_another_process_with_other_seeds_draws_the_same(tmp_path):
+    script = (
+        "import torch, trainprep; torch.manual_seed(77); layer = torch.nn.Linear(9, 9);"
+        "recipe = {'seed': 0, 'stages': {'init': {'rules': {'r': {'scheme': 'normal'}}}}};"
+        "print(trainprep.prepare(recipe, layer).model.weight.tolist())"
+    )
+    done = python("-c", script, cwd=tmp_path, env={"PYTHONHASHSEED": "5", "RANK": "1"})
+    layer = nn.Linear(9, 9)
+    run(layer, all={"scheme": "normal"})
+    assert done.stdout.strip() == str(layer.weight.tolist()), done.stderr
