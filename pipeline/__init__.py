@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainprep._lightning import Callback, callbacks
+    from trainprep._lightning import Callback, callbacks, replay
     from trainprep._prepare import Result, prepare
     from trainprep._protocol import Context, Options, Rule, Rules, Stage, finding
     from trainprep._storage import load
@@ -50,13 +50,14 @@ __all__ = [
     "path_of",
     "prepare",
     "register_family",
+    "replay",
     "select",
     "walk",
 ]
 
 # Names load on first use: `--help` needs no torch, and `prepare` no Lightning. The rest are core's.
 _HOMES = {
-    "_lightning": ("Callback", "callbacks"),
+    "_lightning": ("Callback", "callbacks", "replay"),
     "_prepare": ("Result", "prepare"),
     "_protocol": ("Context", "Options", "Rule", "Rules", "Stage", "finding"),
     "_storage": ("load",),
@@ -66,6 +67,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in ("core", "stages"):
+            return importlib.import_module(f"trainprep.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'trainprep' has no attribute {name!r}")
         home = next((home for home, names in _HOMES.items() if name in names), "core")

@@ -68,10 +68,8 @@ def bypasses_the_core(node):
             arguments,
         ) == ("apply", 1)
     name = getattr(node, "attr", None) or getattr(node, "id", None)
-    return (
-        name in RECORDERS
-        or (name in ("_modules", "_parameters", "_buffers")
-        and isinstance(node, ast.Attribute))
+    return name in RECORDERS or (
+        name in ("_modules", "_parameters", "_buffers") and isinstance(node, ast.Attribute)
     )
 
 

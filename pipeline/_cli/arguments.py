@@ -15,7 +15,7 @@ _EPILOG = """\
 examples:
   trainprep                                      the packaged example
   trainprep --copy example > recipe.yaml         its recipe, to edit
-  trainprep --new my_models.Net > recipe.yaml    a starter recipe for your own model
+  trainprep --new my_models.Net > mine.yaml      a starter recipe for your own model
   trainprep recipe.yaml mode=inspect             the paths and families that rules can name
   trainprep recipe.yaml mode=plan                what each rule would touch, without weights
   trainprep recipe.yaml seed=1 stages.prune=null     change a key, switch a stage off

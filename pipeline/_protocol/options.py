@@ -20,7 +20,8 @@ from pydantic_core import ErrorDetails
 
 from trainprep.core._errors import RecipeError, did_you_mean, problem
 from trainprep.core._globs import path_matcher
-from trainprep.core._select import Selector
+from trainprep.core._select import Selector, Site, select_layers, select_tensors
+from trainprep.core._walk import Node, Tree
 
 T = TypeVar("T")
 OptionsT = TypeVar("OptionsT", bound=BaseModel)
@@ -149,6 +150,14 @@ class Rule(Options):
     """Selectors, or paths, to leave out."""
     optional: bool = False
     """Whether the rule may match nothing."""
+
+    def layers(self, tree: Tree, key: str) -> list[Node]:
+        """The modules that the rule selects. `key` is the rule's key path, for errors."""
+        return select_layers(tree, self.selector, key)
+
+    def tensors(self, tree: Tree, key: str) -> list[Site]:
+        """The tensors that the rule selects, once for each layer through which it reaches them."""
+        return select_tensors(tree, self.selector, key)
 
     @property
     def selector(self) -> Selector:

@@ -1,6 +1,7 @@
 """Hydra composition: the neutral settings, the recipe, its groups, and overrides."""
 
 import re
+import traceback
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ from trainprep.core._errors import RecipeError, did_you_mean, problem
 
 PACKAGED = Path(conf.__file__).parent
 _NEUTRAL, _COMMAND = "/_neutral@_global_", "/_command@_global_"
+_DEFAULTS_FORM = "Each entry is `group: option` or a file's name: `defaults: [model: resnet18]`."
 
 
 class RecipeSource(FileConfigSource):
@@ -97,7 +99,9 @@ def composer(
     try:
         store.store(name, _primary(document, loader, name, overrides, command))
         yield Composer(search_path, name)
-    except (HydraException, OmegaConfBaseException) as error:
+    except Exception as error:
+        if not _from_composition(error):
+            raise
         raise _explained(error, loader, name, overrides) from error
     finally:
         base.version_base = host_version
@@ -130,7 +134,7 @@ def _primary(
     config = as_config(document)
     written = document.data.get("defaults") or []
     if not isinstance(written, list):
-        mistake = problem("defaults", "must be a list, such as `defaults: [model: resnet18]`.")
+        mistake = problem("defaults", "must be a list.", _DEFAULTS_FORM)
         raise RecipeError(document.located(mistake))
     for key in ("stages", "trainer", "save", "vars"):  # Hydra cannot merge these over a mapping
         if isinstance(document.data.get(key), list):
@@ -168,6 +172,13 @@ def _primary(
     return config
 
 
+def _from_composition(error: Exception) -> bool:
+    """Hydra refuses a malformed defaults list with a plain ValueError, or an assertion."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    inside = frame.f_globals["__name__"].startswith(("hydra._internal.", "hydra.core.default_"))
+    return inside or isinstance(error, (HydraException, OmegaConfBaseException))
+
+
 def _explained(
     error: Exception, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str]
 ) -> RecipeError:
@@ -186,6 +197,8 @@ def _explained(
         return RecipeError(
             problem(key, "is not in the recipe, so it cannot be overridden.", hint, add)
         )
+    if not isinstance(error, (HydraException, OmegaConfBaseException)):
+        return RecipeError(problem("defaults", text or "is malformed.", _DEFAULTS_FORM))
     cause = str(error.__cause__ or "").splitlines()[:1] if str(error) else []
     return RecipeError(problem("", *text.partition("\n\nConfig search")[0].splitlines(), *cause))
 

@@ -16,7 +16,7 @@ from trainprep._protocol import validated
 from trainprep._recipe.compose import as_config, compose
 from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
 from trainprep._recipe.inputs import parse_inputs
-from trainprep._recipe.resolve import resolve
+from trainprep._recipe.resolve import redacted, resolve
 from trainprep._recipe.settings import Settings, trainer_arguments
 from trainprep._recipe.steps import PLACEMENT, Step, ordered, parse_step
 from trainprep._recipe.training import check_training
@@ -156,7 +156,8 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
             check_training(data, checks)
     problems.found += [m for m in checks.found if m.partition(": ")[0] not in unresolved]
     if problems.found or settings is None:
-        raise RecipeError(*map(document.located, dict.fromkeys(problems.found)))
+        mistakes = redacted(list(dict.fromkeys(problems.found)), resolved.environment)
+        raise RecipeError(*map(document.located, mistakes))
 
     for form in (data, stored):
         composed = _mapping(form, "stages")

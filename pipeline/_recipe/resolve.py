@@ -130,6 +130,8 @@ def redacted(data: Any, environment: dict[str, str]) -> Any:
     for name, value in environment.items():
         if isinstance(data, str) and (len(value) >= 8 or (len(value) >= 4 and data == value)):
             data = data.replace(value, f"${{oc.env:{name}}}")
+            if len(value) > 64:  # messages cut long values short
+                data = re.sub(re.escape(value[:64]) + r"\S*", f"${{oc.env:{name}}}", data)
     return data
 
 

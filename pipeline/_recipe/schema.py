@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from trainprep import stages
 from trainprep._recipe.inputs import TensorSpec
@@ -14,10 +14,20 @@ Schema = dict[str, Any]
 _UNRESOLVED: list[Schema] = [{"type": "string", "pattern": r"\$\{|^\?\?\?$"}, {"type": "null"}]
 
 
+class _Generator(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def tagged_union_schema(self, schema: Any) -> Schema:
+        """A string may fit two choices, as numbers can be quoted, which `oneOf` would refuse."""
+        return {"anyOf": [self.generate_inner(choice) for choice in schema["choices"].values()]}
+
+
 def json_schema() -> Schema:
     options = {kind: stages.stage_class(kind).Options for kind in stages.kinds()}
     models: list[type[BaseModel]] = [Settings, TensorSpec, *options.values()]
-    references, schema = models_json_schema([(model, "validation") for model in models])
+    references, schema = models_json_schema(
+        [(model, "validation") for model in models], schema_generator=_Generator
+    )
     definitions = schema["$defs"]
 
     def definition(model: type[BaseModel]) -> Schema:
@@ -81,7 +91,12 @@ def _admit_unresolved(schema: Schema) -> None:
     for name, value in schema.get("properties", {}).items():
         notes = {key: value.pop(key) for key in ("description", "default") if key in value}
         value.pop("title", None)
+        schema["properties"][name] = {**notes, **_or_unresolved(value)}
+
+
+def _or_unresolved(schema: Schema) -> Schema:
+    for form in (schema, *schema.get("anyOf", [])):
         for key in ("additionalProperties", "items"):
-            if isinstance(value.get(key), dict):
-                value[key] = {"anyOf": [value[key], *_UNRESOLVED]}
-        schema["properties"][name] = {**notes, "anyOf": [value, *_UNRESOLVED]}
+            if isinstance(form.get(key), dict):
+                form[key] = _or_unresolved(form[key])
+    return {"anyOf": [schema, *_UNRESOLVED]}

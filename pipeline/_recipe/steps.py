@@ -1,7 +1,7 @@
 """The recipe's `stages` key: which stages run, and in what order."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -11,6 +11,7 @@ from trainprep._targets import instantiate, locate
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 
 PLACEMENT = ("before", "after")
+_END = "<end>"
 
 
 @dataclass(frozen=True)
@@ -90,29 +91,26 @@ def ordered(entries: dict[str, Any], written: Sequence[str], problems: Problems)
     builds = [name for name in names if kinds[name] == "build" and entries[name] is not None]
     for name in builds[1:]:
         problems.add(f"stages.{name}", f"is a second build, after {builds[0]!r}.", "Keep one.")
-    if (
-        builds
-        and builds[0] in written
-        and any(entries.get(n) is not None for n in written[: written.index(builds[0])])
-    ):
+    enabled = [name for name in written if entries.get(name) is not None]
+    if builds and builds[0] in enabled[1:]:
         problems.add(f"stages.{builds[0]}", "must be the first stage: the others need its model.")
     if not builds:
         if entries.get("build") is not None:
             problems.add("stages.build", "is the name of the implied build stage.", "Rename it.")
         builds, entries = ["build"], {**entries, "build": {}}
-    names = [builds[0], *(name for name in names if name != builds[0])]
+    names = [builds[0], *(name for name in names if name != builds[0]), _END]
 
     anchors = {}
     for name in names:
         with problems.collect():
-            if anchor := _anchor(name, entries[name], names, kinds, name in written):
+            if anchor := _anchor(name, entries.get(name), names, kinds, name in written):
                 anchors[name] = anchor
     names = _placed(names, anchors, problems)
     if names[0] != builds[0]:
         problems.add(
             f"stages.{names[0]}", f"cannot run before {builds[0]!r}, which makes the model."
         )
-    return {name: entries[name] for name in names if entries[name] is not None}
+    return {name: entries[name] for name in names if entries.get(name) is not None}
 
 
 def _anchor(
@@ -127,17 +125,17 @@ def _anchor(
     # Presets say `before: verify`, which must suit any recipe, and yield to a written place.
     if (side, other) == ("before", "verify"):
         verifies = [n for n in names if kinds.get(n) == "verify" and n != name]
-        other = other if other in names else "".join(verifies[-1:])
-        if not other or (written and names.index(name) < names.index(other)):
+        other = other if other in names else [_END, *verifies][-1]
+        if written and names.index(name) < names.index(other):
             return None
     if other not in names:
-        hint = did_you_mean(other, (n for n in names if n != name))
+        hint = did_you_mean(other, (n for n in names if n not in (name, _END)))
         raise RecipeError(problem(f"stages.{name}.{side}", f"there is no stage {other!r}.", hint))
     return side, other
 
 
 def _placed(names: list[str], anchors: dict[str, tuple[str, str]], problems: Problems) -> list[str]:
-    def around(name: str) -> Any:
+    def around(name: str) -> Iterator[str]:
         for side in PLACEMENT:
             if side == "after":
                 yield name

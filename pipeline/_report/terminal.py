@@ -12,7 +12,7 @@ from trainprep._manifest import Manifest, Record
 from trainprep.core._errors import counted, listing
 
 STYLES = {"passed": "green", "failed": "red", "error": "red", "skipped": "dim", "warning": "yellow"}
-_MAX_FINDINGS = 5
+_MAX_FINDINGS, _MAX_PLANNED = 5, 60
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -41,6 +41,8 @@ def show_run(manifest: Manifest, directory: Path) -> None:
                 out.print(text)
         if manifest["parameters"]:
             out.print(line(_parameters(manifest)))
+        for text in _training_lines(manifest.get("training", {})):
+            out.print(text)
         if manifest["metrics"]:
             out.print(line("  ".join(f"{k} {_number(v)}" for k, v in manifest["metrics"].items())))
         out.print(_verdict(manifest, directory))
@@ -54,14 +56,14 @@ def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
     seconds = "" if status == "skipped" else f"{record['seconds']:.2f} s"
     name = (record["name"].ljust(width), "bold")
     lines = [line(name, "  ", (f"{status:<8}", STYLES[record["status"]]), (seconds, "dim"))]
-    by_rule: dict[Any, list[str]] = {}
+    by_rule: dict[str, dict[str, None]] = {}
     for change in record["changes"]:
-        by_rule.setdefault(change["rule"], []).append(change.get("path") or "(the model)")
-    for rule, paths in by_rule.items():
-        if rule is not None or not record["summary"]:
-            paths = list(dict.fromkeys(paths))
-            touched = f"{listing(paths, 12 if planned else 3)}"
-            lines.append(line("  ", (f"{rule or 'changed'}: ", "cyan"), touched))
+        if change["rule"] is not None or not record["summary"]:
+            label = "dropped" if "dropped" in change else str(change["rule"] or "changed")
+            by_rule.setdefault(label, {})[change.get("path") or "(the model)"] = None
+    for label, paths in by_rule.items():
+        touched = _folded(list(paths)) if planned else listing(paths, 3)
+        lines.append(line("  ", (f"{label}: ", "cyan"), touched))
     lines += [line("  ", text) for text in map(str, record["summary"])]
     if record.get("unknown"):
         lines.append(line("  ", ("unknown: ", "yellow"), str(record["unknown"])))
@@ -75,6 +77,28 @@ def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
     if len(found) > _MAX_FINDINGS:
         lines.append(line(f"  ... and {len(found) - _MAX_FINDINGS} more, in report.html"))
     return lines
+
+
+def _folded(paths: list[str]) -> str:
+    """All of `paths` in short: those that differ only in their indices count as one."""
+    alike: dict[str, list[str]] = {}
+    for path in paths:
+        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", path), []).append(path)
+    names = (f"{form} (x{len(same)})" if same[1:] else same[0] for form, same in alike.items())
+    return listing(names, _MAX_PLANNED)
+
+
+def _training_lines(training: dict[str, Any]) -> list[Text]:
+    if "steps" not in training:
+        return []
+    length = f"{counted(training['steps'], 'step')} in {counted(training['epochs'], 'epoch')}"
+    lines = [line(("fit", "bold"), f"  {length}")]
+    for group in training.get("groups", []):
+        options = ", ".join(f"{name} {_number(v)}" for name, v in group["options"].items())
+        size = counted(group["parameters"], "parameter")
+        lines.append(line("  ", (f"{group['name']}: ", "cyan"), f"{size}; {options}".rstrip("; ")))
+    warnings = training.get("warnings", [])
+    return lines + [line("  ", ("warning ", "yellow"), str(text)) for text in warnings]
 
 
 def _number(value: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainprep import _history
 from trainprep._manifest import FORMAT
 from trainprep._plain import escaped
 from trainprep._recipe import Recipe, load_recipe
@@ -22,7 +23,7 @@ from trainprep._storage.weights import State, below, damaged, read_state, restor
 from trainprep._targets import targets_in
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import isolated_rng
-from trainprep.core._walk import Tree, unwrap
+from trainprep.core._walk import Tree
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,12 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
     if model is None:
         # Whether build defers its fills, and so the bits of what is not saved, depends on these.
         run.context.recipe = {**run.context.recipe, "stages": saved["recipe"]["stages"]}
-        run.execute(recipe.steps[0])
+        run.construct()
     for step in recipe.steps[1:]:
         run.replay(step, records[step.name])
     run.context.settle()
     assert run.model is not None
-    remembered = {key: saved[key] for key in ("format", "recipe", "manifest")}
-    unwrap(run.model).__dict__["_trainprep_run"] = remembered
+    _history.remember(run.model, saved, trained=True)
     return run.model
 
 

@@ -12,10 +12,11 @@ from trainprep._protocol import Context
 from trainprep._recipe import Recipe
 from trainprep._storage.atomic import replacing
 from trainprep.core._batch import Batch
+from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._probe import placement, probe
 from trainprep.core._torch import tree_leaves
-from trainprep.core._walk import Tree, unwrap
+from trainprep.core._walk import unwrap
 
 _KEY = "save.format"
 _OTHERWISE = "Leave `save.format` out, and open the run with trainprep.load."
@@ -40,8 +41,8 @@ def export(model: nn.Module, context: Context, folder: Path) -> None:
     if not hasattr(network, "save_pretrained"):
         text = f"`pretrained` is for transformers' models, and {type(network).__name__} is none."
         raise RecipeError(problem(_KEY, text, _OTHERWISE))
-    if cut := next((node.dropped for node in Tree(network).nodes if node.dropped), None):
-        raise _needs_trainprep(f"the cut {cut!r}")
+    if needs_runtime(network):
+        raise _needs_trainprep("its cut")
     with replacing(folder) as scratch, _quiet_transformers():
         network.save_pretrained(scratch)
         reloaded = _reloaded(network, scratch)

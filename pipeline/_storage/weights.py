@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainprep._plain import decoded, encoded, plain
 from trainprep._storage.atomic import replacing
 from trainprep.core._errors import RecipeError, TrainprepError, listing, problem
+from trainprep.core._lazy import materialise_shapes
 from trainprep.core._walk import Tree, join, unwrap
 
 State = dict[str, Any]
@@ -104,6 +105,7 @@ def damaged(path: Path, error: object) -> RecipeError:
 def restore_state(model: nn.Module, state: State, unregistered: State, source: Path) -> None:
     """Give `model` exactly this state, in the dtypes that it was saved in."""
     model, state = unwrap(model), without_wrappers(state)
+    materialise_shapes(model, {k: v.shape for k, v in state.items() if isinstance(v, Tensor)})
     own, tree = model.state_dict(keep_vars=True), Tree(model)
     own_keys = dict(zip(without_wrappers(own), own, strict=True))
     targets = without_wrappers(own)
