@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from trainprep.core import Batch, RecipeError
+from trainprep.core import Batch, RecipeError, TrainprepError
 from trainprep.core._cut.arguments import TENSOR, Spec, dtype_name, positional_names
 from trainprep.core._cut.recording import Recording, named_inputs
 from trainprep.core._cut.values import map_tensors, tensors_in
@@ -17,7 +17,10 @@ from trainprep.stages._prune.report import bypass
 
 #: An axis of an input tensor: the argument's name, the tensor's place in it, and the axis.
 Axis = tuple[str, int, int]
-_USE_FEED = "Leave `feed_only` out and call `model(..., feed={...})`, where an input that gives only its shape may be a meta tensor."
+_USE_FEED = (
+    "Leave `feed_only` out and call `model(..., feed={...})`, where an input that gives only its "
+    "shape may be a meta tensor."
+)
 
 
 def make_feed_only(cutter: Cutter, draft: Draft) -> None:
@@ -75,7 +78,7 @@ class _Variation:
     def run(self, batch: Batch, training: bool) -> Recording | None:
         try:
             seen = self.cutter.record(batch, training)
-        except RecipeError:
+        except TrainprepError:
             return None
         return seen if seen.fetched and seen.fed.keys() == self.seen.fed.keys() else None
 

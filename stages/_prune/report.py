@@ -8,6 +8,7 @@ from torch import nn
 
 from trainprep._protocol import Plan, finding
 from trainprep.core import Node, Tree
+from trainprep.core._cut.calls import Call
 from trainprep.core._cut.recording import Recording
 from trainprep.core._errors import counted, listing
 from trainprep.stages._prune.cutter import Cutter, Draft
@@ -159,11 +160,7 @@ def _summary(cutter: Cutter, draft: Draft) -> Iterator[str]:
         yield "later stages get random features where a batch brings none"
     for use, bits in draft.needs.reasons:
         if kept := [path for path, bit in cutter.sources.tensors.items() if bit & bits]:
-            yield f"kept {listing(kept, 3)}: {use.op} in {_place(use.call.path)} needs values"
-
-
-def _place(path: str) -> str:
-    return repr(path) if path else "the model's own forward"
+            yield f"kept {listing(kept, 3)}: {use} needs values"
 
 
 def bypass(cutter: Cutter, draft: Draft, name: str) -> str:
@@ -172,14 +169,20 @@ def bypass(cutter: Cutter, draft: Draft, name: str) -> str:
     for seen, needed in zip(cutter.seen, draft.needs.bits, strict=True):
         for call, bits in seen.joins:
             if bits & bit and not bits & ~needed and sources.within(call) & needed:
-                # Of the calls that made the value, the last one that is over by then.
-                made = (c for c in reversed(seen.calls) if sources.bit_of(c) & bits)
-                last = next((c for c in made if c not in call.outward()), None)
-                outer = [c.path for c in last.outward() if c not in call.outward()] if last else []
-                inner = f" (from {outer[0]!r})" if len(outer) > 1 else ""
-                via = f" through {outer[-1]!r}{inner}" if outer else ""
-                return f"{name} bypasses the feed{via}, and joins it in {_place(call.path)}."
+                via = _source(cutter, seen, call, bits)
+                return f"{name} bypasses the feed{via}, and joins it in {call}."
     for use, bits in draft.needs.reasons:
         if bits & bit:
-            return f"{name} is read by {use.op} in {_place(use.call.path)}."
+            return f"{name} is read by {use}."
     return f"{name} reaches a fetch, or a kept layer, without passing a feed."
+
+
+def _source(cutter: Cutter, seen: Recording, join: Call, bits: int) -> str:
+    """The module that a bypassing value leaves from: the last before a feed, if there is one."""
+    around, fed = set(join.outward()), max(c.end for c in seen.calls if c.key in seen.fed)
+    made = [c for c in seen.calls if cutter.sources.bit_of(c) & bits and c not in around]
+    if not made:
+        return ""
+    last = max(made, key=lambda call: (call.index < fed, call.index))
+    paths = [call.path for call in last.outward() if call not in around]
+    return f" through {paths[-1]!r}" + (f" (from {paths[0]!r})" if len(paths) > 1 else "")

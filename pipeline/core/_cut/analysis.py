@@ -12,8 +12,6 @@ from trainprep.core._cut.calls import Call
 from trainprep.core._cut.recording import Recording, Request, Sources, Use, droppable
 from trainprep.core._walk import Node, Tree
 
-_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
 
 @dataclass
 class Needs:
@@ -84,7 +82,7 @@ class Closure:
         lacking = use.bits & self.sources.all & ~self.needs.sources
         if not lacking:
             # It runs on real values anyway. In a call that matters, it may steer that call.
-            reads = use.example is None or _READING.intersection(getattr(use.op, "tags", ()))
+            reads = use.example is None or shapes.READING.intersection(getattr(use.op, "tags", ()))
             if reads and self.sources.within(use.call) & self.needs.bits[place]:
                 self._add(place, use.bits)
         elif not shapes.needs_no_values(use.op, use.example):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainprep.core._cut.placeholder import CutError, Placeholder
+from trainprep.core._cut.placeholder import CutError, placeholder_of
 from trainprep.core._cut.shapes import Shape
 from trainprep.core._errors import did_you_mean, problem
 
@@ -105,7 +105,7 @@ def stand_in_call(template: Any, feeds: list[Tensor]) -> Any:
     ]
     dtype = feeds[0].dtype if template["dtype"] is None else getattr(torch, template["dtype"])
     origin = f"the input {template[TENSOR]!r}, which `feed_only` took away"
-    return Placeholder(contiguous(size, dtype), feeds[0].device, origin)
+    return placeholder_of(contiguous(size, dtype), feeds[0].device, origin)
 
 
 def fits(shape: Any, sizes: list[int | None]) -> bool:

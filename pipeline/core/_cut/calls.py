@@ -34,6 +34,9 @@ class Call:
     def key(self) -> tuple[str, int]:
         return self.path, self.number
 
+    def __str__(self) -> str:
+        return repr(self.path) if self.path else "the model's own forward"
+
     def outward(self) -> Iterator["Call"]:
         """This call, then those around it."""
         call: Call | None = self

@@ -57,6 +57,8 @@ def _dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     try:
         outcome = shapes.outcome(op, shapes.signature(args, kwargs))
     except Exception as error:
+        if not shapes.is_about_values(op, error):  # the real operator would have refused too
+            raise
         raise value_needed(f"the operator {op}", source.origin) from error
     for target in shapes.written(op, args, kwargs):
         if not isinstance(target, Placeholder):
@@ -115,8 +117,14 @@ def restored(like: Tensor, size: Any, stride: Any, attributes: dict[str, Any]) -
     return placeholder
 
 
+@without_dynamo
+def placeholder_of(shape: Shape, device: torch.device, origin: str) -> Placeholder:
+    """A new placeholder, also inside compiled code."""
+    return Placeholder(shape, device, origin)
+
+
 def placeholder_like(tensor: Tensor, origin: str, device: Any = None) -> Placeholder:
-    return Placeholder(shape_of(tensor), device or tensor.device, origin)
+    return placeholder_of(shape_of(tensor), device or tensor.device, origin)  # type: ignore[no-any-return]
 
 
 class Spoiled(Tensor):

@@ -80,6 +80,10 @@ class Use:
     example: Any
     bits: int = 0
 
+    def __str__(self) -> str:
+        what = "item() or a branch" if "_local_scalar_dense" in str(self.op) else self.op
+        return f"{what} in {self.call}"
+
 
 @dataclass
 class Recording:

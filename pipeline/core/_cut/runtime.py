@@ -13,9 +13,9 @@ from trainprep.core._cut.arguments import Spec
 from trainprep.core._cut.frame import Finished, Frame, current, feed_again
 from trainprep.core._cut.placeholder import (
     CutError,
-    Placeholder,
     ValueNeeded,
     placeholder_like,
+    placeholder_of,
     running,
 )
 from trainprep.core._cut.values import map_tensors, tensors_in
@@ -198,7 +198,9 @@ class SkippedForward(WrappedForward):
             return tuple(self._built(item, given) for item in outline)
         if outline == "fed":
             like = next((t for t in given if t.is_floating_point()), torch.empty(()))
-            return Placeholder(arguments.contiguous((), like.dtype), given[0].device, self.origin)
+            return placeholder_of(
+                arguments.contiguous((), like.dtype), given[0].device, self.origin
+            )
         return None if outline is None else placeholder_like(given[outline], self.origin)
 
 

@@ -32,6 +32,7 @@ FACTORIES = frozenset(
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 #: In place of a `signature`: the operator is known to need no values.
 HARMLESS = ()
+READING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _META = torch.device("meta")
 
 
@@ -127,6 +128,12 @@ def outcome(op: Any, call: Any) -> Any:
         numbered = enumerate(operands(args, kwargs))
         targets = {id(tensor): number for number, tensor in numbered if id(tensor) in changed}
         return _described(op(*args, **kwargs), targets)
+
+
+def is_about_values(op: Any, error: Exception) -> bool:
+    """Whether `outcome` failed for want of values, and not for shapes that do not fit."""
+    worded = any(word in str(error).lower() for word in ("meta", "fake", "data-dependent"))
+    return worded or isinstance(error, NotImplementedError) or not READING.isdisjoint(op.tags)
 
 
 def needs_no_values(op: Any, call: Any) -> bool:

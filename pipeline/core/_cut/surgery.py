@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core._cut.arguments import Spec, contiguous
-from trainprep.core._cut.placeholder import Placeholder, placeholder_like, running
+from trainprep.core._cut.placeholder import Placeholder, running
 from trainprep.core._cut.runtime import CutForward, SkippedForward, cuts_of, refuse_replicas
+from trainprep.core._cut.shapes import shape_of
 from trainprep.core._walk import DROPPED, Node, Tree
 
 
@@ -19,9 +20,13 @@ class IgnoreKeys:
     def __init__(self, names: list[str]) -> None:
         self.names = names
 
-    def __call__(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name in self.names:
-            state.pop(prefix + name, None)
+    def __call__(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        keys = {prefix + name for name in self.names}
+        for key in keys:
+            state.pop(key, None)
+        # The older spectral_norm has a hook of its own that asks for its tensors.
+        missing, asked = rest[2], keys | {key.removesuffix("_orig") for key in keys}
+        missing[:] = [key for key in missing if key not in asked]
 
 
 class ApplyToPlaceholders:
@@ -97,13 +102,10 @@ def _drop(tensors: list[tuple[Node, list[int]]], cut: str) -> None:
     keys: dict[nn.Module, list[str]] = {}
     for node, size in tensors:
         tensor = node.value
+        strided = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+        shape = shape_of(tensor) if strided else contiguous(size, tensor.dtype)
         with torch.inference_mode(False):
-            if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
-                stand_in = Placeholder(
-                    contiguous(size, tensor.dtype), tensor.device, _origin(node, cut)
-                )
-            else:
-                stand_in = placeholder_like(tensor, _origin(node, cut))
+            stand_in = Placeholder(shape, tensor.device, _origin(node, cut))
         vars(stand_in)[DROPPED] = cut
         for owner, name in node.links:
             module = owner.value
