@@ -35,7 +35,7 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         for record in records
         for found in record.get("findings", [])
     ]
-    findings.sort(key=lambda found: found.get("severity") != "error")
+    findings.sort(key=lambda found: (found.get("severity") != "error", not found.get("failed")))
     return _render(
         "report.html",
         run=manifest,

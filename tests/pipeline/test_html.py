@@ -132,6 +132,14 @@ def test_the_verdict_comes_first_and_a_finding_leads_to_its_layer(show):
     assert "{0,2,6}.weight" in page.inner_text("#stages")
 
 
+def test_a_failure_that_was_waived_still_shows_in_the_verdict():
+    stages = too_wide()
+    stages["verify"]["on_fail"] = "warn"
+    header = render_report(manifest_of(stages), "").partition("</header>")[0]
+    assert "<b>Passed</b>" in header
+    assert "failed</span> and <code>on_fail: warn" in header
+
+
 @pytest.mark.slow
 def test_it_shows_what_the_cut_removed(show):
     page = show(render_report(manifest_of({"prune": {"fetch": "1"}}), ""))
