@@ -1,7 +1,7 @@
 # @package _global_
 # Twelve trainings of a 20-layer network on scikit-learn's digits (the extra [digits]), which
 # differ in their init. Verify only warns here, so that its verdict can be set beside the result:
-# the runs in which it finds an error stay near 10% accuracy, and the others learn.
+# the runs that fail a check do not learn, and the others reach about 90% accuracy.
 defaults:
   - /data: digits
   - _self_
@@ -9,9 +9,10 @@ defaults:
 mode: fit
 model: {_target_: trainprep.models.DeepMLP, features: 64, width: 64, depth: 20, num_classes: 10}
 task: classification
-optimizer: {_target_: torch.optim.SGD, lr: 0.005, momentum: 0.9}
+batch: {size: 64}
+optimizer: {_target_: torch.optim.AdamW, lr: 0.002}
 scheduler: cosine
-trainer: {max_epochs: 8, gradient_clip_val: 1.0, enable_checkpointing: false}
+trainer: {max_epochs: 6, enable_checkpointing: false}
 save: {weights: false}
 stages:
   init:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from trainprep._manifest import Manifest
 from trainprep._recipe.objective import Objective
@@ -149,10 +148,14 @@ def read_job(number: int, directory: Path, values: dict[str, str]) -> JobResult:
 
 
 def _first_finding(manifest: Manifest) -> str:
-    found: list[dict[str, Any]] = [f for record in manifest["stages"] for f in record["findings"]]
-    if "error" in manifest:
-        return " ".join(manifest["error"]["message"].split())
-    for each in sorted(found, key=lambda each: each.get("severity") != "error"):
+    if error := manifest.get("error"):
+        foreign = error.get("type") not in (None, "RecipeError", "TrainprepError")
+        return " ".join([*([f"{error['type']}:"] if foreign else []), *error["message"].split()])
+    found = [each for record in manifest["stages"] for each in record["findings"]]
+    for each in sorted(found, key=lambda f: (f.get("severity") != "error", not f.get("failed"))):
+        # Under `on_fail: warn` a check that failed is only a warning, but it is still the verdict.
+        excused = each.get("failed") and each.get("severity") != "error"
         where = f"{each['path']}: " if each.get("path") else ""
-        return f"{each.get('severity')} [{each.get('check')}] {where}{each.get('message')}"
+        kind = "failed" if excused else each.get("severity")
+        return f"{kind} [{each.get('check')}] {where}{each.get('message')}"
     return ""

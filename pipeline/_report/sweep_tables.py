@@ -101,7 +101,7 @@ def _jobs(sweep: Sweep) -> Table:
     table = _table(["job", *_short(sweep.keys), "status"], ["parameters", *names], ["finding"])
     for job in sweep.jobs:
         numbers = [job.parameters.get("after"), *map(job.metrics.get, names)]
-        kind = re.match(r"(error|warning) \[[^\]]*\]", job.finding)
+        kind = re.match(r"(error|failed|warning) \[[^\]]*\]", job.finding)
         table.add_row(
             str(job.number),
             *map(line, job.values.values()),

@@ -1,0 +1,96 @@
+"""A sweep against a shell loop of single runs, and its memory over many jobs.
+
+`python -m benchmarks.sweep JOBS LONG` runs it at another size than 24 and 200 jobs. Linux only.
+"""
+
+import csv
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks._harness import Row
+
+RECIPE = """\
+model: {_target_: torchvision.models.resnet18, num_classes: 10}
+inputs:
+  x: {shape: [8, 3, 64, 64]}
+stages:
+  init:
+    rules:
+      convs: {type: conv, scheme: kaiming_normal, activation: auto, fan_mode: fan_out}
+      norms: {type: batchnorm, scheme: ones, bias: 0}
+  freeze:
+    kind: setattr
+    rules:
+      stem: {path: [conv1, bn1], set: {requires_grad: false, training: false}}
+  prune: {fetch: layer3}
+  verify:
+    rules:
+      features: {path: 're:layer3', max: 50, min_std: 0.01}
+"""
+GAUGE = """\
+import os, trainprep
+from benchmarks.sweep import megabytes
+
+class Gauge(trainprep.Stage):
+    effect = "check"
+
+    def plan(self, model, context):
+        return {"metrics": {"job": megabytes(os.getpid()), "sweep": megabytes(os.getppid())}}
+"""
+
+
+def megabytes(pid: int) -> float:
+    """The resident memory of a process."""
+    return int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+
+
+def _seconds(folder: str, *overrides: str) -> float:
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent)}
+    command = [sys.executable, "-m", "trainprep", "recipe.yaml", *overrides]
+    start = time.perf_counter()
+    subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
+
+
+def _speed(folder: str, jobs: int) -> Row:
+    _seconds(folder, "mode=plan")  # fills the file cache for both
+    loop = sum(_seconds(folder, f"seed={seed}") for seed in range(jobs // 2))
+    sweep = _seconds(folder, "-m", f"seed=range({jobs})")  # in the middle, so drift reaches both
+    loop += sum(_seconds(folder, f"seed={seed}") for seed in range(jobs // 2, jobs))
+    detail = f"{loop:.0f} s against {sweep:.1f} s"
+    return Row(f"{jobs} ResNet-18 jobs: shell loop over sweep", loop / sweep, None, 5, detail)
+
+
+def _memory(folder: str, jobs: int) -> Iterator[Row]:
+    gauge = ["+stages.gauge._target_=gauge.Gauge", "save.weights=false"]
+    _seconds(folder, "-m", f"seed=range({jobs})", *gauge, "hydra.sweep.dir=long")
+    with Path(folder, "long", "summary.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    tenth = max(1, jobs // 10)
+    for process in ("sweep", "job"):
+        sizes = [float(row[f"gauge/{process}"]) for row in rows]
+        early, late = map(statistics.median, (sizes[tenth : 2 * tenth], sizes[-tenth:]))
+        work = f"{jobs} jobs: memory of the {process}'s process, last tenth over second"
+        yield Row(work, late / early, 1.05, None, f"{late:.0f} MB against {early:.0f} MB")
+
+
+def run(jobs: int = 24, long: int = 200) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "recipe.yaml").write_text(RECIPE)
+        Path(folder, "gauge.py").write_text(GAUGE)
+        if jobs:
+            yield _speed(folder, jobs)
+        if long:
+            yield from _memory(folder, long)
+
+
+if __name__ == "__main__":
+    for row in run(*map(int, sys.argv[1:])):
+        print(row, flush=True)
