@@ -1,13 +1,18 @@
 """Build and normal init of about 300M parameters, against what people write today."""
 
+import gc
+import multiprocessing
+import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import torch
 from torch import nn
 
 import trainprep
-from benchmarks._harness import Row, median_seconds
+from benchmarks._harness import Row
 
 STD = 0.02
 MODELS = ("stacked_linear", "llama", "vit_large")
@@ -55,12 +60,29 @@ def with_mmengine(name, **options):
     return model
 
 
+def timed(way, name, threads):
+    torch.set_num_threads(threads)
+    start = time.perf_counter()
+    _model = way(name)  # freed after the clock stops
+    return time.perf_counter() - start
+
+
+def in_a_new_process(*arguments):
+    """A model is built once per process, on fresh memory: a repeat would reuse the heap's pages."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(timed, arguments)
+
+
 def speed(name, rounds=3):
-    ways = (ours, with_apply, with_mmengine)
+    ways, threads = (ours, with_apply, with_mmengine), torch.get_num_threads()
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     for way in ways:  # so that no timing includes an import
         way(name, depth=1)
-    works = [lambda way=way: way(name) for way in ways]
-    own, *peers = median_seconds(*works, rounds=rounds, warmup=0)
+    gc.collect()
+    gc.freeze()
+    times = [[in_a_new_process(way, name, threads) for way in ways] for _ in range(rounds)]
+    torch.set_num_threads(threads)
+    own, *peers = map(statistics.median, zip(*times, strict=True))
     for peer, seconds in zip(("constructor + apply", "mmengine"), peers, strict=True):
         detail = f"{own:.2f} s against {seconds:.2f} s"
         yield Row(f"{name}: times faster than {peer}", seconds / own, at_least=4, detail=detail)

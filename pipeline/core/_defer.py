@@ -31,7 +31,7 @@ class Place(NamedTuple):
 
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device="cpu")
-        return tensor.set_(storage, self.offset, self.shape, self.stride)  # type: ignore[call-overload,no-any-return]
+        return tensor.set_(storage, self.offset, self.shape, self.stride)
 
 
 class Program(NamedTuple):

@@ -52,12 +52,12 @@ class Provenance(Watcher):
 
     def __enter__(self) -> "Provenance":
         self._top = sys._getframe(1)
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._top = None
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def is_loaded(self, tensor: Tensor) -> bool:
         return self._origin(tensor) is _Origin.LOADED

@@ -9,7 +9,7 @@ parameters are exchanged for fake tensors.
 import mmap
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -31,6 +31,8 @@ from trainprep.core._provenance import Provenance
 from trainprep.core._torch import FakeTensor, tree_map_only
 from trainprep.core._walk import Node, Tree
 
+T = TypeVar("T")
+
 #: From this many elements on, a new tensor is hollow.
 _HOLLOW = 1 << 21
 #: Up to this many elements, a computed buffer keeps its values.
@@ -40,9 +42,7 @@ _STEP, _SLACK = 64, 1 << 26
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-def weightless(
-    make: Callable[[], Any], provenance: Provenance | None = None
-) -> tuple[Any, set[str]]:
+def weightless(make: Callable[[], T], provenance: Provenance | None = None) -> tuple[T, set[str]]:
     """The module that `make` builds, with fake parameters, and the paths of its loaded tensors."""
     provenance = provenance or Provenance()
     hollow = _Hollow(provenance)

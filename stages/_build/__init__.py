@@ -99,7 +99,8 @@ class Build(Stage):
                 plan = self._plan_weights(model, tree, Path(self.options.weights))
         problems.raise_any()
         from_file = {change["path"] for change in plan["changes"]}
-        sources = {"by the model's own loader": context.loaded, "as declared": declared}
+        earlier = "earlier" if context.handed_in else "by the model's own loader"
+        sources = {earlier: context.loaded, "as declared": declared}
         for source, paths in sources.items():
             plan["summary"] += _loaded_summary(tree, paths - from_file, source)
         loaded = from_file | declared | context.loaded

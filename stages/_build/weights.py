@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainprep._protocol import Context, Plan, finding
+from trainprep.core._cut.surgery import IgnoreKeys
 from trainprep.core._errors import RecipeError, counted, did_you_mean, listing, problem
 from trainprep.core._lazy import lazy_layers, materialise_shapes
-from trainprep.core._walk import Node, Tree
+from trainprep.core._walk import Node, Tree, join
 from trainprep.core._weightless import weightless
 from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.prefixes import (
@@ -94,7 +95,13 @@ def _scope(tree: Tree, into: str, key: str) -> str:
 
 
 def _dropped_keys(tree: Tree) -> set[str]:
-    return {alias for node in tree.tensors if node.dropped for alias in node.aliases}
+    """The keys that a cut took out of the model, as placeholders or with removed entries."""
+    keys = {alias for node in tree.tensors if node.dropped for alias in node.aliases}
+    for node in tree.modules:
+        for wrapped in node.value._load_state_dict_pre_hooks.values():
+            if isinstance(hook := getattr(wrapped, "hook", wrapped), IgnoreKeys):
+                keys.update(join(alias, name) for alias in node.aliases for name in hook.names)
+    return keys
 
 
 def _align(

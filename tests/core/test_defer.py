@@ -188,9 +188,9 @@ def test_draws_are_postponed_and_have_their_distribution():
     assert all(map(deferred.is_pending, tensors))
     deferred.flush()
     for tensor, expected in zip(tensors, plain, strict=True):
-        spread = expected.std().item()
-        assert tensor.std().item() == pytest.approx(spread, rel=0.03)
-        assert tensor.mean().item() == pytest.approx(expected.mean().item(), abs=0.05 * spread)
+        std = expected.std().item()
+        assert tensor.std().item() == pytest.approx(std, rel=0.03)
+        assert tensor.mean().item() == pytest.approx(expected.mean().item(), abs=0.05 * std)
     assert tensors[1].abs().max() <= 2 and tensors[2].abs().max() <= 2
     assert not tensors[4][3].any()
 
@@ -265,6 +265,11 @@ def test_an_error_is_raised_in_place_and_leaves_nothing_behind():
     assert not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack()
 
 
+def spread(tensor):
+    """Not the std, which timm's trunc_normal_ moves with a rare value 100 of them out."""
+    return (tensor - tensor.mean()).abs().mean()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_zoo_models_are_postponed_and_keep_their_distributions(name):
@@ -283,5 +288,5 @@ def test_zoo_models_are_postponed_and_keep_their_distributions(name):
         assert value.isfinite().all(), node.path
         if value.numel() >= 100:
             noise = 6 / value.numel() ** 0.5
-            assert abs(value.std() / expected.std() - 1) < noise, node.path
+            assert abs(spread(value) / spread(expected) - 1) < noise, node.path
             assert abs(value.mean() - expected.mean()) < 1.5 * noise * expected.std(), node.path

@@ -131,3 +131,10 @@ def test_what_outlives_a_weightless_constructor_has_values():
     cache = []
     weightless(lambda: cache.append(torch.ones(100)) or nn.Linear(2, 2))
     assert cache[0].eq(1).all()
+
+
+def test_weightless_draws_no_small_weights_either():
+    with torch.profiler.profile(record_shapes=True) as profile:
+        weightless(lambda: nn.Sequential(nn.Linear(30, 20), nn.LSTM(20, 20)))
+    ran = [e for e in profile.events() if e.name == "aten::uniform_" and not e.cpu_children]
+    assert {tuple(event.input_shapes[0]) for event in ran} == {(1,)}

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file, save_model
 from torch import nn
 
-from tests.helpers import findings, record
+from tests.helpers import command, findings, record
 from tests.stages.test_build import NET, Net, lazy, same
 from tests.zoo import ZOO
 from trainprep import RecipeError, prepare
@@ -199,6 +199,25 @@ def test_a_full_checkpoint_loads_into_a_cut_model(trained, tmp_path):
     path = saved({**trained.state_dict(), "head.other": torch.ones(1)}, tmp_path)
     with pytest.raises(RecipeError, match=r"1 unexpected key.*head.other"):
         build(model, weights=path, strict=True)
+
+
+def test_a_full_checkpoint_loads_into_a_shortened_model(trained, tmp_path):
+    stages = {"prune": {"remove": ["body.1", "body.2", "body.3"]}}
+    model = prepare({"stages": stages}, Net(), torch.ones(2, 8)).model
+    result = build(model, weights=as_safetensors(trained, tmp_path), strict=True)
+    same(model.head, trained.head)
+    ignored = record(result.manifest, "build")["details"]["ignored"]
+    assert set(ignored) == set(under("body.1.", trained.body[1]))
+
+
+@pytest.mark.slow
+def test_a_runs_directory_loads(tmp_path):
+    (tmp_path / "run.yaml").write_text(f"model: {{_target_: {__name__}.tied}}")
+    done = command("run.yaml", "hydra.run.dir=out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    model = build(tied(), weights=tmp_path / "out", strict=True).model
+    torch.manual_seed(0)
+    same(model, tied())
 
 
 @pytest.mark.parametrize("mode", ["prep", "plan"])
