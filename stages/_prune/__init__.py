@@ -83,17 +83,13 @@ class Prune(Stage):
                 "the forward depends on values, so only a real run can tell what the cut drops."
             )
             return {"cut": cutter.bare_cut(), "unknown": unknown}
-        draft = cutter.draft(skip=True)
-        mismatch = cutter.mismatch(draft, cutter.batch, cutter.seen)
-        if mismatch and draft.needs.skipped:
-            draft = cutter.draft(skip=False)
-            mismatch = cutter.mismatch(draft, cutter.batch, cutter.seen)
+        draft, mismatch = cutter.accepted()
         if self.options.feed_only and not mismatch:
             make_feed_only(cutter, draft)
             mismatch = cutter.mismatch(draft, cutter.batch, cutter.seen)
         if mismatch:
             message = (
-                f"the cut does not agree with the original, so it was not made: {mismatch.rstrip('.')}. "
+                f"the cut does not agree with the original: {mismatch.rstrip('.')}. "
                 "Values that pass outside PyTorch's operators cannot be followed: name the layers "
                 "that make them in `keep`. A forward must also repeat itself when seeded."
             )

@@ -45,8 +45,8 @@ def count_edits(
         edits += [_edit(holder, f"config.{name}", new) for name, new in settings.items()]
         for path in failed:
             message = (
-                f"no layer count in the config builds {path!r} with {len(tree[path].value)} entries "
-                "and the rest as it is, so transformers would reload another model than this."
+                f"no layer count in the config builds {path!r} with {len(tree[path].value)} "
+                "entries and the rest as it is, so transformers would reload another model."
             )
             findings.append(finding("layer_count", "warning", path, message))
     return edits, findings
@@ -71,7 +71,7 @@ def _configs_in(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _settings(tree: Tree, holder: Node, lengths: dict[str, int]) -> tuple[Settings, list[str]]:
-    """Names cannot tell an encoder's count from a decoder's, so each is tried on the constructor."""
+    """Names cannot tell an encoder's count from a decoder's, so the constructor tries each."""
     settings: Settings = {}
     failed: list[str] = []
     wanted = {n.path: len(n.value) for n in tree.modules if isinstance(n.value, nn.ModuleList)}
@@ -80,7 +80,9 @@ def _settings(tree: Tree, holder: Node, lengths: dict[str, int]) -> tuple[Settin
     for path, old in lengths.items():
         waiting.remove(path)
         config = _with(holder.value.config, settings)
-        candidates = [{}] * bool(settings) + list(_candidates(config, old, wanted[path]))
+        candidates: list[Settings] = [Settings()] * bool(settings) + list(
+            _candidates(config, old, wanted[path])
+        )
         for candidate in candidates:
             built = _lengths(holder, _with(config, candidate))
             if built is None:  # its constructor takes more than a config
@@ -123,7 +125,7 @@ def _with(config: Any, settings: Settings) -> Any:
 
 
 def _lengths(holder: Node, config: Any) -> dict[str, int] | None:
-    """The length of each container in a module like `holder`, built from `config` without weights."""
+    """The containers' lengths in a module like `holder`, built from `config` without weights."""
     try:
         with torch.device("meta"), warnings.catch_warnings():
             warnings.simplefilter("ignore")

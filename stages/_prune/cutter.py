@@ -1,6 +1,7 @@
 """Planning a cut: record the original, work out what it needs, and try the result."""
 
 import inspect
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,8 +120,24 @@ class Cutter:
                 raise
             raise RecipeError(*(f"{text}\n  {hint}" for text in error.problems)) from error
 
-    def draft(self, skip: bool) -> Draft:
-        needs = Closure(self.tree, self.request, self.sources, self.seen, skip).solve()
+    def accepted(self) -> tuple[Draft, str | None]:
+        """The leanest draft that agrees with the original; else the first, and how it does not."""
+        first = self.draft(skip=True)
+        mismatch = self.mismatch(first, self.batch, self.seen)
+        if not mismatch:
+            return first, None
+        skips = (True, False) if first.needs.skipped else (True,)
+        # An input may be read in a way that no recording shows.
+        lacking = len(first.needed_inputs) < len(self.sources.inputs)
+        inputs = (0, self.sources.any_input) if lacking else (0,)
+        for given, skip in list(itertools.product(inputs, skips))[1:]:
+            draft = self.draft(skip, given)
+            if not self.mismatch(draft, self.batch, self.seen):
+                return draft, None
+        return first, mismatch
+
+    def draft(self, skip: bool, given: int = 0) -> Draft:
+        needs = Closure(self.tree, self.request, self.sources, self.seen, skip).solve(given)
         problems = Problems()
         for value in self.feeds:
             if not self.sources.feeds[value.key] & needs.sources:
@@ -147,7 +164,7 @@ class Cutter:
             "name": self.name,
             "fetches": [{**_spec(value), "fed": fed.get(value.key)} for value in self.fetches],
             "feeds": list(map(_spec, self.feeds)),
-            "single": self.options.fetch.single,
+            "single": getattr(self.options.fetch, "single", False),
             "stops": {"eval": stops, "train": stops},
             "call": None,
             "earlier": {spec["name"]: True for spec in open_feeds(self.model)},
@@ -155,6 +172,7 @@ class Cutter:
             "tensors": {},
             "modules": [],
             "skipped": {},
+            "skippable": {},
             "listed": [],
         }
 
@@ -162,7 +180,6 @@ class Cutter:
         cut, sources, dropped = self.bare_cut(), self.sources, set(found.tensors)
         for spec in cut["feeds"]:
             spec |= self._described(self.seen[-1].fed[spec["path"], spec["call"]])
-            spec["skipped"] = spec["path"] in needs.skipped
         written = 0
         for each in self.seen:
             cut["stops"][each.mode] = self._stops(each)
@@ -182,6 +199,7 @@ class Cutter:
             "tensors": {node.path: self.seen[0].shapes[node.path] for node in found.tensors},
             "modules": [node.path for node in found.modules],
             "skipped": needs.skipped,
+            "skippable": needs.skippable,
             "listed": sorted({path for each in self.seen for path in each.listed} - holding),
         }
 

@@ -69,11 +69,11 @@ class PruneOptions(Options):
     """Values that the caller supplies, as in `model(x, feed={"layer2": h})`. Written as `fetch`."""
     feed_only: bool = False
     """Whether the feeds are the model's only arguments: `model(h)`."""
-    keep: Selectors = []
+    keep: Selectors = []  # noqa: RUF012 - pydantic copies defaults
     """Modules that stay and still run, though no fetch needs them."""
     unseen: Annotated[str, one_of("keep", "drop")] = "keep"
     """What becomes of modules that never ran while recording: `keep` or `drop`."""
-    remove: Selectors = []
+    remove: Selectors = []  # noqa: RUF012
     """The last entries of a ModuleList or Sequential, to take out altogether."""
 
     @model_validator(mode="after")

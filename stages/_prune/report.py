@@ -116,7 +116,7 @@ def _warnings(
     if paths := without_gradient:
         message = (
             f"{counted(len(paths), 'kept parameter')} got no gradient: {listing(paths)}. DDP fails "
-            "on that at its second step. Freeze them with a setattr stage (`requires_grad: false`), "
+            "on that at its second step. Freeze them with setattr (`requires_grad: false`), "
             "fetch a value that trains them, or use `find_unused_parameters`."
         )
         yield finding("no_gradient", "warning", paths[0], message, paths=paths)

@@ -6,7 +6,7 @@ from trainprep.core import Tree
 from trainprep.core._cut.recording import Key, Recording
 from trainprep.core._cut.runtime import cuts_of
 from trainprep.core._errors import Problems, counted, did_you_mean, listing
-from trainprep.stages._prune.options import Values, parsed
+from trainprep.stages._prune.options import parsed
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Value:
         return self.path, self.number or 0
 
 
-def resolved(tree: Tree, values: Values, key: str, problems: Problems) -> list[Value]:
+def resolved(tree: Tree, values: dict[str, str], key: str, problems: Problems) -> list[Value]:
     found, model = [], type(tree.root.value).__name__
     for name, written in values.items():
         where = key if name == written else f"{key}.{name}"

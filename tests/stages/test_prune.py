@@ -14,6 +14,8 @@ from torch.nn import functional as F
 import trainprep
 from tests.cuts import assert_close, awake, cut, hooked, judge, pickled
 from tests.zoo import ZOO
+from trainprep._recipe import load_recipe
+from trainprep._runner import Run
 from trainprep.core._cut import CutError, is_placeholder, needs_runtime
 
 X = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
@@ -450,3 +452,39 @@ def test_torchs_fused_encoder_does_not_get_around_the_cut(mode, feed):
     fed, expected = hooked(original, batch, ["layers.0", "layers.1.linear1"])
     with mode():
         assert_close(model(**batch, **({"feed": {feed: fed}} if feed else {})), expected)
+
+
+def test_experts_after_the_fetch_go_with_those_that_ran():
+    record = cut(model := router(), X, fetch="a")
+    assert owners(model) == ["a"] and not record["findings"]
+
+
+def test_dead_code_may_write_into_a_value_that_has_been_used():
+    def forward(m, x):
+        h = m.a(x)
+        out = m.b(h + 1)
+        h += m.c(x)
+        h.relu().sum()
+        return out
+
+    assert owners(judge(Net(forward), [{"x": X}], None)[0]) == ["a", "b"]
+
+
+def test_an_input_that_no_fetch_needs_may_be_meta():
+    class Towers(Net):
+        def forward(self, left, right):
+            return self.a(left).relu(), self.b(right)
+
+    record = cut(model := Towers(None, "ab"), (X, X), fetch="b")
+    assert record["details"]["needed_inputs"] == ["right"]
+    assert torch.equal(model(X.to("meta"), X), model.b(X))
+
+
+def test_a_stored_plan_is_replayed_without_a_forward():
+    options = {"feed": "a", "fetch": {"h": "b"}}
+    stored = json.loads(json.dumps(cut(Net(chain), X, **options)))
+    model = Net(lambda m, x: pytest.fail("ran a forward"))
+    run = Run(load_recipe({"stages": {"prune": options}}, handed_in=True), model)
+    run.replay(run.recipe.steps[-1], stored)
+    model.fn = chain
+    assert owners(model) == ["b"] and torch.equal(model(X, feed={"a": X})["h"], model.b(X))

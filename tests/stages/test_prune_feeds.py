@@ -245,3 +245,29 @@ def test_later_stages_get_batches_that_the_cut_model_takes(feed_only, data):
         else result.model(torch.randn(2, 3, 8, 8), feed={"stem": fed})
     )
     assert got.shape == (2, 3)
+
+
+def test_a_dropped_block_may_read_values_on_a_path_that_was_not_recorded():
+    def guarded(m, x):
+        h = m.a(x)
+        return h.clamp(-9, 9) if h.dtype == torch.float64 and not h.isfinite().all() else h
+
+    original = nn.Sequential(Net(guarded, "a"), Net(guarded, "a"), nn.Linear(8, 8))
+    assert owners(judge(original, [{"input": X}], None, "1")[0]) == ["2"]
+
+
+def test_an_input_that_is_read_unseen_stays_needed():
+    model = Net(lambda m, x: m.b(m.a(x)) * (type(x) is torch.Tensor), "ab")
+    assert cut(model, X, feed="a")["details"]["needed_inputs"] == ["x"]
+    assert torch.equal(model(X, feed={"a": H}), model.b(H))
+
+
+def test_packed_sequences_before_the_feed():
+    def encode(m, x):
+        lengths = torch.arange(len(x), 0, -1).clamp(max=2)
+        packed = nn.utils.rnn.pack_padded_sequence(m.a(x).expand(2, -1, -1), lengths)
+        return m.rnn(packed)[1][0]
+
+    encoder = Net(encode, "a", rnn=nn.GRU(8, 4))
+    original = nn.Sequential(encoder, nn.Linear(4, 2))
+    assert owners(judge(original, [{"input": X}, {"input": X[:3]}], None, "0")[0]) == ["1"]

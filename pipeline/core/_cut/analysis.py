@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
 
 from trainprep.core._cut import shapes
 from trainprep.core._cut.calls import Call
@@ -21,6 +21,8 @@ class Needs:
     bits: list[int]
     #: Dropped modules whose code cannot run without values, with the outline of their output.
     skipped: dict[str, Any] = field(default_factory=dict)
+    #: The outermost dropped modules before a feed that have an outline, should they need one.
+    skippable: dict[str, Any] = field(default_factory=dict)
     #: The uses that keep something which no fetched value is computed from, and what they added.
     reasons: list[tuple[Use, int]] = field(default_factory=list)
 
@@ -56,8 +58,10 @@ class Closure:
             bits |= use.bits if self.sources.bit_of(use.call) & kept else 0
         return bits | kept
 
-    def solve(self) -> Needs:
+    def solve(self, given: int = 0) -> Needs:
+        """`given` are sources to keep in any case."""
         needs, before = self.needs, None
+        needs.sources |= given
         while before != (needs.sources, needs.bits):
             before, needs.skipped = (needs.sources, list(needs.bits)), {}
             for place in range(len(self.seen)):
@@ -71,6 +75,11 @@ class Closure:
                 for use in seen.uses:
                     if use.time <= seen.stop:
                         self._serve(place, use)
+        for place, seen in enumerate(self.seen):
+            end = 0
+            for call in seen.calls:
+                if call.index >= end and self._skippable(place, call):
+                    needs.skippable[call.path], end = call.notes["outline"], call.end
         return needs
 
     def _add(self, place: int, bits: int) -> None:
@@ -130,7 +139,7 @@ class Verdict:
 def verdict(
     tree: Tree, request: Request, sources: Sources, seen: list[Recording], needs: Needs
 ) -> Verdict:
-    touched, ran, computing = 0, set(), set()
+    touched, ran, computing = 0, set[str](), set[str]()
     for each, needed in zip(seen, needs.bits, strict=True):
         touched |= each.touched
         ran.update(call.path for call in each.calls)
@@ -183,9 +192,4 @@ def _with_ancestors(nodes: set[Node]) -> set[Node]:
 def _nearest(node: Node, used: set[Node]) -> Iterator[Node]:
     """Under each of its names, the nearest module above `node` of which something ran."""
     for owner, _ in node.links:
-        for above in (owner, *owner.ancestors()):
-            # A container holds alternatives, such as experts: its owner decides about them.
-            holder = type(above.value).forward is nn.Module.forward and above.owner is not None
-            if above in used and not holder:
-                yield above
-                break
+        yield from islice((above for above in (owner, *owner.ancestors()) if above in used), 1)

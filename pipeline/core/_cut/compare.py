@@ -49,8 +49,7 @@ def _arguments(
         return list(feeds.values()), {}
 
     def given(name: str, value: Any) -> Any:
-        # Without a feed, nobody will leave out an input's values.
-        keeps_values = name in needed or name == "feed" or not feeds
+        keeps_values = name in needed or name == "feed"
         return value if keeps_values else map_tensors(lambda tensor: tensor.to("meta"), value)
 
     args = list(map(given, positional_names(model.forward, len(batch.args)), batch.args))

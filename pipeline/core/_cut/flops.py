@@ -1,6 +1,7 @@
 """Floating-point operations of matrix products, convolutions, attention and recurrences."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.flop_counter import flop_registry
@@ -15,7 +16,7 @@ def _recurrence(steps: Any, *weights: Any) -> Any:
 
 
 #: Kernels that torch's own table leaves out.
-_MORE = {
+_MORE: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "mkldnn_rnn_layer": lambda steps, ih, hh, *_: _recurrence(steps, ih, hh),
     "_cudnn_rnn": lambda steps, weights, *_: _recurrence(steps, *weights),
@@ -28,7 +29,7 @@ def flops_of(op: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:
     if packet in flop_registry:
         count = flop_registry[packet](*args, **kwargs, out_val=output)
     elif (formula := _MORE.get(getattr(packet, "__name__", ""))) is not None:
-        count = formula(*args)  # type: ignore[operator]
+        count = formula(*args)
     else:
         return 0
     return count if type(count) is int else 0  # on fake tensors a size may be unknown

@@ -1,7 +1,7 @@
 """One call of a cut model: what it was fed, and what it has fetched so far."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -63,12 +63,13 @@ class Frame:
         if value is None:  # a later cut has no use for it
             return output
         own = tensors_in(output)[0]
+        shapeless = is_placeholder(own) and not own.ndim  # from a module that was skipped
         if isinstance(value, Drawn):
-            size = spec["shape"] if spec.get("skipped") else own.shape
+            size = spec["shape"] if shapeless else own.shape
             value = self.injected[spec["name"]] = value.draw(size, own.dtype, own.device)
         elif not tensors_in(value):
             raise CutError(f"the feed {spec['name']!r} is a {type(value).__name__}, not a tensor.")
-        elif self.cut.call is None and not spec.get("skipped"):
+        elif self.cut.call is None and not shapeless:
             _check_shape(spec["name"], tensors_in(value)[0], own)
         return with_first(output, value.clone()) if isinstance(value, Tensor) else copied(value)
 
@@ -129,8 +130,8 @@ class Frame:
         self.feeds = self.injected
         _REPLAYABLE.add(self)
         for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata[f"trainprep {id(self)}"] = self
+            if (node := tensor.grad_fn) is not None:
+                cast(Any, node).metadata[f"trainprep {id(self)}"] = self
 
     def _refuse_reentrant(self, spec: Spec) -> None:
         lost = self.grad_enabled and not torch.is_grad_enabled()

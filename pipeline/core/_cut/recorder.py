@@ -190,9 +190,10 @@ class _Recorder(Repeatable):
         call, fed = self.call, self.call.key in self.request.feeds
         self.paused = True
         try:
-            if before := call.notes.pop("attributes", None):
-                if all(before.get(name) is value for name, value in vars(module).items()):
-                    call.notes["outline"] = _outline(output, tensors_in(arguments), fed)
+            # A module that leaves something on itself for others to read cannot be skipped.
+            before = call.notes.pop("attributes", None)
+            if before and all(before.get(name) is value for name, value in vars(module).items()):
+                call.notes["outline"] = _outline(output, tensors_in(arguments), fed)
             tensors = tensors_in(output)
             call.notes["tensors"] = len(tensors)
             for tensor in tensors:
@@ -244,14 +245,12 @@ def _outline(output: Any, given: list[Tensor], fed: bool) -> Any:
             return "" if "" in items else items
         if not isinstance(value, Tensor):
             return None if value is None else ""
-        if first and value is first[0] and given:
-            return "fed"
         if all(type(size) is int for size in value.shape):
             for number, tensor in enumerate(given):
                 known = all(type(size) is int for size in tensor.shape)
                 if known and tensor.shape == value.shape and tensor.dtype == value.dtype:
                     return number
-        return ""
+        return "fed" if first and value is first[0] and given else ""
 
     return outlined(output)
 

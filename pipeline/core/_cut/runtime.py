@@ -183,14 +183,20 @@ class SkippedForward(WrappedForward):
     """Stands in for a dropped module whose code reads values, such as a router of experts.
 
     `outputs` outlines what it returns. A number is the tensor argument that an output is shaped
-    like, and "fed" is an output that a feed will replace.
+    like, and "fed" is an output that a feed will replace. Unless `always`, the module's code gets
+    its turn first: it read no values while recording, but it may, as some do in half precision.
     """
 
-    def __init__(self, module: nn.Module, outputs: Any, origin: str) -> None:
+    def __init__(self, module: nn.Module, outputs: Any, origin: str, always: bool) -> None:
         super().__init__(module)
-        self.outputs, self.origin = outputs, origin
+        self.outputs, self.origin, self.always = outputs, origin, always
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.always:
+            try:
+                return self.run_inner(*args, **kwargs)
+            except ValueNeeded:
+                pass
         return self._built(self.outputs, tensors_in((args, kwargs)))
 
     def _built(self, outline: Any, given: list[Tensor]) -> Any:

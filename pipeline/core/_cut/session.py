@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from trainprep.core._batch import Batch
 from trainprep.core._cut.calls import CallLog, without_fused_attention
+from trainprep.core._cut.values import copied
 from trainprep.core._fake import fake_forward
 from trainprep.core._lazy import lazy_layers
 from trainprep.core._probe import probe
@@ -19,7 +21,7 @@ from trainprep.core._walk import Tree
 
 @contextmanager
 def session(model: nn.Module, batch: Batch, training: bool, dry: bool = False) -> Iterator[Batch]:
-    """Put `model` in a mode, and yield a copy of `batch` for it. Everything is undone afterwards."""
+    """Put `model` in a mode, and yield a copy of `batch` for it. Afterwards all is undone."""
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(without_fused_attention())
@@ -33,9 +35,15 @@ def session(model: nn.Module, batch: Batch, training: bool, dry: bool = False) -
             tree = undo.enter_context(probe(model, training=training, stay_lazy=True))
         if lazy_layers(tree):
             with torch.no_grad():
-                batch.to().run(model)
+                _copy(batch).run(model)
         undo.enter_context(torch.enable_grad())
-        yield batch.to()
+        yield _copy(batch)
+
+
+def _copy(batch: Batch) -> Batch:
+    """A forward may write to its inputs, also to those inside objects."""
+    args, kwargs = copied((batch.args, batch.kwargs))
+    return replace(batch, args=args, kwargs=dict(kwargs))
 
 
 class SavedTensorNeeded(RuntimeError):
@@ -86,7 +94,7 @@ class _Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, operate: Callable[..., Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operate = operate
 
     @classmethod

@@ -71,7 +71,9 @@ def make_cut(model: nn.Module, cut: Spec) -> None:
     # Everything is looked up first, so that a plan for another model changes nothing.
     tensors = [(tree[path], shape) for path, shape in cut["tensors"].items()]
     idle = [tree[path].value for path in cut["modules"]]
-    skipped = {tree[path]: outputs for path, outputs in cut["skipped"].items()}
+    skipped = {
+        tree[path]: outputs for path, outputs in (cut.get("skippable", {}) | cut["skipped"]).items()
+    }
     listed = [tree[path].value for path in cut["listed"]]
     cut_at = [tree[spec["path"]] for spec in (*cut["fetches"], *cut["feeds"])]
     cut_at += [tree[path] for stops in cut["stops"].values() for path, _ in stops]
@@ -81,9 +83,8 @@ def make_cut(model: nn.Module, cut: Spec) -> None:
     if not tensors and not cut_at:
         return
     for node, outputs in skipped.items():
-        vars(node.value)["forward"] = SkippedForward(
-            node.value, outputs, _origin(node, cut["name"])
-        )
+        origin, always = _origin(node, cut["name"]), node.path in cut["skipped"]
+        vars(node.value)["forward"] = SkippedForward(node.value, outputs, origin, always)
     for module in listed:
         vars(module)["parameters"] = ParametersOrPlaceholders(module)
     for node in {above for below in (*cut_at, *dict(tensors)) for above in below.ancestors()}:
