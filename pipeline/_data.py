@@ -82,6 +82,8 @@ def is_dataset(data: Any) -> bool:
     """Whether `data` gives samples, not batches. Hugging Face's datasets have no torch base."""
     if isinstance(data, Dataset):
         return True
+    if isinstance(data, list):
+        return not any(isinstance(item, DataLoader) for item in data[:1])
     indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     return indexed and (hasattr(data, "features") or not isinstance(data, Iterable))
 

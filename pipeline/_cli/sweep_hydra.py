@@ -23,10 +23,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
-from trainprep._cli.sweep_job import REFUSED, Entry, Ledger, record_failure
+from trainprep._cli.sweep_job import REFUSED, Entry, Ledger, objective_of, record_failure
 from trainprep._plain import escaped
 from trainprep._recipe.compose import _explained, with_null_groups
-from trainprep.core._errors import RecipeError, TrainprepError
+from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 Batch = Sequence[Sequence[str]]
 _COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, RecipeError, ValueError)
@@ -109,6 +109,7 @@ def guarded_plugins(ledger: Ledger) -> Iterator[None]:
     make_sweeper, make_launcher = plugins.instantiate_sweeper, plugins.instantiate_launcher
 
     def sweeper(*, hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
+        _align_direction(config)
         ledger.sweep_directory = Path(config.hydra.sweep.dir).absolute()
         hydra_context.callbacks.callbacks.insert(0, _Unburdened())  # the first is told last
         made = make_sweeper(hydra_context=hydra_context, task_function=task_function, config=config)
@@ -124,6 +125,23 @@ def guarded_plugins(ledger: Ledger) -> Iterator[None]:
         yield
     finally:
         del vars(plugins)["instantiate_sweeper"], vars(plugins)["instantiate_launcher"]
+
+
+def _align_direction(config: DictConfig) -> None:
+    """An optimising sweeper has a direction of its own, and would not notice that it is wrong."""
+    sweeper = config.hydra.sweeper
+    if "direction" not in sweeper:
+        return
+    recipe = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    if (objective := objective_of(recipe)) is None:
+        hint = "Add one, such as `objective: {metric: val_loss, direction: min}`."
+        raise RecipeError(problem("objective", "is needed by a sweeper that optimises.", hint))
+    if objective.direction == "max":
+        with read_write(sweeper):
+            sweeper.direction = "maximize"
+    elif "max" in str(sweeper.direction).lower():
+        text = "is min, but hydra.sweeper.direction is maximize."
+        raise RecipeError(problem("objective.direction", text, "Write objective.direction=max."))
 
 
 class _GuardedLauncher:

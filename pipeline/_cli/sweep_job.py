@@ -19,6 +19,7 @@ from trainprep._recipe.objective import Objective
 from trainprep._recipe.recipe import importing_from
 from trainprep._recipe.resolve import redacted, resolve
 from trainprep._recipe.training import TrainingKeys
+from trainprep._report import html
 from trainprep._report.sweep import full_name, metrics_of, read_manifest
 from trainprep._storage.atomic import write_text
 from trainprep._storage.run_directory import save_records
@@ -86,7 +87,7 @@ class SweepJob:
             number=hydra.job.num,
             directory=hydra.runtime.output_dir,
             overrides=overrides,
-            objective=_objective(config),
+            objective=objective_of(config),
         )
         self.ledger.write(entry)
         directory = Path(entry.directory)
@@ -105,6 +106,7 @@ class SweepJob:
         names = [str(target) for _, target in targets_in(written) if target]
         if written.get("mode") in ("prep", "fit"):
             names += ["trainprep._training", "pytorch_lightning"]
+        html.compile_templates()
         with importing_from(self.job.document.folder, self.job.cwd):
             for name in names:
                 with suppress(Exception):  # the job will say what is wrong
@@ -112,7 +114,7 @@ class SweepJob:
                         pkgutil.resolve_name(name)
 
 
-def _objective(config: DictConfig) -> Objective | None:
+def objective_of(config: DictConfig) -> Objective | None:
     try:
         written = resolve(config, Problems()).data.get("objective")
         return TrainingKeys.model_validate({"objective": written}).objective

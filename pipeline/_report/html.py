@@ -104,6 +104,12 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def compile_templates() -> None:
+    """Once in a sweep's process, so that the jobs forked from it need not."""
+    for name in _environment().list_templates():
+        _environment().get_template(name)
+
+
 def _render(template: str, **values: Any) -> str:
     page = _environment().get_template(template).render(values)
     # File names that are not UTF-8 arrive with surrogates, which no file could hold.

@@ -119,7 +119,8 @@ def full_name(metric: str, names: Sequence[str]) -> str | None:
     if metric in names:
         return metric
     alike = [name for name in names if folded(name) == folded(metric)]
-    return (alike or [name for name in names if name.endswith(f"/{metric}")] or [None])[-1]
+    alike = alike or [name for name in names if name.endswith(f"/{metric}")]
+    return alike[-1] if alike else None
 
 
 def read_manifest(directory: Path) -> Manifest:

@@ -57,7 +57,12 @@ def show(sweep: Sweep) -> None:
         out.width = _PIPE_WIDTH
     out.soft_wrap = False
     out.print()
-    out.print(_jobs(sweep))
+    names, unbounded = _shown_metrics(sweep), out.options.update_width(_PIPE_WIDTH)
+    while (
+        len(names) > 1 and out.measure(_jobs(sweep, names), options=unbounded).maximum > out.width
+    ):
+        names.pop()  # summary.csv has them all
+    out.print(_jobs(sweep, names))
     out.soft_wrap = True
     # Beside the table, where they would squeeze the other columns.
     for text, numbers in _findings(sweep.jobs).items():
@@ -92,12 +97,17 @@ def _table(*columns: Sequence[str]) -> Table:
     return table
 
 
-def _jobs(sweep: Sweep) -> Table:
-    # Training's own metrics if there are any, validation first; summary.csv has all.
-    names = [name for name in sweep.metrics if name == sweep.metric or "/" not in name]
-    names = [name for name in names or sweep.metrics if name != "step_loss" or name == sweep.metric]
-    names.sort(key=lambda name: (name != sweep.metric, not name.startswith("val")))
-    names = names[:_SHOWN_METRICS]
+def _shown_metrics(sweep: Sweep) -> list[str]:
+    """The objective; then training's metrics or, without any, the stages' that differ by job."""
+    names = [name for name in sweep.metrics if "/" not in name and name != "step_loss"]
+    names.sort(key=lambda name: not name.startswith("val"))
+    differing = [n for n in sweep.metrics if len({job.metrics.get(n) for job in sweep.jobs}) > 1]
+    stages = [name for name in differing if not name.endswith(("/parameters", "/bytes"))]
+    first = [sweep.metric] if sweep.metric else []
+    return list(dict.fromkeys([*first, *(names or stages)]))[:_SHOWN_METRICS]
+
+
+def _jobs(sweep: Sweep, names: list[str]) -> Table:
     table = _table(["job", *_short(sweep.keys), "status"], ["parameters", *names], ["finding"])
     for job in sweep.jobs:
         numbers = [job.parameters.get("after"), *map(job.metrics.get, names)]

@@ -26,7 +26,8 @@ from trainprep._targets import instantiate, locate
 from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
 from trainprep._training.messages import blaming_keys, quiet
-from trainprep._training.modules import Host, LossTask, TaskModule, task_loss
+from trainprep._training.modules import Host, TaskModule
+from trainprep._task import make_task
 from trainprep._training.optimizers import configure_optimizers
 from trainprep._training.packages import bound, package_for
 from trainprep._training.trainer import make_trainer
@@ -49,7 +50,7 @@ def run_with_trainer(run: Run, directory: Path) -> None:
         data = run.data if fit and settings.data is not None else None
         if data is not None:
             check_source(data, settings.batch)
-        task = _make_task(run)
+        task = make_task(run)
         module, root = _own_module(run, task)
         package = package_for(module, data, settings.trainer)
         extra = [] if module is None else [bound(OwnBatches, package)(run)]
@@ -65,25 +66,6 @@ def run_with_trainer(run: Run, directory: Path) -> None:
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
     if fit:
         _record_training(run, trainer, module, directory, ignored)
-
-
-def _make_task(run: Run) -> Task | None:
-    """The recipe's task, unless that is a LightningModule, which needs the network first."""
-    keys = run.recipe.settings.task
-    if keys is None or may_be_lightning({"_target_": keys.target}):
-        return None
-    config = {"_target_": keys.target, **keys.arguments}
-    target = locate(keys.target, "task._target_")
-    needs = [p for p in parameters_of(target).values() if p.default is p.empty]
-    if not isinstance(target, type) and len([p for p in needs if p.name not in config]) >= 2:
-        config["_partial_"] = True  # a loss function, not a factory
-    made = instantiate(config, "task")
-    if not callable(made):
-        text = f"gave a {type(made).__name__}, not a trainprep.tasks.Task, loss or LightningModule."
-        raise RecipeError(problem("task._target_", text))
-    task = made if isinstance(made, Task) else LossTask(made)
-    run.context.loss = partial(task_loss, task)
-    return task
 
 
 def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
@@ -123,6 +105,7 @@ def _recipe_optimizer(module: nn.Module, root: str, run: Run) -> Iterator[None]:
     settings, module = run.recipe.settings, unwrap(module)
     home = type(module).configure_optimizers.__module__  # type: ignore[attr-defined]
     has_own = home.partition(".")[0] not in ("pytorch_lightning", "lightning")
+    hook: partial[Any]
     if settings.mode != "fit":
         hook = partial(_no_optimizer)
     elif settings.optimizer is not None or not has_own:

@@ -22,6 +22,7 @@ _NOISE = (
     "treespec, LeafSpec",
     "Total length of `list` across ranks is zero",
     "exists and is not empty",
+    "The dirpath has changed",
 )
 _RESTORING = {"resume_start", "restore_model", "restore_training_state"}
 

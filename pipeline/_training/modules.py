@@ -19,26 +19,6 @@ else:
     _Module = object
 
 
-class LossTask(Task):
-    """A task from a plain `loss(prediction, target)`."""
-
-    def __init__(self, criterion: Callable[[Tensor, Any], Tensor]) -> None:
-        super().__init__()
-        self.criterion = criterion
-
-    def loss(self, output: Any, batch: Batch) -> Tensor:
-        return self.criterion(self.prediction(output), self.target(batch))
-
-
-def task_loss(task: Task, output: Any, batch: Batch) -> Tensor | None:
-    """The loss for a probe. An example batch from `inputs` has no target, and so no loss."""
-    if batch.target is None and batch.key != "data" and not isinstance(task, CausalLM):
-        return None
-    if tensors := batch.tensors():  # a probe runs before Lightning has moved the task
-        task.to(tensors[0].device)
-    return task.loss(output, batch)
-
-
 class Host(_Module):
     """Holds the network while the stages run, and trains nothing."""
 

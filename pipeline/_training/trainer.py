@@ -17,7 +17,7 @@ from trainprep._training.packages import bound
 from trainprep.core._errors import RecipeError, problem
 
 _LISTS = ("callbacks", "logger", "plugins")
-_STAGES_ONLY = {
+_STAGES_ONLY: dict[str, Any] = {
     "limit_train_batches": 0,
     "limit_val_batches": 0,
     "overfit_batches": 0,
@@ -100,9 +100,8 @@ def _for_training(
 
 
 def _check_devices(accelerator: Any) -> None:
-    cuda, mps = torch.cuda.is_available, torch.backends.mps.is_available
-    needs = {"gpu": (cuda, mps), "cuda": (cuda,), "mps": (mps,)}.get(str(accelerator).lower())
-    if needs and not any(available() for available in needs):
+    needs = {"gpu": ("cuda", "mps"), "cuda": ("cuda",), "mps": ("mps",)}.get(str(accelerator).lower())
+    if needs and not any(getattr(torch, backend).is_available() for backend in needs):
         text = f"is {accelerator!r}, but torch {torch.__version__} finds no such GPU here."
         hint = "Write trainer.accelerator=cpu, or auto to use a GPU where there is one."
         raise RecipeError(problem("trainer.accelerator", text, hint))

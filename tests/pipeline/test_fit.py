@@ -180,9 +180,10 @@ def test_the_example_network_learns_the_packaged_images(run):
     assert run(FIT, *overrides).metrics["val_accuracy"] > 0.9
 
 
-def test_batch_maps_a_dicts_keys(run):
+@pytest.mark.parametrize("source", ["records", "record_loader"])
+def test_batch_maps_a_dicts_keys(run, source):
     batch = {"inputs": {"input": "point"}, "target": "answer"}
-    recipe = {**FIT, "data": {"_target_": f"{HERE}.record_loader"}, "batch": batch}
+    recipe = {**FIT, "data": {"_target_": f"{HERE}.{source}"}, "batch": batch}
     assert run({**recipe, "stages": {"verify": {}}}).metrics["train_accuracy"] > 0.7
     assert "Did you mean 'answer'" in run(recipe, "batch.target=answers").mistake
 

@@ -4,7 +4,10 @@ import math
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
+from trainprep import RecipeError
+from trainprep._cli.sweep_hydra import _align_direction
 from trainprep._recipe.objective import Objective
 from trainprep._report.sweep import JobResult, Sweep, full_name, read_job
 from trainprep._report.sweep_tables import as_csv, show
@@ -53,6 +56,32 @@ def test_text_is_never_a_formula_and_numbers_stay_numbers(text):
 def test_the_terminal_spells_out_control_characters(capsys):
     show(sweep_of({"\x1b[2J[/x]": [1]}))
     assert capsys.readouterr().out.count(r"\x1b[2J[/x]") == 2
+
+
+def test_an_optimising_sweeper_follows_the_objectives_direction():
+    def aligned(objective, direction):
+        config = {"objective": objective, "hydra": {"sweeper": {"direction": direction}}}
+        config = OmegaConf.create(config)
+        _align_direction(config)
+        return config.hydra.sweeper.direction
+
+    assert aligned({"metric": "m", "direction": "max"}, "minimize") == "maximize"
+    assert aligned({"metric": "m"}, "minimize") == "minimize"
+    with pytest.raises(RecipeError, match=r"objective\.direction: "):
+        aligned({"metric": "m"}, "maximize")
+    with pytest.raises(RecipeError, match="objective: is needed"):
+        aligned(None, "minimize")
+
+
+def test_a_narrow_terminal_drops_metrics_before_it_breaks_values(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    metrics = dict.fromkeys(["train_accuracy", "train_loss", "val_accuracy", "val_loss"], 0.5)
+    job = JobResult(0, Path("0"), {"scheme": "kaiming_normal"}, "passed", metrics=metrics)
+    show(Sweep(Path(), ["scheme"], [job]))
+    out = capsys.readouterr().out
+    assert "kaiming_normal" in out and "val_loss" in out and "train_loss" not in out
 
 
 def test_a_job_without_a_manifest_is_an_error(tmp_path):
