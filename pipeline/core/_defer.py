@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return cls(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device="cpu")
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, self.offset, self.shape, self.stride)
 
 

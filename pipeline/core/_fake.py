@@ -4,6 +4,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from trainprep.core._probe import _kept_attributes
 from trainprep.core._random import isolated_rng
+from trainprep.core._shape_memo import ShapeMemo
 from trainprep.core._torch import (
     FakeTensor,
     FakeTensorMode,
@@ -35,6 +37,7 @@ class Faker(FakeTensorMode):
         from torch.fx.experimental.symbolic_shapes import ShapeEnv  # imports SymPy
 
         super().__init__(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+        self._memo = ShapeMemo(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Faker":
         return self
@@ -56,15 +59,18 @@ class Faker(FakeTensorMode):
         )
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # torch really runs `add_` and the like when no argument is fake.
-        if hasattr(func, "_schema") and func._schema.is_mutable:
+        if not hasattr(func, "_schema") or func is torch.ops.prim.device.default:
+            return super().dispatch(func, types, args, kwargs)
+        if func._schema.is_mutable:  # torch really runs `add_` when no argument is fake
             args, kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
+            return super().dispatch(func, types, args, kwargs)
         if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
             # Its shape rule knows only the GPU's kernel, which takes nothing but bfloat16.
             with self:
                 left, right = (operand.bfloat16() for operand in args[:2])
                 return func(left, right, *args[2:], **(kwargs or {})).to(args[0].dtype)
-        return super().dispatch(func, types, args, kwargs)
+        compute = partial(super().dispatch, func, types, args, kwargs)
+        return self._memo.result(func, args, kwargs or {}, compute)
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -159,24 +165,13 @@ def copy_attributes(tensor: Tensor, stand_in: Tensor) -> None:
 
 @contextmanager
 def _kept_state(module: nn.Module) -> Iterator[None]:
-    if not isinstance(module, nn.modules.lazy.LazyModuleMixin):
-        with _kept_attributes(module):
-            yield
-        return
-    # A lazy layer's first forward cannot be taken back, so it gets lazy tensors to spend.
-    cls, attributes = type(module), dict(module.__dict__)
-    tables = [(held, dict(held)) for held in attributes.values() if isinstance(held, dict)]
-    for table, content in tables:
-        table.update({k: _spare(held) for k, held in content.items() if nn.parameter.is_lazy(held)})
-    try:
+    with _kept_attributes(module, stay_lazy=True):
+        # Materialising cannot be taken back, so a lazy layer gets other lazy tensors to spend.
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            for table in (vars(module)["_parameters"], vars(module)["_buffers"]):
+                lazy = {name: held for name, held in table.items() if nn.parameter.is_lazy(held)}
+                table.update({name: _spare(held) for name, held in lazy.items()})
         yield
-    finally:
-        module.__class__ = cls
-        module.__dict__.clear()
-        module.__dict__.update(attributes)
-        for table, content in tables:
-            table.clear()
-            table.update(content)
 
 
 def _spare(lazy: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import nn
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep.core import Batch, Tree
+from trainprep.core._defer import Place
 from trainprep.core._fake import fake_forward, is_fake, needs_values
 from trainprep.core._postpone import postponing
 from trainprep.core._weightless import weightless
@@ -138,3 +139,20 @@ def test_weightless_draws_no_small_weights_either():
         weightless(lambda: nn.Sequential(nn.Linear(30, 20), nn.LSTM(20, 20)))
     ran = [e for e in profile.events() if e.name == "aten::uniform_" and not e.cpu_children]
     assert {tuple(event.input_shapes[0]) for event in ran} == {(1,)}
+
+
+def test_repeated_ops_give_the_real_layout_and_aliasing():
+    def work(x):
+        part = x.t()[1:]
+        return [part, part * 2, part.contiguous(), part.half(), x.long() * 1, x.long() * 1.0, x[0]]
+
+    def described(x):
+        return [
+            (Place.of(t), t.requires_grad, t.device, t.untyped_storage() is x.untyped_storage())
+            for t in work(x)
+        ]
+
+    inputs = [torch.ones(3, 4), torch.ones(3, 4, requires_grad=True), torch.ones(4, 4)[1:]]
+    expected = list(map(described, inputs))
+    with fake_forward(nn.Identity()) as fake:
+        assert [described(fake(x)) for x in inputs * 2] == expected * 2
