@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core._activations import module_activation
-from trainprep.core._families import families_of
+from trainprep.core._families import family_names, family_test
 from trainprep.core._flow import Value
 from trainprep.core._ranges import Range, output_range
 from trainprep.core._statistics import Moments, Reading, numbers
@@ -50,19 +50,20 @@ class Layer:
 
 def layers_of(tree: Tree) -> list[Layer]:
     """The modules whose calls say something about the signal, the root first."""
-    layers = []
+    layers, tests = [], {family: family_test(family) for family in family_names()}
     for node in tree.modules:
         above = (node, *node.ancestors()) if "parametrizations" in node.path else ()
         makes_weights = any(each.name == "parametrizations" for each in above)
         if node is tree.root or not (node.dropped or makes_weights):
-            layers.append(_layer(tree, node))
+            families = [family for family, test in tests.items() if test(node.value)]
+            layers.append(_layer(tree, node, families))
     return layers
 
 
-def _layer(tree: Tree, node: Node) -> Layer:
+def _layer(tree: Tree, node: Node, families: list[str]) -> Layer:
     below = (child for child in tree.children(node) if child.kind == "module")
     leaf = all(child.name == "parametrizations" for child in below)
-    families, limits = families_of(node.value), output_range(node.value)
+    limits = output_range(node.value)
     named = module_activation(node.value)
     custom = "activation" in families or (leaf and limits is not None)
     activation = named.name if named else "custom" if custom else None

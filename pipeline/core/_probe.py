@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,6 +20,7 @@ from trainprep.core._walk import Node, Tree
 # mapped checkpoints, where a copy would double the model's memory.
 _COPY_LIMIT = 1 << 22
 _ATOMS = frozenset({int, float, bool, str, type(None)})
+_TABLES = frozenset({dict, OrderedDict, set})
 
 
 @contextmanager
@@ -115,6 +116,9 @@ def _restores(attributes: dict[str, Any]) -> Iterator[Callable[[], object]]:
     seen = set()
     while pending:
         held = pending.pop()
+        if type(held) in _TABLES and not held:  # most are a module's empty tables of hooks
+            yield held.clear
+            continue
         if isinstance(held, (Tensor, nn.Module)) or id(held) in seen:
             continue
         seen.add(id(held))

@@ -29,6 +29,8 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
         cause = "an infinite slope in or just after this layer, as of sqrt, log or a norm at zero"
         yield _fault(survey, "gradient_finite", Rank.ERROR, broken[-1], text, cause, math.nan)
         return
+    if survey.dropped_whole:
+        return
     if not survey.constant_input and all(fault.check != "dead" for fault in earlier):
         yield from _zero(survey, backward, sizes)
     yield from _trend(survey, {n: s for n, s in sizes.items() if s > 0 and n.value.ndim > 1})

@@ -66,8 +66,19 @@ class Survey:
 
     @cached_property
     def sound_calls(self) -> list[Call]:
-        """The calls before the first non-finite output. What follows it says nothing."""
-        return self.calls[: self.calls.index(self.spoiled)] if self.spoiled else self.calls
+        """The calls before an output that is non-finite or dropped. What follows says nothing."""
+        ends = [self.spoiled, *(call for call in self.dropped_whole if call.output.peak == 0)]
+        return self.calls[: min((self.places[call] for call in ends if call), default=None)]
+
+    @cached_property
+    def dropped_whole(self) -> list[Call]:
+        """Stochastic depth on the main path, where it happened to drop all of a small batch."""
+        return [
+            call
+            for call in self.calls
+            if call.blank and call.given.rms > 0 and call.value in self.main
+            if "dropout" in call.layer.families and getattr(call.layer.node.value, "p", 0) != 1
+        ]
 
     @cached_property
     def calls_of(self) -> dict[Node, list[Call]]:

@@ -79,6 +79,8 @@ def _feeder(call: Call) -> str:
 def _cause_of_death(call: Call, survey: Survey) -> str:
     if survey.constant_input:
         return "an example batch that holds only one value; give random or real inputs"
+    if "dropout" in call.layer.families:
+        return "a dropout rate of 1"
     if call.given.rms == 0:
         return f"its input is all zero: weights of zero in {_feeder(call)} or before it"
     return f"a negative bias in {_feeder(call)}; its input has a mean of {number(call.given.mean)}"

@@ -170,3 +170,13 @@ def test_a_probe_on_the_gpu_leaves_the_model_on_the_cpu():
     with probe(model, device=torch.device("cuda")):
         assert model(torch.randn(3, 4, device="cuda"))[0].is_cuda
     assert not model(torch.randn(3, 4))[0].is_cuda
+
+
+def test_a_cuts_placeholders_take_the_probes_dtype_and_come_back():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2))
+    stages, x = {"prune": {"feed": "0", "fetch": "1"}}, torch.randn(3, 4)
+    placeholder = trainprep.prepare({"stages": stages}, model, x).model[0].weight
+    with probe(model, dtype=torch.float64):
+        assert model[0].weight.dtype == torch.float64
+        assert model(x.double(), feed={"0": x.double()}).dtype == torch.float64
+    assert model[0].weight is placeholder and placeholder.dtype == torch.float32

@@ -82,6 +82,15 @@ def test_too_few_values_or_a_constant_batch_prove_nothing():
     assert verified(mlp(bias=False), torch.zeros(8, 32))["status"] == "passed"
 
 
+def test_a_batch_that_stochastic_depth_drops_is_no_fault_but_a_rate_of_one_is():
+    class DropPath(nn.Module):
+        def forward(self, x):
+            return x * 0
+
+    assert found(nn.Sequential(mlp(), DropPath(), mlp(bias=False)), X) == []
+    assert found(nn.Sequential(mlp(), nn.Dropout(1), mlp()), X) == [("error", "dead", "1")]
+
+
 def test_half_dead_units_pass_and_mostly_dead_ones_warn():
     assert found(killed(mlp(), 0, slice(16)), X)[:1] != [("warning", "dead", "1")]
     assert found(killed(mlp(), 0, slice(28)), X) == [("warning", "dead", "1")]
