@@ -1,8 +1,8 @@
 """Every use of torch's semi-private interfaces, so that an upgrade has one file to check."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ __all__ = [
 ]
 
 no_torch_function = torch._C.DisableTorchFunction
+
+T = TypeVar("T")
 
 
 def copy_on_write(tensor: Tensor) -> Tensor | None:
@@ -79,7 +81,7 @@ def storage_free(
     )
 
 
-def without_dynamo(function: Any) -> Any:
+def without_dynamo(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, never compiled. Dynamo is imported at its first call, not before."""
     return torch._disable_dynamo(function)
 

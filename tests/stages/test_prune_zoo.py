@@ -38,6 +38,12 @@ CLIP = {
 }
 
 
+def densenet():
+    from torchvision.models import DenseNet
+
+    return DenseNet(8, (2, 2, 2), 16, drop_rate=0.1)
+
+
 def audio(variant):
     return {"input_values": torch.randn((3, 900) if variant else (2, 640))}
 
@@ -52,7 +58,7 @@ def sequences(variant):
 
 OTHERS = {
     "densenet": Entry(
-        timm_model("densenet121", block_config=(2, 2, 2)),
+        densenet,
         images(),
         "features.denseblock1.denselayer1",
         ("features.denseblock2",),
@@ -124,7 +130,7 @@ OTHERS = {
         ),
         images(key="pixel_values"),
         "decode_head.linear_fuse",
-        ("decode_head.classifier",),
+        ("decode_head.activation",),
     ),
     "transformer": Entry(
         lambda: torch.nn.Transformer(16, 2, 2, 2, 32),
@@ -162,7 +168,9 @@ def test_a_cut_agrees_with_hooks(name, fetch, feed):
         assert not list(model.get_submodule(feed).parameters())
 
 
-@pytest.mark.parametrize("name", ["resnet18", "googlenet", "llama", "t5", "lstm", "mixtral"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "googlenet", "llama", "t5", "lstm", "mixtral", "fasterrcnn"]
+)
 @pytest.mark.parametrize("fed", [False, True])
 def test_a_plan_without_weights_lists_the_same_changes(name, fed):
     entry = ZOO[name]
@@ -174,4 +182,4 @@ def test_a_plan_without_weights_lists_the_same_changes(name, fed):
         trainprep.prepare(recipe | {"mode": mode}, inputs=entry.batch()).manifest["stages"][-1]
         for mode in ("prep", "plan")
     )
-    assert "unknown" in dry if name == "mixtral" else dry["changes"] == real["changes"]
+    assert "unknown" in dry if name == "fasterrcnn" else dry["changes"] == real["changes"]

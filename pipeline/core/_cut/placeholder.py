@@ -124,7 +124,7 @@ def placeholder_of(shape: Shape, device: torch.device, origin: str) -> Placehold
 
 
 def placeholder_like(tensor: Tensor, origin: str, device: Any = None) -> Placeholder:
-    return placeholder_of(shape_of(tensor), device or tensor.device, origin)  # type: ignore[no-any-return]
+    return placeholder_of(shape_of(tensor), device or tensor.device, origin)
 
 
 class Spoiled(Tensor):

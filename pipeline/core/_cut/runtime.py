@@ -21,6 +21,7 @@ from trainprep.core._cut.placeholder import (
 from trainprep.core._cut.values import map_tensors, tensors_in
 from trainprep.core._errors import problem
 from trainprep.core._forwards import WrappedForward
+from trainprep.core._torch import without_dynamo
 from trainprep.core._walk import Tree, unwrap
 
 
@@ -192,6 +193,10 @@ class SkippedForward(WrappedForward):
         self.outputs, self.origin, self.always = outputs, origin, always
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(args, kwargs)
+
+    @without_dynamo  # or Dynamo gives up on code that the kept blocks share
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.always:
             try:
                 return self.run_inner(*args, **kwargs)

@@ -71,9 +71,7 @@ def make_cut(model: nn.Module, cut: Spec) -> None:
     # Everything is looked up first, so that a plan for another model changes nothing.
     tensors = [(tree[path], shape) for path, shape in cut["tensors"].items()]
     idle = [tree[path].value for path in cut["modules"]]
-    skipped = {
-        tree[path]: outputs for path, outputs in (cut.get("skippable", {}) | cut["skipped"]).items()
-    }
+    skipped = {tree[path]: outputs for path, outputs in (cut["skippable"] | cut["skipped"]).items()}
     listed = [tree[path].value for path in cut["listed"]]
     cut_at = [tree[spec["path"]] for spec in (*cut["fetches"], *cut["feeds"])]
     cut_at += [tree[path] for stops in cut["stops"].values() for path, _ in stops]
