@@ -12,6 +12,7 @@ from trainprep._ranks import first_ranks_seed
 from trainprep._recipe import RecipeLike, load_recipe
 from trainprep._recipe.recipe import with_seed
 from trainprep._runner import Run
+from trainprep._task import make_task
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import isolated_rng
 
@@ -61,6 +62,8 @@ def prepare(
     run = Run(
         loaded if seed is None else with_seed(loaded, seed), model, inputs, optimizer, dry=dry
     )
+    with loaded.imports(), isolated_rng():
+        make_task(run)
     trained = model is not None and _history.is_trained(model)
     try:
         for step in loaded.steps:

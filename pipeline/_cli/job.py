@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from trainprep._cli import CRASHED, FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.attempt import attempt, trace_if_unexpected
@@ -53,7 +53,7 @@ class Job:
             check_can_save(recipe)
         except Exception as error:
             print(trace_if_unexpected(error, {}), end="", file=sys.stderr)
-            manifest = {**new_manifest("prep"), "error": describe_error(error)}
+            manifest = {**new_manifest(_mode_of(config)), "error": describe_error(error)}
             save_records(directory, manifest, None)
             return manifest, True
         seed, trainer = recipe.settings.seed, recipe.settings.trainer
@@ -68,6 +68,12 @@ class Job:
         if manifest.get("error", {}).get("type") == "KeyboardInterrupt":
             raise KeyboardInterrupt
         return manifest, first or bool(exit_status(manifest))
+
+
+def _mode_of(config: DictConfig) -> str:
+    """The mode of a recipe that may be wrong, in this key too."""
+    mode = OmegaConf.select(config, "mode", throw_on_resolution_failure=False)
+    return str(mode) if mode in ("fit", "plan", "inspect") else "prep"
 
 
 def _supervised(recipe: Recipe, directory: Path, count: int) -> tuple[Manifest, str]:

@@ -22,7 +22,9 @@ from trainprep._ranks import Group, current_ranks
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._runner import Run, is_sharded
+from trainprep._task import make_task
 from trainprep.core._errors import RecipeError, TrainprepError, problem
+from trainprep.core._random import isolated_rng
 from trainprep.core._walk import Node, Tree, unwrap
 
 
@@ -60,7 +62,8 @@ class Session:
         self._prepared: tuple[nn.Module, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self), _run=None, _checks=[], _before=[], _prepared=None)
+        state = dict(vars(self))
+        state.update(_run=None, _checks=[], _before=[], _prepared=None)
         if multiprocessing.context.get_spawning_popen() is not None:
             state["_launch_seed"] = torch.initial_seed()  # a spawned worker starts with another
         # A user's stage may live beside the recipe, where only we would look for it.
@@ -123,6 +126,8 @@ class Session:
                 recipe, ranks.from_first(torch.initial_seed) if seed is None else seed
             )
         run = Run(recipe, network, self.inputs, optimizers.early_optimizer(module))
+        with recipe.imports(), isolated_rng():
+            make_task(run)
         if loss := self.loss:
             run.context.loss = lambda output, batch: loss(output, batch.target)
         if self.inputs is None:

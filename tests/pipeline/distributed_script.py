@@ -122,6 +122,10 @@ def shards():
     trained = whole(module.net)
     assert not torch.equal(trained["fc.weight"], module.start["fc.weight"])
 
+    assert used.validate(module, loader(), verbose=False) == [{"width": 3}]
+    sharded(stages, module, limit_train_batches=0)
+    assert torch.equal(whole(module.net)["fc.weight"], trained["fc.weight"])
+
     resumed, used = sharded(stages, Sharded(), ckpt_path="sharded", max_epochs=2)
     assert_same(resumed.start, trained)
     assert used.callbacks[0].manifest["stages"][-1]["status"] == "skipped"

@@ -102,9 +102,10 @@ class Loadable(Lit):
 
 class Sharded(Lit):
     def configure_model(self):
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import FSDPModule, fully_shard
 
-        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        if not isinstance(self.net, FSDPModule):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def on_train_start(self):
         self.start = whole(self.net)
@@ -184,6 +185,12 @@ class Trouble(trainprep.Stage):
 
 
 class RankDump(pl.Callback):
+    def on_train_start(self, trainer, pl_module):
+        self._save(trainer, "start")
+
     def on_train_end(self, trainer, pl_module):
-        path = Path(trainer.default_root_dir, f"rank{trainer.global_rank}.pt")
-        torch.save(whole(pl_module.net), path)
+        self._save(trainer, "rank")
+
+    def _save(self, trainer, name):
+        path = Path(trainer.default_root_dir, f"{name}{trainer.global_rank}.pt")
+        torch.save(whole(trainer.lightning_module.net), path)

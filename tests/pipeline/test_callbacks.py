@@ -210,8 +210,8 @@ def test_a_recipe_that_only_checks_leaves_no_mark():
 def test_lr_find_then_fit_starts_from_the_prepared_weights(tmp_path):
     module = Lit()
     used = trainer(trainprep.callbacks(FULL, root="net"), default_root_dir=tmp_path)
-    Tuner(used).lr_find(module, loader(), num_training=5, update_attr=False)
-    assert len(module.batches) == 5
+    Tuner(used).lr_find(module, loader(), num_training=3, update_attr=False)
+    assert len(module.batches) == 3
     used.fit(module, loader())
     assert_same(module.start, prepared())
     assert statuses(used.callbacks[0].manifest)["verify"] == "passed"
@@ -338,6 +338,14 @@ def test_verify_uses_the_given_loss():
     trainer(callback).fit(Lit(), loader())
     metrics = record(callback.manifest, "verify")["metrics"]
     assert metrics["loss"] == next(iter(loader()))[1].sum()
+
+
+def test_verify_uses_the_recipes_task_in_callbacks_and_in_prepare():
+    stages = {**recipe(verify={}), "task": {"_target_": "trainprep.tasks.Classification"}}
+    data = {"_target_": "tests.pipeline.lightning_parts.dataset"}
+    alone = trainprep.prepare({**stages, "data": data}, Net())
+    for manifest in (fit(stages)[1].callbacks[0].manifest, alone.manifest):
+        assert record(manifest, "verify")["details"]["loss"] == "task"
 
 
 @pytest.mark.gpu

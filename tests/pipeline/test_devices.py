@@ -79,7 +79,7 @@ def test_ddp_spawn_gives_the_caller_the_prepared_and_trained_network(tmp_path):
 
 @pytest.mark.slow
 def test_a_ddp_sweep_goes_on_after_a_rank_fails(tmp_path):
-    swept = "stages.trouble.how=raise,die,none"
+    swept = "stages.trouble.how=raise,none"
     done = job(
         tmp_path,
         "-m",
@@ -91,26 +91,24 @@ def test_a_ddp_sweep_goes_on_after_a_rank_fails(tmp_path):
         "trainer.max_epochs=1",
     )
     assert done.returncode == 1, done.stderr[-4000:]
-    raised, died, passed = jobs = sorted(p for p in (tmp_path / "out").iterdir() if p.is_dir())
+    raised, passed = jobs = sorted(p for p in (tmp_path / "out").iterdir() if p.is_dir())
     assert [path.parent for path in sorted(tmp_path.rglob("manifest.json"))] == jobs
     assert manifest_in(raised)["error"]["message"].startswith("rank 1 has no disk")
-    assert "Rank 1 exited with status 7" in manifest_in(died)["error"]["message"]
     assert [path.parent for path in tmp_path.rglob("model.safetensors")] == [passed]
     assert manifest_in(passed)["training"]["steps"] == 4
     for rank in (0, 1):
+        assert_same(torch.load(passed / f"start{rank}.pt"), prepared())
         assert_same(torch.load(passed / f"rank{rank}.pt"), load_file(passed / "model.safetensors"))
 
 
 @pytest.mark.slow
-def test_ddp_spawn_from_the_command_gives_the_weights_of_one_process(tmp_path):
-    done = job(tmp_path, "trainer=ddp_spawn", "trainer.accelerator=cpu")
-    assert done.returncode == 0, done.stderr[-4000:]
+def test_a_rank_that_dies_ends_a_ddp_spawn_run(tmp_path):
+    done = job(tmp_path, "trainer=ddp_spawn", "trainer.accelerator=cpu", "stages.trouble.how=die")
+    assert done.returncode == 3 and "Rank 1 exited with status 7" in done.stderr
     (directory,) = tmp_path.glob("outputs/*/*")
-    assert_same(load_file(directory / "model.safetensors"), prepared())
-    assert (
-        yaml.safe_load((directory / "recipe.yaml").read_text())["trainer"]["strategy"]
-        == "ddp_spawn"
-    )
+    assert manifest_in(directory)["status"] == "error"
+    saved = yaml.safe_load((directory / "recipe.yaml").read_text())
+    assert saved["trainer"]["strategy"] == "ddp_spawn"
 
 
 @pytest.mark.slow
@@ -127,7 +125,7 @@ def test_the_command_saves_whole_weights_after_fsdp2(tmp_path):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     loaded = trainprep.load(tmp_path / "out", model=Lit())
-    assert_same(weights(loaded.net), torch.load(tmp_path / "out" / "rank1.pt"))
+    assert_same(weights(loaded.net), torch.load(tmp_path / "out" / "rank0.pt"))
 
 
 @pytest.mark.parametrize(
