@@ -96,8 +96,8 @@ def test_heavy_libraries_load_only_where_they_are_needed(tmp_path):
     script = """
 import sys
 def loaded():
-    heavy = {"torch", "hydra", "pydantic", "pytorch_lightning", "lightning", "torchvision", "timm", "transformers"}
-    print(*sorted(heavy & sys.modules.keys()), file=sys.stderr)
+    heavy = "torch hydra pydantic pytorch_lightning lightning torchvision timm transformers".split()
+    print(*sorted(sys.modules.keys() & heavy), file=sys.stderr)
 from trainprep._cli import main
 assert main(["--help"]) == 0
 loaded()

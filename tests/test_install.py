@@ -1,6 +1,7 @@
 """trainprep as users install it: outside the checkout, and without extras."""
 
 import importlib.metadata
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,8 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
 def run(*args, cwd):
-    done = subprocess.run(list(map(str, args)), cwd=cwd, capture_output=True, text=True)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, args)), cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
