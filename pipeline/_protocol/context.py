@@ -1,6 +1,6 @@
 """What a stage may know about the run."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -70,7 +70,7 @@ class Context:
         where = placement(model)
         return (batch.to(*where) for batch in self._draw(self.data or self.inputs, count, key))
 
-    def _draw(self, source: Source | None, count: int, key: str) -> Any:
+    def _draw(self, source: Source | None, count: int, key: str) -> Generator[Batch, None, None]:
         if source is None:
             hint = "Add `inputs`, such as `inputs: {x: {shape: [8, 3, 64, 64]}}`, or `data`."
             raise RecipeError(problem(key, "needs an example batch.", hint))

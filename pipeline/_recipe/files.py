@@ -88,6 +88,7 @@ def _check_size(path: Path, text: str) -> None:
     anchors: dict[str, tuple[int, int]] = {}  # values, and levels below
     opened: list[list[Any]] = []  # anchor, total at the start, deepest level
     for event in yaml.parse(text, yaml.SafeLoader):
+        assert event.start_mark is not None
         line, size, depth = event.start_mark.line + 1, 0, len(opened)
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append([event.anchor, total, depth])

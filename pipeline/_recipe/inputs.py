@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from typing import Annotated, Any, Self
 
@@ -126,4 +127,6 @@ def random_batches(specs: dict[str, Any], seed: int) -> Iterator[Batch]:
     """Endless batches, each with values of its own."""
     for index in count():
         generator = torch.Generator().manual_seed(derive_seed(seed, "inputs", index))
-        yield Batch(kwargs=tree_map_only(TensorSpec, lambda s, g=generator: s.draw(g), specs))
+        yield Batch(
+            kwargs=tree_map_only(TensorSpec, partial(TensorSpec.draw, generator=generator), specs)
+        )

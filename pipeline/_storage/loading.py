@@ -94,7 +94,7 @@ def _replayed_recipe(
     problems.found = [m for m in problems.found if m.startswith(tuple(f"{k}." for k in wanted))]
     problems.raise_any()
     defer = {k: v for k, v in resolved["stages"][build].items() if k in ("kind", "defer")}
-    data = {key: resolved.get(key) for key in wanted if "." not in key}
+    data: dict[str, Any] = {key: resolved.get(key) for key in wanted if "." not in key}
     data["stages"] = {name: resolved["stages"][name] for name in plans}
     planned = {"stages": {name: unredacted(plan, f"stages.{name}") for name, plan in plans.items()}}
     targets = {str(target): key for key, target in [*targets_in(planned), *targets_in(data)]}

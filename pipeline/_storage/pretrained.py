@@ -66,9 +66,8 @@ def _quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _reloaded(network: Any, folder: Path) -> nn.Module:
+def _reloaded(network: Any, folder: Path) -> Any:
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    reloaded: nn.Module
     reloaded, info = type(network).from_pretrained(folder, dtype=network.dtype, **options)
     lines = [
         f"{kind.capitalize()}: {listing(sorted(map(str, keys)))}."

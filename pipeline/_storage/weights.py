@@ -93,7 +93,7 @@ def read_state(path: Path) -> State:
     except (OSError, SafetensorError, ValueError) as error:
         raise damaged(path, error) from error
     ties = {alias: state[first] for alias, first in metadata.get("ties", {}).items()}
-    return state | ties | decoded(metadata.get("other", {}))
+    return {**state, **ties, **decoded(metadata.get("other", {}))}
 
 
 def damaged(path: Path, error: object) -> RecipeError:

@@ -38,7 +38,7 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
         return None
 
 
-def default_store() -> "torch.distributed.Store":
+def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -83,7 +83,7 @@ def storage_free(
 
 def without_dynamo(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, never compiled. Dynamo is imported at its first call, not before."""
-    return torch._disable_dynamo(function)
+    return torch._compile._disable_dynamo(function)
 
 
 @contextmanager
@@ -120,7 +120,7 @@ def saved_tensors_are_hooked() -> bool:
 
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def running_node_number() -> int | None:

@@ -197,7 +197,8 @@ class Tree:
                 if not only_atoms(map(type, islice(module.__dict__.values(), _BASE_COUNT, None))):
                     self._loose.extend((node, *member) for member in _loose_members(module))
                 if module._modules:
-                    stack.append((node, iter(module._modules.items())))
+                    members: dict[str, Any] = module._modules
+                    stack.append((node, iter(members.items())))
                     break
             else:
                 stack.pop()
