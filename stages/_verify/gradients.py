@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 from trainprep.core._errors import counted, listing
-from trainprep.core._flow import Value
 from trainprep.core._walk import Node
 from trainprep.stages._verify.backward import Backward
 from trainprep.stages._verify.findings import Fault, Rank, holder, named, number
@@ -136,13 +135,15 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
     main = [node for node in sizes if uses[node] in survey.main]
     last = (main or list(sizes))[-1]
     ratios = {node: size / sizes[last] for node, size in sizes.items()}
-    scales = _layer_scales(survey)
+    scale = _least_layer_scale(survey)
     large = [node for node in sizes if ratios[node] > EXPLODES]
-    small = [node for node in sizes if ratios[node] < VANISHES_IN_BRANCH and not scales]
-    faint = [node for node in main if ratios[node] < VANISHES]
-    if faint and survey.end and not survey.flow.cuts_off(uses[faint[-1]], scales, survey.end):
-        small = _faint_stretch(ratios, faint[-1])
-    for nodes, bound in ((large, EXPLODES), (small, VANISHES if faint else VANISHES_IN_BRANCH)):
+    least = VANISHES_IN_BRANCH
+    small = [node for node in sizes if ratios[node] < least and scale == 1]
+    # All of the gradient may pass a layer scale, where a class token gathers the signal.
+    if faint := [node for node in main if ratios[node] < VANISHES * scale]:
+        least = VANISHES * scale
+        small = _faint_stretch(ratios, faint[-1], least)
+    for nodes, bound in ((large, EXPLODES), (small, least)):
         if nodes:
             node = nodes[-1]
             text = f"{number(ratios[node])} times that of {named(last)}"
@@ -153,20 +154,21 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
         yield _trend_fault(survey, top, sizes[top], "the largest of all", sizes[top], bound)
 
 
-def _layer_scales(survey: Survey) -> list[Value]:
-    """Products with vectors that start tiny on purpose, to hold a branch and its gradient back."""
-    return [
-        use
+def _least_layer_scale(survey: Survey) -> float:
+    """Of the factors that start tiny on purpose, to hold a branch and its gradient back; else 1."""
+    scales = [
+        seen.rms
         for node, seen in survey.weights.items()
         if 0 < seen.rms < 1e-3 and (use := survey.use_of(node)) is not None and use.product
     ]
+    return min(scales, default=1.0)
 
 
-def _faint_stretch(ratios: dict[Node, float], end: Node) -> list[Node]:
+def _faint_stretch(ratios: dict[Node, float], end: Node, least: float) -> list[Node]:
     """The weights up to `end`, and on through the branches after it that are as faint."""
     order = list(ratios)
     stop = order.index(end) + 1
-    while stop < len(order) and ratios[order[stop]] < VANISHES:
+    while stop < len(order) and ratios[order[stop]] < least:
         stop += 1
     return order[:stop]
 
