@@ -8,6 +8,7 @@ import copy
 import warnings
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from benchmarks._harness import Row
@@ -32,9 +33,16 @@ def fetched(model, batches, fetches):
         judge(model, batches, fetch)
 
 
+class SeededDraws(TorchDispatchMode):
+    """Seeds each draw alike. The extractor has no module calls left to reseed at."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            torch.default_generator.manual_seed(0)
+        return func(*args, **(kwargs or {}))
+
+
 def extracted(original, batches, fetches):
-    """The extractor traces through blocks, so it cannot be reseeded per module: it gets one seed,
-    which is fair as it runs the same draws in the same order up to the fetch."""
     for fetch in filter(None, fetches):
         names = fetch if isinstance(fetch, list) else [fetch]
         nodes = {name.partition(":")[0]: name for name in names}
@@ -45,9 +53,9 @@ def extracted(original, batches, fetches):
         model = copy.deepcopy(original)
         for batch in batches:
             for training in (False, True):
-                expected = hooked(model.train(training), batch, names, seed=0)
-                torch.manual_seed(0)
-                output = extractor.train(training)(**copy.deepcopy(batch))
+                with SeededDraws():
+                    expected = hooked(model.train(training), batch, names)
+                    output = extractor.train(training)(**copy.deepcopy(batch))
                 got = [output[name] for name in names]
                 assert_close(tensors(got), tensors(expected))
             theirs = gradients(model, expected)

@@ -59,7 +59,7 @@ def reseeded(model):
         yield
 
 
-def hooked(model, batch, fetches, feeds=None, seed=None):
+def hooked(model, batch, fetches, feeds=None):
     """What hooks see at `fetches`, while others put `feeds` in place of modules' first outputs."""
     seen, calls = {}, Counter()
 
@@ -79,11 +79,8 @@ def hooked(model, batch, fetches, feeds=None, seed=None):
         for name in filter(None, fetches):
             module = model.get_submodule(name.partition(":")[0])
             hooks.enter_context(module.register_forward_hook(partial(watch, name)))
-        if seed is None:
-            hooks.enter_context(reseeded(model))
-        else:
-            torch.manual_seed(seed)
-        seen[None] = model(**copy.deepcopy(batch))
+        with reseeded(model):
+            seen[None] = model(**copy.deepcopy(batch))
     return [seen[name] for name in fetches]
 
 
