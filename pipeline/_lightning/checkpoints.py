@@ -1,8 +1,6 @@
 """The run inside a Lightning checkpoint."""
 
-import difflib
 import functools
-import json
 import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,33 +10,20 @@ import torch
 from torch import nn
 
 from trainprep import _history, _storage
-from trainprep._history import Past, Saved
+from trainprep._history import Past
 from trainprep._lightning.network import find_network, network_at
-from trainprep._storage.loading import check_format
-from trainprep.core._errors import RecipeError, problem
+from trainprep._storage.loading import KEY, OTHERS, runs_in
+from trainprep._storage.structures import passed, require_same, structure_of
 
 if TYPE_CHECKING:
     from trainprep._lightning.session import Session
-
-KEY = "trainprep"
-#: Inside it, the runs of further networks of one LightningModule.
-_OTHERS = "others"
-
-
-def runs_in(checkpoint: Mapping[str, Any]) -> dict[str, Saved]:
-    """The checkpoint's runs, by the path of their network."""
-    if KEY not in checkpoint:
-        return {}
-    check_format(checkpoint[KEY], "the checkpoint")
-    first = {key: value for key, value in checkpoint[KEY].items() if key != _OTHERS}
-    return {run.get("root") or "": run for run in (first, *checkpoint[KEY].get(_OTHERS, []))}
 
 
 def write(checkpoint: dict[str, Any], session: "Session") -> None:
     if (saved := session.saved) is not None:
         runs = {**runs_in(checkpoint), session.root: {**saved, "root": session.root}}
         first, *others = runs.values()
-        checkpoint[KEY] = {**first, _OTHERS: others} if others else first
+        checkpoint[KEY] = {**first, OTHERS: others} if others else first
 
 
 def add_to_every_checkpoint(strategy: Any, sessions: "list[Session]") -> None:
@@ -82,44 +67,15 @@ def check_structures(
             continue
         network = find_network(module, root) if ours[0].given is None else None
         earlier = None if network is None else _history.remembered(network)
-        wanted, past = _structure(earlier), Past(earlier)
+        wanted, past = structure_of(earlier), Past(earlier)
         for recipe in (session.recipe for session in ours):
             wanted += [
                 (step.name, step.kind, _history.options_of(recipe.stored["stages"][step.name]))
                 for step in recipe.steps
-                if step.effect == "structure" and not _passed(past.take(step, recipe))
+                if step.effect == "structure" and not passed(past.take(step, recipe))
             ]
-        _require_same(_structure(stored), wanted, "this run")
-
-
-def _passed(record: dict[str, Any] | None) -> bool:
-    return record is not None and record["status"] == "passed"
-
-
-def _structure(saved: Saved | None) -> list[tuple[str, str, Any]]:
-    past = Past(saved)
-    done = (record for record in past.left if record["effect"] == "structure" and _passed(record))
-    return [(record["name"], record["kind"], past.options(record)) for record in done]
-
-
-def _require_same(stored: list[Any], wanted: list[Any], whose: str) -> None:
-    if [stage[1:] for stage in stored] == [stage[1:] for stage in wanted]:
-        return
-    marked = difflib.ndiff(_lines(stored), _lines(wanted))
-    lines = [line for line in marked if line[0] in "-+"]
-    text = f"the checkpoint (-) was saved with another structure than {whose} (+) has."
-    hint = "Resume with the checkpoint's stages, or start from it with `stages.build.weights`."
-    raise RecipeError(problem("ckpt_path", text, *lines, hint))
-
-
-def _lines(stages: list[tuple[str, str, Any]]) -> list[str]:
-    def flat(key: str, value: Any) -> list[str]:
-        if isinstance(value, dict) and value:
-            return [line for name in value for line in flat(f"{key}.{name}", value[name])]
-        return [f"{key}: {json.dumps(value, ensure_ascii=False)}"]
-
-    entries = ((name, options or {"kind": kind}) for name, kind, options in stages)
-    return [line for name, options in entries for line in flat(f"stages.{name}", options)]
+        hint = "Resume with the checkpoint's stages, or start from it with `stages.build.weights`."
+        require_same(structure_of(stored), wanted, "ckpt_path", "this run", hint)
 
 
 def replay(checkpoint: Mapping[str, Any], module: nn.Module, trust: bool = False) -> None:
@@ -133,23 +89,7 @@ def replay(checkpoint: Mapping[str, Any], module: nn.Module, trust: bool = False
     """
     for root, stored in runs_in(checkpoint).items():
         network = network_at(module, root)
-        earlier = _history.remembered(network)
-        if earlier is not None and getattr(module, "_trainer", None) is not None:
-            continue  # a Trainer's restore, for which the callbacks have prepared it
-        have = _structure(earlier)
-        _require_same(_structure(stored)[: len(have)], have, "this module")
-        _storage.replay(_without(stored, earlier), network, trust=trust)
-        _history.remember(network, stored, trained=True)
-
-
-def _without(stored: Saved, earlier: Saved | None) -> Saved:
-    """`stored`, less the stages that the network has been through."""
-    theirs, ours = Past(stored), Past(earlier)
-    done = [(record["kind"], ours.options(record)) for record in ours.left if _passed(record)]
-    records = []
-    for record in theirs.left:
-        if (stage := (record["kind"], theirs.options(record))) in done:
-            done.remove(stage)
-        else:
-            records.append(record)
-    return {**stored, "manifest": {**stored["manifest"], "stages": records}}
+        in_trainer = getattr(module, "_trainer", None) is not None
+        # For a Trainer's restore, the callbacks have prepared it.
+        if not in_trainer or _history.remembered(network) is None:
+            _storage.replay(stored, network, trust=trust)

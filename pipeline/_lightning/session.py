@@ -14,7 +14,7 @@ from torch import nn
 
 from trainprep import _history
 from trainprep._history import Saved
-from trainprep._lightning import batches, checkpoints, devices, optimizers, reporting
+from trainprep._lightning import batches, devices, optimizers, reporting
 from trainprep._lightning.network import find_network, network_at, overrides
 from trainprep._lightning.schedule import Schedule
 from trainprep._manifest import Manifest
@@ -22,6 +22,7 @@ from trainprep._ranks import Group, current_ranks
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._runner import Run, is_sharded
+from trainprep._storage.loading import runs_in
 from trainprep._task import make_task
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 from trainprep.core._random import isolated_rng
@@ -92,7 +93,7 @@ class Session:
         if self.given is not None and self.saved is not None:
             return
         module, self.fitted = trainer.lightning_module, trainer.state.fn == "fit"
-        stored = checkpoints.runs_in(checkpoint or {}).get(self.root)
+        stored = runs_in(checkpoint or {}).get(self.root)
         run = self._run = self.given or self._new_run(trainer, stored)
         run.ranks = run.ranks if isinstance(run.ranks, Group) else current_ranks()
         devices.describe_training(run.context, trainer)
@@ -169,8 +170,7 @@ class Session:
         except TrainprepError as error:
             if error.manifest is None:
                 run.fail(error)
-            if self.given is None:
-                batches.explain(error, run, self.root)
+            batches.explain(error, run, self.root)
             raise
         finally:
             self._keep(run)

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from trainprep import _history
-from trainprep._manifest import FORMAT
+from trainprep._manifest import FORMAT, Record
 from trainprep._plain import escaped
 from trainprep._recipe import Recipe, load_recipe
 from trainprep._recipe.compose import as_config
@@ -19,17 +20,31 @@ from trainprep._recipe.files import Document, read_document
 from trainprep._recipe.resolve import resolve, unredacted
 from trainprep._runner import REPLAYED, Run
 from trainprep._storage.run_directory import MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
+from trainprep._storage.structures import is_same, not_applied, require_same, structure_of
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
 from trainprep._targets import targets_in
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import isolated_rng
-from trainprep.core._walk import Tree
+from trainprep.core._walk import Tree, unwrap
+
+KEY = "trainprep"
+#: Inside it, the runs of further networks of one LightningModule.
+OTHERS = "others"
+
+
+def runs_in(checkpoint: Mapping[str, Any]) -> dict[str, _history.Saved]:
+    """The checkpoint's runs, by the path of their network."""
+    if KEY not in checkpoint:
+        return {}
+    check_format(checkpoint[KEY], "the checkpoint")
+    first = {key: value for key, value in checkpoint[KEY].items() if key != OTHERS}
+    return {run.get("root") or "": run for run in (first, *checkpoint[KEY].get(OTHERS, []))}
 
 
 @dataclass(frozen=True)
 class _Stored:
-    #: `format`, `recipe` and `manifest`; from a checkpoint also `root`.
-    run: dict[str, Any]
+    #: By the path of their network.
+    runs: dict[str, _history.Saved]
     state: State
     unregistered: State = field(default_factory=dict)
 
@@ -49,20 +64,47 @@ def load(
     if path.name in (MANIFEST, WEIGHTS, RECIPE):
         path = path.parent
     stored = _read_directory(path) if path.is_dir() else _read_checkpoint(path, trust)
-    root = stored.run.get("root") or ""
-    if root and model is not None and hasattr(model, "training_step"):
-        replay(stored.run, Tree(model)[root].value, trust=trust)
+    if model is not None:
+        _build_layers(unwrap(model), filter(None, stored.runs))
+    root, run = next(iter(stored.runs.items()))
+    if model is not None and any(stored.runs) and hasattr(unwrap(model), "training_step"):
+        networks = {root: _network_in(unwrap(model), root) for root in stored.runs}
+        for root, network in networks.items():
+            replay(stored.runs[root], network, trust=trust)
         restore_state(model, stored.state, {}, path)
         return model
-    model = replay(stored.run, model, trust=trust)
+    model = replay(run, model, trust=trust)
     restore_state(model, below(stored.state, root), stored.unregistered, path)
     return model
 
 
+def _network_in(module: nn.Module, root: str) -> nn.Module:
+    if not root:
+        return module
+    if (node := Tree(module, tensors=False).get(root)) is None:
+        hint = "If its `setup` builds the network, call that first. Or pass the network alone."
+        text = f"{type(module).__name__} has no module at {root!r}, where the saved network was."
+        raise RecipeError(problem("model", text, hint))
+    network: nn.Module = node.value
+    return network
+
+
+def _build_layers(module: Any, roots: Iterable[str] = ()) -> None:
+    """Let a LightningModule build its network, as `load_from_checkpoint` does."""
+    if not hasattr(module, "configure_model"):
+        return
+    tree = Tree(module)
+    if not tree.parameters or any(tree.get(root) is None for root in roots):
+        module.configure_model()
+    if not Tree(module).parameters:
+        hint = "If its `setup` builds the network, call that first, and pass it as `model=`."
+        raise RecipeError(problem("model", f"{type(module).__name__} has no layers yet.", hint))
+
+
 def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True) -> nn.Module:
-    """Give a fresh model a saved run's structure and attributes; construct it if it is None."""
+    """Give a model the saved structure and attributes that it lacks. None constructs one."""
     check_format(saved, "the checkpoint")
-    records = {record["name"]: record for record in saved["manifest"]["stages"]}
+    records = {record["name"]: record for record in _lacking(saved, model)}
     with isolated_rng():
         recipe = _replayed_recipe(saved["recipe"], records, model is not None, trust)
     run = Run(recipe, model)
@@ -70,12 +112,24 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
         # Whether build defers its fills, and so the bits of what is not saved, depends on these.
         run.context.recipe = {**run.context.recipe, "stages": saved["recipe"]["stages"]}
         run.construct()
+        with isolated_rng(run.context.seed):
+            _build_layers(run.model)
     for step in recipe.steps[1:]:
         run.replay(step, records[step.name])
     run.context.settle()
     assert run.model is not None
     _history.remember(run.model, saved, trained=True)
     return run.model
+
+
+def _lacking(saved: _history.Saved, model: nn.Module | None) -> list[Record]:
+    earlier = None if model is None else _history.remembered(model)
+    have = structure_of(earlier)
+    wanted = structure_of(saved)[: len(have)]
+    if not is_same(wanted, have) and saved["recipe"].get("model") is not None:
+        return not_applied(saved, None)  # its `model` may have given a prepared one, as `load` does
+    require_same(wanted, have, "model", "this model", "Pass a freshly constructed original.")
+    return not_applied(saved, earlier)
 
 
 def _replayed_recipe(
@@ -140,7 +194,7 @@ def _read_directory(directory: Path) -> _Stored:
     ]:
         raise damaged(directory / RECIPE, f"its stages are not those of {MANIFEST}")
     return _Stored(
-        {"format": manifest["format"], "recipe": recipe, "manifest": manifest},
+        {"": {"format": manifest["format"], "recipe": recipe, "manifest": manifest}},
         read_state(directory / WEIGHTS),
         read_state(directory / UNREGISTERED) if UNREGISTERED in files else {},
     )
@@ -157,8 +211,8 @@ def _read_checkpoint(path: Path, trust: bool) -> _Stored:
             text = "holds pickled objects, and opening those can run code."
             raise RecipeError(problem(str(path), text, hint)) from error
         raise damaged(path, error) from error
-    if not isinstance(checkpoint, dict) or "trainprep" not in checkpoint:
+    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         hint = "To start from its weights, name it in `stages.build.weights`."
         raise RecipeError(problem(str(path), "was not saved with trainprep's callbacks.", hint))
-    check_format(checkpoint["trainprep"], path)
-    return _Stored(checkpoint["trainprep"], checkpoint["state_dict"])
+    check_format(checkpoint[KEY], path)
+    return _Stored(runs_in(checkpoint), checkpoint["state_dict"])

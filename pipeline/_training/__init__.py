@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainprep._data import check_source
 from trainprep._lightning import stage_callbacks
-from trainprep._lightning.checkpoints import read_ahead, runs_in
+from trainprep._lightning.checkpoints import read_ahead
 from trainprep._recipe.calls import (
     NO_DATA,
     NO_TASK,
@@ -22,6 +22,7 @@ from trainprep._recipe.calls import (
 )
 from trainprep._recipe.training import TrainingKeys, check_training
 from trainprep._runner import Run
+from trainprep._storage.loading import runs_in
 from trainprep._targets import instantiate, locate
 from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for

@@ -174,6 +174,34 @@ def test_load_from_checkpoint(saved):
         trainprep.replay(torch.load(saved[0]), Lit())
 
 
+def test_load_applies_no_stage_twice(tmp_path):
+    module, used = fit(recipe(prune={"fetch": "drop"}, head={"out_features": 3}))
+    used.save_checkpoint(tmp_path / "a.ckpt")
+    at_save = weights(module)
+    torch.nn.init.zeros_(module.net.task_head.weight)
+    assert_same(weights(trainprep.load(tmp_path / "a.ckpt", model=module)), at_save)
+
+
+def test_load_refuses_a_model_that_was_given_another_structure(saved):
+    other = trainprep.prepare(recipe(prune={"fetch": "stem"}), Net(), torch.ones(2, 4)).model
+    with pytest.raises(RecipeError, match=r'(?s)another structure.*\+ stages.prune.fetch: "stem"'):
+        trainprep.load(saved[0], model=other, trust=True)
+
+
+def test_load_into_a_module_that_builds_its_network_later(saved):
+    class Unbuilt(Lit):
+        def construct(self):
+            self.net = None
+
+    class Configured(Unbuilt):
+        def configure_model(self):
+            self.net = Net()
+
+    assert_same(weights(trainprep.load(saved[0], model=Configured(), trust=True).net), saved[1])
+    with pytest.raises(RecipeError, match=r"(?s)has no layers yet.*`setup`"):
+        trainprep.load(saved[0], model=Unbuilt(), trust=True)
+
+
 def test_a_network_with_lazy_layers_resumes(tmp_path):
     class Lazy(Loadable):
         def construct(self):
@@ -208,6 +236,7 @@ def test_a_checkpoint_has_the_stages_of_an_earlier_prepare_too(tmp_path):
     used.save_checkpoint(path)
     for net in (
         trainprep.load(path, model=Net(), trust=True),
+        trainprep.load(path, model=Prepared(), trust=True).net,
         Prepared.load_from_checkpoint(path).net,
         fit(stages, Prepared(), ckpt_path=path)[0].net,
     ):
@@ -227,6 +256,7 @@ def test_two_networks_with_a_recipe_each(tmp_path):
     used.save_checkpoint(tmp_path / "a.ckpt")
     for again in (
         Pair.load_from_checkpoint(tmp_path / "a.ckpt"),
+        trainprep.load(tmp_path / "a.ckpt", model=Pair(), trust=True),
         run(ckpt_path=tmp_path / "a.ckpt")[0],
     ):
         assert_same(weights(again), weights(module))

@@ -254,3 +254,13 @@ def test_format_1_still_opens(name):
     model = trainprep.load(FIXTURES / name, trust=True)
     assert not model.train().stem.bn.training and model.layer1.relu.max_val == float("inf")
     torch.testing.assert_close(model.eval()(expected["input"]), expected["output"])
+
+
+def test_a_run_that_starts_from_another_runs_model(tmp_path):
+    first = run(tmp_path, RESHAPED)
+    (tmp_path / "next").mkdir()
+    source = {"_target_": "trainprep.load", "run_dir_or_ckpt": str(first), "trust": True}
+    second = run(tmp_path / "next", {"model": source})
+    original = trainprep.load(first, trust=True)
+    for model in (trainprep.load(second, trust=True), trainprep.load(second, model=original)):
+        assert model(torch.ones(2, 3, 16, 16)).shape == (2, 3)
