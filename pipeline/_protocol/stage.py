@@ -60,6 +60,13 @@ class Stage(ABC):
             raise NotImplementedError(f"{type(self).__name__} must define apply(model, plan)")
         return None
 
+    def adapt_context(self, plan: Any) -> None:  # noqa: B027
+        """Change `self.context` as `apply` would, for a model that has had this stored plan.
+
+        It is called in place of `apply`, as in a second fit. A stage after which the model takes
+        other arguments adapts the context's batches here, and calls this from its `apply` too.
+        """
+
 
 def finding(
     check: str, severity: Literal["error", "warning"], path: str, message: str, **more: Any
