@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from trainprep import _data, _history
+from trainprep._forwardless import network_as_forward
 from trainprep._manifest import (
     Manifest,
     Record,
@@ -106,7 +107,7 @@ class Run:
         """Plan a stage and apply it. Raises CheckFailed if it finds an error."""
         if self.context.dry and step.effect == "check":
             return self.skip(step, "needs the weights' values")
-        with self._running(step) as (stage, model, record):
+        with self._running(step) as (stage, model, record), self._callable(step, model, record):
             if not self._examined:
                 _refuse_without_values(model)
                 self._examined = True
@@ -120,6 +121,16 @@ class Run:
             if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
                 _apply(stage, model, plan, record)
         return record
+
+    @contextmanager
+    def _callable(self, step: Step, model: nn.Module, record: Record) -> Iterator[None]:
+        """A caller can name the network with `root`. A cut or a head needs the real forward."""
+        if self.context.handed_in or step.effect in REPLAYED:
+            yield
+            return
+        with network_as_forward(model) as notes:
+            yield
+        record["summary"] = [*record["summary"], *notes]
 
     def _agreed_plan(self, stage: Stage, model: nn.Module) -> Any:
         if stage.effect != "check":
@@ -146,9 +157,9 @@ class Run:
         """Skip a stage whose work the model has: from `earlier` if `repeated`, else restored."""
         stored = {**stored, "name": step.name}
         self.context.records.append(stored)
-        if "plan" in stored and hasattr(step.cls, "adapt_context"):
+        if "plan" in stored and step.cls.adapt_context is not Stage.adapt_context:
             with self.recipe.imports():
-                stage: Any = step.create()
+                stage = step.create()
             stage.context = self.context
             stage.adapt_context(decoded(unredacted(stored["plan"], stage.key)))
         if repeated:

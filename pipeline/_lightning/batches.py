@@ -116,7 +116,11 @@ def explain(error: TrainprepError, run: Run, root: str) -> None:
     """Add the remedies that a LightningModule has, where a batch did not fit its network."""
     text = str(error)
     if not root and 'missing the required "forward"' in text:
-        hint = "Name the network inside the LightningModule: root='net'."
+        hint = "Give the LightningModule a `forward`, and let its steps call that."
+        if run.context.handed_in:
+            hint = "Name the network inside the LightningModule: root='net'."
+    elif not run.context.handed_in:
+        return
     elif text.startswith(("data:", "data.")) and run.recipe.settings.data is None:
         hint = (
             "The batch is from the Trainer's loader. If your step converts it first, pass an "
