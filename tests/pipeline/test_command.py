@@ -136,6 +136,10 @@ def test_wrong_arguments_exit_with_2_and_write_nothing(tmp_path, capsys, args):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_refused_recipe_keeps_its_mode(tmp_path):
+    assert launched(tmp_path, "mode=plan", "+stages.verify.bathces=1", status=2)["mode"] == "plan"
+
+
 def test_a_users_file_inherits_no_stage_and_finds_modules_beside_it(tmp_path):
     written(tmp_path, "from torch.nn import Tanh as Net\n", "a project/beside_recipe.py")
     file = written(tmp_path, "model: {_target_: beside_recipe.Net}\n", "a project/lr=1.yml")
