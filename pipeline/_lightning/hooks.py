@@ -38,6 +38,9 @@ class StageCallback(pl.Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self.session.start_fit(trainer)
 
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self.session.before_step(trainer, optimizer)
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoints.write(checkpoint, self.session)
 

@@ -27,8 +27,38 @@ def check_optimizers(trainer: Any, run: Run, before: list[Node]) -> None:
         text = f"holds parameters that stages removed: {listing(stale)}."
         raise TrainprepError(problem("the optimizer", text, _HINT))
     assert run.model is not None
-    known = held | {id(node.value) for node in before}
-    added = (node for node in Tree(run.model).parameters if id(node.value) not in known)
-    if held and (idle := [node.path for node in added if node.value.requires_grad]):
+    if held and (idle := [n.path for n in added(run.model, before) if id(n.value) not in held]):
         message = f"no optimizer holds the new {listing(idle)}, which will not train. {_HINT}"
         run.warn(run.recipe.steps[0], "optimizer", message)
+
+
+def added(network: nn.Module, before: list[Node]) -> list[Node]:
+    """The trainable parameters that stages have added."""
+    known = {id(node.value) for node in before}
+    return [
+        n for n in Tree(network).parameters if n.value.requires_grad and id(n.value) not in known
+    ]
+
+
+def check_references(module: nn.Module, run: Run, before: list[Node]) -> None:
+    """Warn of layers that left the network, and that the module holds under another name."""
+    assert run.model is not None
+    gone = {id(n.value) for n in before} - {id(n.value) for n in Tree(run.model).parameters}
+    if stale := [node.path for node in Tree(module).parameters if id(node.value) in gone]:
+        message = (
+            f"{type(module).__name__} still holds {listing(stale)}, which stages took out of the "
+            "network. Reach its layers through the network, and keep no second name for them."
+        )
+        run.warn(run.recipe.steps[0], "stale_layer", message)
+
+
+def check_gradients(optimizer: torch.optim.Optimizer, run: Run, new: list[Node]) -> None:
+    """Warn if a step reaches none of the `new` parameters. No probe sees what a step calls."""
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    own = [node for node in new if id(node.value) in held]
+    if own and all(node.value.grad is None for node in own):
+        message = (
+            f"the first step gave no gradient to the new {listing([n.path for n in own])}. "
+            "Stages changed the module at `root` (without one, the LightningModule): call that one."
+        )
+        run.warn(run.recipe.steps[0], "unused_layer", message)

@@ -61,10 +61,11 @@ class Session:
         self._left: Saved | None = None
         self._before: list[Node] = []
         self._prepared: tuple[nn.Module, int] | None = None
+        self._until_step: tuple[Run, list[Node]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
-        state.update(_run=None, _checks=[], _before=[], _prepared=None)
+        state.update(_run=None, _checks=[], _before=[], _prepared=None, _until_step=None)
         if multiprocessing.context.get_spawning_popen() is not None:
             state["_launch_seed"] = torch.initial_seed()  # a spawned worker starts with another
         # A user's stage may live beside the recipe, where only we would look for it.
@@ -155,11 +156,25 @@ class Session:
                     run.execute(step)
                 if self.given is None and not devices.may_shard(trainer):
                     optimizers.check_optimizers(trainer, run, self._before)
+                    optimizers.check_references(trainer.lightning_module, run, self._before)
                 run.finish()
             assert run.model is not None
             _history.mark_trained(run.model)
+            new = optimizers.added(run.model, self._before) if self._before else []
         finally:
             self._forget_call()
+        if new and not devices.may_shard(trainer):
+            self._until_step = run, new
+
+    def before_step(self, trainer: Any, optimizer: torch.optim.Optimizer) -> None:
+        """At the first step, see that training uses the layers that stages added."""
+        if self._until_step is None:
+            return
+        (run, new), self._until_step = self._until_step, None
+        optimizers.check_gradients(optimizer, run, new)
+        self.manifest = run.manifest
+        if trainer.is_global_zero and self.given is None:
+            reporting.log_findings(self.manifest, self._told)
 
     @contextmanager
     def _recording(self, trainer: Any, run: Run) -> Iterator[None]:

@@ -249,6 +249,28 @@ def test_parameters_listed_before_the_stages_are_caught(caplog):
     assert "no optimizer holds the new fc.weight" in caplog.text
 
 
+def test_a_head_that_the_step_bypasses_is_reported(caplog):
+    class Bypassing(Lit):
+        def forward(self, x):
+            return self.net(x)
+
+    stages = recipe(head={"out_features": 3})
+    fit(stages, Bypassing())
+    assert "no gradient" not in caplog.text
+    trainer(callback := trainprep.Callback(stages)).fit(Bypassing(), loader())
+    assert "no gradient to the new task_head.weight" in caplog.text
+    assert callback.manifest["stages"][0]["findings"][0]["check"] == "unused_layer"
+
+
+def test_a_second_name_for_a_replaced_layer_is_reported(caplog):
+    fit()
+    assert "still holds" not in caplog.text
+    module = Lit()
+    module.classifier = module.net.fc
+    fit(module=module)
+    assert "still holds classifier.weight" in caplog.text
+
+
 def test_weight_averaging_copies_the_prepared_network():
     module, _ = fit(more=[WeightAveraging()])
     assert module.net.fc.weight.shape == (3, 8)
