@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -146,10 +146,14 @@ class _Search:
             found = [node for node in found if node not in excluded]
         return found
 
-    def tensors(self, selector: Selector, key: str, optional: bool) -> list[Site]:
+    def tensors(
+        self, selector: Selector, key: str, optional: bool, blocks: bool = False
+    ) -> list[Site]:
+        """With `blocks`, `type` also takes the tensors of the layers inside its matches."""
         found, named = self.holdings, set[_Holding]()
         if selector.type:
-            layers = set(self._by_type(selector, key, optional))
+            typed = self._by_type(selector, key, optional)
+            layers = with_insides(self.tree, typed) if blocks else set(typed)
             found = [held for held in found if held[1] in layers]
         if selector.path:
             layers = set()
@@ -163,8 +167,10 @@ class _Search:
                 n for e in selector.param for n in self._names(e, join(key, "param"), optional)
             }
             found = [held for held in found if held[2] in names or held[0].name in names]
+        # Most blocks own no tensor, so to exclude only their own would spare nothing.
+        within = partial(self.tensors, blocks=True)
         for inner in selector.exclude:
-            excluded = {site.tensor for site in self._excluded(self.tensors, inner, key, optional)}
+            excluded = {site.tensor for site in self._excluded(within, inner, key, optional)}
             found = [held for held in found if held[0] not in excluded]
         return [Site(*held, bool(selector.param) or held in named) for held in found]
 
@@ -295,9 +301,30 @@ class _Search:
         if live or selector.optional:
             return live
         text = f"selects nothing: no {noun} of {self.model} meets all of its keys together."
-        raise RecipeError(
-            problem(key or "selector", _only_dropped(found) if found else text, _OPTIONAL)
+        text = _only_dropped(found) if found else text
+        hint = self._block_hint(selector) if noun == "tensor" and not found else ""
+        raise RecipeError(problem(key or "selector", text, hint, _OPTIONAL))
+
+    def _block_hint(self, selector: Selector) -> str:
+        keys = Selector(selector.type, selector.path)
+        layers = self.layers(keys, "", optional=True)
+        if not layers or self.tensors(keys, "", optional=True):
+            return ""
+        if not any(Tree(node.value).tensors for node in layers):
+            return ""
+        return (
+            f"Blocks such as {layers[0].path or self.model!r} hold their tensors in inner layers. "
+            "A plain `path` takes those too; `type` and `re:` do not."
         )
+
+
+def with_insides(tree: Tree, layers: Iterable[Node]) -> set[Node]:
+    """The layers, and all the layers below them."""
+    found: set[Node] = set()
+    for layer in layers:
+        if layer not in found:
+            found.update(tree.node_of(n.value) for n in Tree(layer.value, tensors=False).modules)
+    return found
 
 
 def _only_dropped(hit: Iterable[Node | Site]) -> str:

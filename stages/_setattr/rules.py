@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainprep._protocol import Rule
 from trainprep._protocol.context import Instantiate
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, listing, nearest, problem
-from trainprep.core._select import Selector, select_layers, select_tensors
+from trainprep.core._select import Selector, select_layers, select_tensors, with_insides
 from trainprep.core._walk import DROPPED, Node, Tree, join
 from trainprep.stages._setattr import rates
 from trainprep.stages._setattr.edits import Edit, holder_of, made
@@ -94,18 +94,10 @@ def edits_of(
     return edits
 
 
-def _with_insides(tree: Tree, layers: list[Node]) -> set[Node]:
-    found: set[Node] = set()
-    for layer in layers:
-        if layer not in found:
-            found.update(tree.node_of(n.value) for n in Tree(layer.value, tensors=False).modules)
-    return found
-
-
 def _reached_layers(tree: Tree, selector: Selector) -> set[Node]:
     """As `eval()` does, a block that `type` names takes its layers along."""
     layers = select_layers(tree, replace(selector, exclude=(), optional=True))
-    found = _with_insides(tree, layers) if selector.type else set(layers)
+    found = with_insides(tree, layers) if selector.type else set(layers)
     return found.difference(*(_reached_layers(tree, inner) for inner in selector.exclude))
 
 

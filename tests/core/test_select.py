@@ -157,3 +157,16 @@ def test_lists_unite_keys_intersect_and_exclude_subtracts(model, first, second):
     assert chosen(path=[first, second]) == chosen(path=first) | chosen(path=second)
     assert chosen(path=first, type="linear") == chosen(path=first) & chosen(type="linear")
     assert chosen(path=first, exclude=second) == chosen(path=first) - chosen(path=second)
+
+
+def test_excluding_a_block_by_type_spares_the_tensors_inside_it():
+    found = select(Tiny(), param="bias", exclude={"type": "Block"})
+    assert paths(found) == ["stem.bias", "up.bias", "head.bias"]
+    found = select(Tiny(), type="conv", param="*", exclude={"type": "Block", "param": "bias"})
+    assert paths(found) == ["stem.weight", "stem.bias", *(f"{c}.weight" for c in CONVS[1:])]
+
+
+@pytest.mark.parametrize("selector", [{"type": "Block"}, {"path": "re:blocks.0"}])
+def test_a_block_without_tensors_of_its_own_says_how_to_reach_inside(selector):
+    with pytest.raises(RecipeError, match=r"such as 'blocks\.0' hold their tensors in inner"):
+        select(Tiny(), param="weight", **selector)
