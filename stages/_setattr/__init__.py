@@ -32,6 +32,7 @@ class SetAttr(Stage):
         for name, rule in self.options.rules.items():
             findings += rates.missed(tree, rule, name, edits)
         if context.has_batches and not context.dry:
+            findings += trials.breaks_forward(model, changes, context, self.key)
             findings += trials.inplace_changes_output(model, changes, context, self.key)
             if any(rates.switches_all_off(rule) for rule in self.options.rules.values()):
                 findings += trials.still_random(model, changes, context, self.key)

@@ -154,6 +154,18 @@ def _put(holder: Any, name: str, value: Any) -> None:
         delattr(holder, name)
     else:
         setattr(holder, name, value)
-    # Convolutions that pad with anything but zeros read a copy, made by their constructor.
-    if name == "padding" and isinstance(holder, nn.modules.conv._ConvNd) and type(value) is tuple:
-        holder._reversed_padding_repeated_twice = [n for n in reversed(value) for _ in range(2)]
+    if name in ("padding", "dilation") and isinstance(holder, nn.modules.conv._ConvNd):
+        _refresh_padding(holder)
+
+
+def _refresh_padding(conv: nn.modules.conv._ConvNd) -> None:
+    """Convolutions that pad with anything but zeros read a copy, made by their constructor."""
+    padding: Any = conv.padding
+    if padding == "same":
+        totals = [d * (k - 1) for d, k in zip(conv.dilation, conv.kernel_size, strict=False)]
+    elif isinstance(padding, (tuple, list)):
+        totals = [2 * each for each in padding]
+    else:
+        totals = [2 * padding if isinstance(padding, int) else 0] * len(conv.kernel_size)
+    sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+    conv._reversed_padding_repeated_twice = sides

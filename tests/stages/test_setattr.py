@@ -342,3 +342,34 @@ def test_linear_probe_trains_the_head_or_else_the_classifier():
     x = torch.ones(2, 3, 4, 4)
     model = trainprep.prepare(source, Net(), x, overrides=["+stage=linear_probe"]).model
     assert trainable(model) == ["task_head.weight", "task_head.bias"]
+
+
+@pytest.mark.parametrize(
+    ("padding", "values"),
+    [
+        (0, {"padding": "same"}),
+        (1, {"padding": "valid"}),
+        ("same", {"padding": 0}),
+        ("same", {"padding": [2, 1]}),
+        ("same", {"dilation": 2}),
+    ],
+)
+def test_a_reflecting_convolution_pads_as_one_constructed_that_way(padding, values):
+    arguments = {"padding": padding, "padding_mode": "reflect"}
+    conv, expected = (
+        nn.Conv2d(1, 1, (3, 4), **arguments),
+        nn.Conv2d(1, 1, (3, 4), **arguments | values),
+    )
+    expected.load_state_dict(conv.state_dict())
+    x = torch.randn(1, 1, 9, 9)
+    assert torch.equal(run({"set": values}, model=conv).model(x), expected(x))
+
+
+def test_a_value_that_breaks_the_forward_is_reported():
+    harmless, x = {"set": {"eps": 0.1}}, torch.randn(2, 3, 4, 4)
+    typo = {"path": "blocks.1", "set": {"padding_mode": "reflekt"}}
+    [found] = findings(run(harmless, typo, inputs=x).manifest)
+    assert (found["check"], found["path"]) == ("breaks_forward", "blocks.1.conv")
+    assert "'reflekt' by rule 'r1'" in found["message"]
+    assert findings(run(harmless, inputs=x).manifest) == []
+    assert findings(run(typo, inputs=x[:, :1]).manifest) == []
