@@ -26,6 +26,9 @@ def targets_in(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """Each `_target_` at any depth of plain data, as (key path, dotted name)."""
     if isinstance(data, dict) and data.get("_target_") is not None:
         yield join(key, "_target_"), data["_target_"]
+    # The short form of a replace rule. As a keyword of Python, `with` is nobody's argument.
+    if isinstance(data, dict) and isinstance(data.get("with"), str):
+        yield join(key, "with"), data["with"]
     if isinstance(data, (dict, list)):
         for name, value in data.items() if isinstance(data, dict) else enumerate(data):
             yield from targets_in(value, join(key, str(name)))
@@ -89,7 +92,16 @@ def _refusal(config: dict[str, Any], key: str, error: BaseException) -> RecipeEr
     elif unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
         key = join(key, unknown[1]) if unknown[1] in config else key
         hint = did_you_mean(unknown[1], _argument_names(error, target))
+    elif quoted := [name for name, value in config.items() if _spells_a_number(value)]:
+        hint = (
+            f"`{quoted[0]}` is text. For a number, leave out the quotes; "
+            "from the environment, write ${oc.decode:${oc.env:NAME}}."
+        )
     return RecipeError(problem(key, f"{target} raised {type(error).__name__}: {error}", hint))
+
+
+def _spells_a_number(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", value))
 
 
 def _argument_names(error: BaseException, target: str) -> list[str]:

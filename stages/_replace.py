@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor, nn
 
 from trainprep._protocol import Context, Options, Plan, Rule, Rules, Stage, Target, finding
@@ -24,10 +24,30 @@ from trainprep.core._walk import Node, Tree, join
 _SELF = "self"
 
 
+def _layer(value: Any) -> Any:
+    if isinstance(value, dict):  # Hydra's users mark what is called later as partial
+        return {key: item for key, item in value.items() if key != "_partial_"}
+    return {"_target_": value} if isinstance(value, str) else value
+
+
+def _same_names(value: Any) -> Any:
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        return {name: name for name in names}
+    return value
+
+
+_Layer = Annotated[Target, BeforeValidator(_layer, json_schema_input_type=dict[str, Any] | str)]
+_Arguments = Annotated[
+    dict[str, str],
+    BeforeValidator(_same_names, json_schema_input_type=dict[str, str] | list[str] | str),
+]
+
+
 class ReplaceRule(Rule):
-    with_: Target = Field(alias="with")
-    """The new layer: a `_target_` and its arguments."""
-    from_old: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
+    with_: _Layer = Field(alias="with")
+    """The new layer: a `_target_` and its arguments, or just the class's dotted path."""
+    from_old: _Arguments = {}  # noqa: RUF012 - pydantic copies defaults
     """Arguments to fill from the old layer, as `{argument: attribute}`. `self` is the layer."""
     carry_weights: bool = False
     """Whether the new layer takes over the old one's tensors of the same name and shape."""
@@ -154,9 +174,7 @@ class Replace(Stage):
 
     def _call(self, target: dict[str, Any], key: str, arguments: dict[str, Any]) -> Any:
         """Hydra takes milliseconds to read a target, so a flat one is read once for all layers."""
-        if not target.get("_partial_") and not any(
-            isinstance(value, (dict, list)) for value in target.values()
-        ):
+        if not any(isinstance(value, (dict, list)) for value in target.values()):
             if key not in self._factories:
                 self._factories[key] = self.context.instantiate({**target, "_partial_": True}, key)
             with suppress(Exception):  # the call below words the failure

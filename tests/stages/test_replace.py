@@ -208,3 +208,18 @@ def test_plan_mode_shows_the_same_changes():
         for key in ("changes", "summary"):
             assert record(dry.manifest, name)[key] == record(real.manifest, name)[key]
     assert all(isinstance(p, torch._subclasses.FakeTensor) for p in dry.model.parameters())
+
+
+@pytest.mark.parametrize(
+    "new", ["torch.nn.Linear", nn.Linear, {"_target_": "torch.nn.Linear", "_partial_": True}]
+)
+def test_short_forms_make_the_same_layer(new):
+    long = run({"path": "fc", "with": {"_target_": "torch.nn.Linear"}, "from_old": SAME})
+    short = run({"path": "fc", "with": new, "from_old": list(SAME)})
+    assert torch.equal(short.model.fc.weight, long.model.fc.weight)
+    assert changed(short) == changed(long)
+
+
+def test_the_short_form_is_located_with_the_recipe():
+    with pytest.raises(RecipeError, match=r"r0\.with: cannot find 'torch\.nn\.GELLU'"):
+        load_recipe(recipe({"type": "ReLU", "with": "torch.nn.GELLU"}), handed_in=True)
