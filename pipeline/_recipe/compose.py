@@ -143,6 +143,10 @@ def _primary(
     defaults: list[Any] = [_NEUTRAL, _COMMAND] if command else [_NEUTRAL]
     defaults += [entry for entry in written if entry not in last]
     defaults += [] if "_self_" in defaults else ["_self_"]
+    for entry in _without_a_default(last, defaults, loader, name):
+        last.remove(entry)
+        plain = {key.removeprefix("override ").strip(): value for key, value in entry.items()}
+        defaults.insert(defaults.index("_self_"), plain)
     config.defaults = defaults + last
 
     # `model=timm` should work on any recipe, also one that has no such entry in its defaults.
@@ -170,6 +174,18 @@ def _primary(
                     config.pop("inputs", None)
         config.defaults = defaults + last
     return config
+
+
+def _without_a_default(
+    entries: list[dict[str, Any]], defaults: list[Any], loader: ConfigLoaderImpl, name: str
+) -> list[dict[str, Any]]:
+    """The `override /trainer: cpu` entries with nothing to override: no group has a default."""
+    if not entries:
+        return []
+    ConfigStore.instance().store(name, {"defaults": defaults})
+    known = loader.compute_defaults_list(name, [], RunMode.MULTIRUN).overrides.known_choices
+    groups = [next(iter(entry)).removeprefix("override ").strip("/ ") for entry in entries]
+    return [entry for entry, group in zip(entries, groups, strict=True) if group not in known]
 
 
 def _from_composition(error: Exception) -> bool:

@@ -1,7 +1,8 @@
 """Reading a recipe file, as people save them."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,12 @@ from trainprep.core._walk import join
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+
+# YAML reads a key with nothing after it as null, which here would do the opposite of how it looks.
+_BLANKS = {
+    r"stages\.(?!build$)[^.]+": "Write `{}` to run the stage, or `null` to switch it off.",
+    r"stages\.[^.]+\.rules\.[^.]+\.(type|path|param)": "Name what to select, or leave the key out.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,20 @@ class Document:
         """Add the file and line to a mistake that starts with a key path of this file."""
         line = self.lines.get(mistake.partition(": ")[0])
         return f"{mistake}\n  At {self.path}, line {line}." if line else mistake
+
+    def as_composed(self, composed: Any) -> "Document":
+        """Without the lines whose values an override or a group has replaced."""
+        replaced = tuple(f"{key}." for key in _replaced(self.data, composed, ""))
+        lines = {k: line for k, line in self.lines.items() if not f"{k}.".startswith(replaced)}
+        return replace(self, lines=lines)
+
+
+def _replaced(written: Any, composed: Any, key: str) -> Iterator[str]:
+    if isinstance(written, dict) and isinstance(composed, dict):
+        for name in written.keys() & composed.keys():
+            yield from _replaced(written[name], composed[name], join(key, str(name)))
+    elif repr(written) != repr(composed):  # nan differs from itself
+        yield key
 
 
 def read_document(path: Path) -> Document:
@@ -131,6 +152,10 @@ def _index_keys(path: Path, node: yaml.Node | None, key: str, lines: dict[str, i
         if name.value in seen:
             text = f"duplicate key {inner!r}, first written on line {seen[name.value]}."
             raise _refusal(path, line, text, "Merge the two, or rename one.")
+        if value.value == "" and value.tag.endswith(":null"):
+            for pattern, hint in _BLANKS.items():
+                if re.fullmatch(pattern, inner):
+                    raise _refusal(path, line, f"{inner} has no value.", hint)
         # A rule called `on`, `no` or `1.10` keeps its name.
         if name.tag.rpartition(":")[2] in ("bool", "float", "null"):
             name.tag = "tag:yaml.org,2002:str"
@@ -153,8 +178,12 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeE
         hint = "Quote an interpolation inside braces or brackets: '${...}'."
     elif "escape" in cause:
         hint = "Put text with backslashes in single quotes."
-    elif "\xa0" in line:
-        hint = "The line has a no-break space; replace it with a plain one."
+    elif odd := [n for n, each in enumerate(text.split("\n")[:number], 1) if _has_nbsp(each)]:
+        hint = f"Line {odd[-1]} has a no-break space; replace it with a plain one."
     elif error.context_mark and error.context_mark.line + 1 != number:
         hint = f"That part starts on line {error.context_mark.line + 1}."
     return _refusal(path, number, f"is not valid YAML: {cause}.", line.strip()[:120], hint)
+
+
+def _has_nbsp(line: str) -> bool:
+    return "\xa0" in line.partition("#")[0]

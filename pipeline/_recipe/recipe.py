@@ -128,6 +128,7 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
     """Resolve and check a composed recipe. One RecipeError holds all of its mistakes."""
     problems = Problems()
     resolved = resolve(config, problems)
+    document = document.as_composed(OmegaConf.to_container(config))
     unresolved = tuple(mistake.partition(": ")[0] for mistake in problems.found)
     data, stored, checks = resolved.data, resolved.stored, Problems()
     settings, inputs, steps = None, {}, []
@@ -161,7 +162,7 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
 
     for form in (data, stored):
         composed = _mapping(form, "stages")
-        form["stages"] = {name: _unplaced(composed.get(name) or {}) for name in entries}
+        form["stages"] = {name: _unplaced(composed.get(name)) for name in entries}
     return Recipe(settings, steps, inputs, data, stored, resolved.environment, document)
 
 
@@ -183,6 +184,6 @@ def _mapping(data: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _unplaced(entry: Any) -> Any:
-    return (
-        {k: v for k, v in entry.items() if k not in PLACEMENT} if isinstance(entry, dict) else entry
-    )
+    if isinstance(entry, dict):
+        return {k: v for k, v in entry.items() if k not in PLACEMENT}
+    return {} if entry in (None, "None") else entry

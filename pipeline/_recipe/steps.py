@@ -85,6 +85,7 @@ def ordered(entries: dict[str, Any], written: Sequence[str], problems: Problems)
     `written` is the order in the recipe's own file. Composition loses it: a stage that a group
     also defines takes the group's place.
     """
+    entries = {name: None if entry == "None" else entry for name, entry in entries.items()}
     own = iter([name for name in written if name in entries])
     names = [next(own) if name in written else name for name in entries]
     kinds = {name: kind_of(name, entries[name]) for name in names}

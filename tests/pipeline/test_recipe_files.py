@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from trainprep import RecipeError
+from trainprep import RecipeError, prepare
 from trainprep._recipe import load_recipe
 
 CLEAN = """\
@@ -72,6 +72,9 @@ REFERENCES = "vars:\n  a0: x\n" + "".join(
         ("# only a comment\n", ["empty"]),
         ("- a\n- b\n", ["line 1", "a list"]),
         (CLEAN.replace("  input:", "\tinput:"), ["line 4", "tab"]),
+        (CLEAN + "  verify:\n", ["line 9", "stages.verify has no value", "`{}`"]),
+        (CLEAN + "  init: {rules: {a: {type: , scheme: ones}}}\n", ["line 9", "type has no value"]),
+        (CLEAN.replace("seed: ", "seed:\xa0"), ["Line 1 has a no-break space"]),
         (CLEAN + "seed: 4\n", ["line 9", "duplicate key 'seed'", "line 1"]),
         (CLEAN + "    value: 2\n", ["line 9", "'stages.größe.value'"]),
         (CLEAN + "inspect: {path: *.bn}\n", ["line 9", "Quote the pattern: '*.bn'"]),
@@ -165,3 +168,31 @@ def test_any_value_anywhere_loads_or_is_refused(place, value):
         assert load_recipe(recipe).steps[0].kind == "build"
     except RecipeError as error:
         assert error.problems
+
+
+@pytest.mark.parametrize("off", ["null", "~", "None"])
+def test_a_stage_is_switched_off_by_any_spelling_of_null(tmp_path, off):
+    recipe = load_recipe(written(tmp_path, f"{CLEAN}  verify: {off}\n"))
+    assert list(recipe.stored["stages"]) == ["build", "größe"]
+
+
+def test_a_mistake_in_an_override_is_not_blamed_on_the_file(tmp_path):
+    path = written(tmp_path, CLEAN + "mode: prepp\n")
+    message = refusal(path, ["seed=-1"])
+    assert "seed:" in message
+    assert "line 1." not in message
+    assert "line 9." in message
+
+
+def test_the_defaults_list_may_override_a_group_that_has_no_default(tmp_path):
+    text = "defaults: [override /trainer: ddp, override /hydra/job_logging: default]\n" + CLEAN
+    path = written(tmp_path, text + "trainer: {devices: 3}\n")
+    trainer = load_recipe(path).settings.trainer
+    assert (trainer["strategy"], trainer["devices"]) == ("ddp", 3)
+    assert load_recipe(path, ["trainer=ddp_spawn"]).settings.trainer["strategy"] == "ddp_spawn"
+
+
+def test_a_quoted_number_that_a_constructor_refuses_is_named(tmp_path):
+    path = written(tmp_path, CLEAN.replace("out_features: 2", "out_features: '2'"))
+    with pytest.raises(RecipeError, match=r"(?s)`out_features` is text.*line 2"):
+        prepare(path)
