@@ -18,17 +18,16 @@ from trainprep._recipe.calls import (
     brings_data,
     checkpoint_file,
     may_be_lightning,
-    parameters_of,
 )
 from trainprep._recipe.training import TrainingKeys, check_training
 from trainprep._runner import Run
 from trainprep._storage.loading import runs_in
-from trainprep._targets import instantiate, locate
+from trainprep._targets import instantiate
+from trainprep._task import make_task
 from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
 from trainprep._training.messages import blaming_keys, quiet
 from trainprep._training.modules import Host, TaskModule
-from trainprep._task import make_task
 from trainprep._training.optimizers import configure_optimizers
 from trainprep._training.packages import bound, package_for
 from trainprep._training.trainer import make_trainer

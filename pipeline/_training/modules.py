@@ -1,6 +1,5 @@
 """The LightningModules that hold a plain network, at `net`. `packages.bound` gives them a base."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,13 +9,23 @@ from trainprep._data import split_batch
 from trainprep._recipe.calls import TWO_TASKS
 from trainprep._recipe.training import BatchLayout
 from trainprep.core._batch import Batch
-from trainprep.core._errors import RecipeError, problem
-from trainprep.tasks import CausalLM, Task
+from trainprep.core._errors import RecipeError, TrainprepError, problem
+from trainprep.tasks import Task
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule as _Module
 else:
     _Module = object
+
+
+def _first(net: nn.Module, batch: Batch) -> Any:
+    try:
+        return batch.run(net)
+    except RecipeError:
+        raise
+    except TrainprepError as error:  # a cut refuses its arguments
+        hint = "After a cut with `feed`, the batches must hold the fed values; see `batch.inputs`."
+        raise RecipeError(problem("data", "does not fit the model.", str(error), hint)) from error
 
 
 class Host(_Module):
@@ -68,7 +77,7 @@ class TaskModule(_Module):
         assert self.net is not None
         batch = split_batch(raw, self.layout)
         # A first batch that fails is the recipe's mistake. A later one keeps its traceback.
-        output = self.net(*batch.args, **batch.kwargs) if self._has_run else batch.run(self.net)
+        output = self.net(*batch.args, **batch.kwargs) if self._has_run else _first(self.net, batch)
         self._has_run = True
         loss = self.task.loss(output, batch)
         with torch.no_grad():

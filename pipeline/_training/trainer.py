@@ -100,7 +100,9 @@ def _for_training(
 
 
 def _check_devices(accelerator: Any) -> None:
-    needs = {"gpu": ("cuda", "mps"), "cuda": ("cuda",), "mps": ("mps",)}.get(str(accelerator).lower())
+    needs = {"gpu": ("cuda", "mps"), "cuda": ("cuda",), "mps": ("mps",)}.get(
+        str(accelerator).lower()
+    )
     if needs and not any(getattr(torch, backend).is_available() for backend in needs):
         text = f"is {accelerator!r}, but torch {torch.__version__} finds no such GPU here."
         hint = "Write trainer.accelerator=cpu, or auto to use a GPU where there is one."

@@ -202,6 +202,9 @@ def test_training_on_cached_features(run):
     result = run(recipe, "trainer.max_epochs=10")
     assert result.metrics["train_accuracy"] > 0.85
     assert result.weights().keys() == {"fc.weight", "fc.bias"}
+    for only in ("true", "false"):  # the original inputs, in place of features
+        overrides = ["data.width=4", f"stages.prune.feed_only={only}"]
+        assert run(recipe, *overrides).mistake.startswith("data:")
 
 
 @pytest.mark.parametrize("model", ["Standalone", "Unified", "factory"])
