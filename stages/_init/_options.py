@@ -68,7 +68,8 @@ def _squeezed(word: object) -> str:
 
 def _named(names: tuple[str, ...], spellings: dict[str, str], hint: str = "") -> BeforeValidator:
     """Takes these names whatever their letter case and underscores."""
-    known = {_squeezed(word): spellings.get(word, word) for word in (*names, *spellings)}
+    words = (*names, *spellings)
+    known = {_squeezed(word): spellings.get(word, word) for word in words}
 
     def validate(value: Any) -> str:
         if _squeezed(value) not in known:
@@ -76,7 +77,9 @@ def _named(names: tuple[str, ...], spellings: dict[str, str], hint: str = "") ->
             raise ValueError(f"{value!r} is not known here.\n{advice}")
         return known[_squeezed(value)]
 
-    return BeforeValidator(validate, json_schema_input_type=Literal[(*names, *spellings)] | str)
+    # A schema cannot fold case, so an editor judges only the words in plain lower case.
+    unjudged = Annotated[str, Field(pattern=r"[^a-z0-9_]|_$")]
+    return BeforeValidator(validate, json_schema_input_type=Literal[words] | unjudged)
 
 
 def _finite(value: float) -> float:

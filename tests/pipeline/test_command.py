@@ -237,7 +237,7 @@ def test_the_schema_takes_real_recipes_and_finds_typos(capsys):
         ("seed", "sed"),
         ("fan_mode", "fan_mod"),
         ("set:", "sett:"),
-        ("ones", "one"),
+        ("ones", "onse"),
         ("fetch", "fech"),
     ]:
         assert not validator.is_valid(yaml.safe_load(RESNET.replace(right, wrong))), wrong
