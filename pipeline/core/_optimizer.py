@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from trainprep.core._walk import Node, Tree
 
@@ -38,7 +38,7 @@ def optimizer_in_step(optimizer: Optimizer | None, model: nn.Module) -> Iterator
     for node in after.parameters:
         key = id(node.value)
         if node.value.requires_grad and key not in trainable and key not in groups:
-            _add(_nearest_group(node, seats) or optimizer.param_groups[-1], node)
+            _add(optimizer, _nearest_group(node, seats) or optimizer.param_groups[-1], node)
 
 
 def _is_matrix(tensor: Tensor) -> bool:
@@ -54,10 +54,13 @@ def _remove(optimizer: Optimizer, gone: set[int]) -> None:
         del optimizer.state[held]
 
 
-def _add(group: Group, node: Node) -> None:
+def _add(optimizer: Optimizer, group: Group, node: Node) -> None:
     group["params"].append(node.value)
     if "param_names" in group:
         group["param_names"].append(node.path)
+    if isinstance(optimizer, Adagrad):  # torch 2.11 makes its state in the constructor only
+        start = group["initial_accumulator_value"]
+        optimizer.state.update(Adagrad([node.value], initial_accumulator_value=start).state)
 
 
 def _stems(path: str) -> list[str]:
