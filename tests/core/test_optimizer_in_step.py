@@ -30,7 +30,8 @@ def test_names_and_state_follow_a_swap(kind):
     group = optimizer.param_groups[0]
     held = dict(zip(group["param_names"], map(id, group["params"]), strict=True))
     assert held == {name: id(p) for name, p in model.named_parameters()}
-    assert set(optimizer.state) == set(model[1].parameters())
+    stateful = model if kind == "Adagrad" else model[1]  # Adagrad has state before its first step
+    assert set(optimizer.state) == set(stateful.parameters())
     before = model[0].weight.clone()
     step(optimizer, model)
     optimizer.load_state_dict(optimizer.state_dict())
