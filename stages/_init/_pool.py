@@ -16,9 +16,9 @@ from trainprep.stages._init._schemes import Part
 
 Job = Callable[[], object]
 
-# Long enough that two threads seldom fault in the same huge page. It does not affect the values.
+# It does not affect the values.
 _JOB_SIZE = 8 * BLOCK
-_HUGE_PAGE = 1 << 21
+_MADV_POPULATE_WRITE = 23
 
 
 @contextmanager
@@ -54,7 +54,6 @@ def jobs_for(tensor: Tensor, parts: Sequence[Part], seed: int, name: str) -> lis
     tensor = tensor.detach()
     if type(tensor) is Tensor:
         tensor.data_ptr()  # ends a copy-on-write, which two threads must not do at once
-        _ask_for_huge_pages(tensor)
     jobs: list[Job] = []
     for number, part in enumerate(parts):
         target, key = part.of(tensor), (seed, name, number)
@@ -79,6 +78,8 @@ def _write(target: Tensor, draw: Draw, key: tuple[object, ...], start: int, stop
         pieces = list(_pieces(target, first, min(first + BLOCK, stop)))
         sizes = [piece.numel() for piece in pieces]
         block = pieces[0] if direct else floats(sum(sizes))
+        if direct:
+            _map_pages(block)
         draw_block(draw, block, stream(*key, first // BLOCK))
         if not direct:
             for piece, values in zip(pieces, block.split(sizes), strict=True):
@@ -106,17 +107,16 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu
 
 
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """Touching fresh memory in 4 kB pages costs half as much as drawing its values."""
-    if sys.platform != "linux" or tensor.nbytes < _HUGE_PAGE or not _is_plain(tensor):
-        return
-    if tensor.is_contiguous() and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-        stop = (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
-        if start < stop:  # only advice: a refusal changes nothing
-            _libc().madvise(
-                ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE
-            )
+def _map_pages(values: Tensor) -> None:
+    """Have Linux map fresh memory in one call, at half the cost of a fault for each page.
+
+    Huge pages are cheaper still on bare metal, but several times dearer in a virtual machine
+    that hands free memory back to its host.
+    """
+    start = -(-values.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (values.data_ptr() + values.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and size > 0:  # only advice: a refusal changes nothing
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
 
 
 @functools.cache
