@@ -100,7 +100,7 @@ def _child(work: Work, report: IO[str], listening: int) -> NoReturn:
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         known = set(sys.modules)
         outcome: dict[str, Any] = {"unusable": True}
-        if _can_use_gpus():
+        if _can_train():
             outcome = {"failure": _failure_of(work, BaseException)}
             outcome["imported"] = [name for name in list(sys.modules) if name not in known]
         json.dump(outcome, report)
@@ -112,11 +112,15 @@ def _child(work: Work, report: IO[str], listening: int) -> NoReturn:
         os._exit(0)
 
 
-def _can_use_gpus() -> bool:
-    """CUDA is lost to a fork once the parent has touched it, as some libraries do on import."""
+def _can_train() -> bool:
+    """A fork loses CUDA, and autograd's device threads, once the parent has started them.
+
+    Some libraries do on import, and so may a program that calls the command in its own process.
+    """
     try:
         if torch.cuda.device_count():
             torch.cuda.init()
+        torch.ones((), requires_grad=True).backward()
     except RuntimeError:
         return False
     return True

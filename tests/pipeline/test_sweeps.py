@@ -11,7 +11,7 @@ import torch
 import yaml
 from hydra.experimental.callback import Callback
 
-from tests.helpers import ROOT, command, record
+from tests.helpers import ROOT, command, python, record
 from tests.pipeline.training_parts import FIT, HERE, Result, same
 from trainprep._cli import main
 
@@ -40,14 +40,15 @@ def column(result, name):
     return [row[name] for row in result.rows()]
 
 
-def test_no_kind_of_failure_stops_the_other_jobs(run, capfd):
-    result = run(ENDING, "-m", "model.how=raise,exit,vanish,kill,well")
+def test_no_kind_of_failure_stops_the_other_jobs(run):
+    # Apart: earlier tests may have left this process unable to fork a job.
+    result = run(ENDING, "-m", "model.how=raise,exit,vanish,kill,well", apart=True)
     assert result.status == 1
     assert column(result, "status") == ["error"] * 4 + ["passed"]
     assert [result.job(number)["status"] for number in range(5)] == column(result, "status")
     causes = ["ValueError", "SystemExit", "exited with status 0", "killed by signal 9", ""]
     assert all(map(str.__contains__, column(result, "finding"), causes))
-    assert "[bold]=no[/bold]" in capfd.readouterr().out
+    assert "[bold]=no[/bold]" in result.output
     assert "how: kill" in (result.directory / "3/recipe.yaml").read_text()
     written = {path.name for path in result.directory.iterdir()}
     assert written == {*"01234", "multirun.yaml", "summary.csv", "summary.html"}
@@ -83,7 +84,7 @@ def test_a_job_gives_the_same_result_alone_and_in_a_sweep(run):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="jobs are forked on Linux only")
 def test_a_job_sees_nothing_of_its_predecessor(run):
-    swept = run({"model": {"_target_": f"{HERE}.leaky"}}, "-m", "+vars.repeat=0,1")
+    swept = run({"model": {"_target_": f"{HERE}.leaky"}}, "-m", "+vars.repeat=0,1", apart=True)
     assert same(swept.weights(0), swept.weights(1))
     assert torch.get_default_dtype() == swept.weights(1)["fc.bias"].dtype == torch.float32
 
@@ -96,28 +97,38 @@ def test_without_a_fork_failures_are_still_contained():
         sys.exit(4)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(isolation, "_can_use_gpus", lambda: False)
+        patch.setattr(isolation, "_can_train", lambda: False)
         assert isolation.run_isolated(work) == "ended with SystemExit: 4"
     assert torch.get_default_dtype() == torch.float32
 
 
-def test_a_job_can_use_threads_after_its_parent_has():
-    from trainprep._cli.isolation import run_isolated
+def test_a_job_can_use_what_its_parent_has_used(tmp_path):
+    script = """
+import os, torch
+from trainprep._cli.isolation import run_isolated
+parent = os.getpid()
 
-    def work():
-        return torch.ones(1 << 20).exp().sum()
+def threads():
+    torch.ones(1 << 20).exp().sum()
 
-    def work_in_time():
-        signal.alarm(60)
-        work()
+def backward():
+    torch.ones(2, requires_grad=True).sum().backward()
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        work()
-        assert run_isolated(work_in_time) is None
-    finally:
-        torch.set_num_threads(threads)
+def forked():
+    threads()
+    assert os.getpid() != parent
+
+torch.set_num_threads(2)
+threads()
+assert run_isolated(forked) is None
+# With a device, even a fake one, a backward starts threads that no fork can use.
+with torch._subclasses.FakeTensorMode():
+    torch.ones(1)
+    backward()
+assert run_isolated(backward) is None
+"""
+    done = python("-c", script, cwd=tmp_path, timeout=120)
+    assert done.returncode == 0, done.stderr
 
 
 class Returns(Callback):

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainprep
+from tests.helpers import command
 from trainprep._cli import main
 
 HERE = "tests.pipeline.training_parts"
@@ -120,14 +121,18 @@ SPLITS = {"_target_": "trainprep.data.Splits", "train": FIT["data"], "val": FIT[
 
 
 class Result:
-    """The command, called in this process on a recipe given as a dict."""
+    """The command, called on a recipe given as a dict: in this process, or `apart` from it."""
 
-    def __init__(self, folder, recipe, *arguments):
+    def __init__(self, folder, recipe, *arguments, apart=False):
         self.directory = folder / f"run{len(list(folder.glob('run*.yaml')))}"
         file = self.directory.with_suffix(".yaml")
         file.write_text(yaml.safe_dump(recipe, sort_keys=False))
         places = [f"hydra.{kind}.dir={self.directory}" for kind in ("run", "sweep")]
-        self.status = main([str(file), *arguments, *places])
+        if apart:
+            done = command(file, *arguments, *places, cwd=folder)
+            self.status, self.output = done.returncode, done.stdout
+        else:
+            self.status = main([str(file), *arguments, *places])
 
     def job(self, number=""):
         return json.loads((self.directory / str(number) / "manifest.json").read_text())
