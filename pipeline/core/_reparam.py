@@ -9,6 +9,8 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from trainprep.core._torch import weight_norm
+
 _KINDS = {"_WeightNorm": "weight_norm", "_SpectralNorm": "spectral_norm"}
 _POWER_ITERATIONS = 15  # as torch's constructor
 
@@ -58,7 +60,7 @@ def expose(reparam: Reparam) -> None:
     """Make a weight norm's direction equal the computed weight, to be edited in its place."""
     if reparam.kind == "weight_norm":
         length, direction = reparam.stored
-        direction.copy_(torch._weight_norm(direction, length, reparam.source.dim))
+        direction.copy_(weight_norm(direction, length, reparam.source.dim))
 
 
 @torch.no_grad()

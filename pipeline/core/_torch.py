@@ -23,6 +23,10 @@ __all__ = [
 ]
 
 no_torch_function = torch._C.DisableTorchFunction
+no_subclass_function = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+is_vmapped = torch._C._functorch.is_functorch_wrapped_tensor
+weight_norm = torch._weight_norm
 
 T = TypeVar("T")
 
@@ -53,7 +57,7 @@ def unobserved() -> Iterator[None]:
 def has_values(tensor: Tensor) -> bool:
     """False for meta tensors, for dispatching subclasses (placeholders, shards) and under vmap."""
     dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    wrapped = is_vmapped(tensor)
     return not (dispatches or wrapped or tensor.is_meta)
 
 

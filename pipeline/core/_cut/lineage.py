@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core._cut.placeholder import is_placeholder
+from trainprep.core._torch import is_vmapped
 
 
 def memory_of(tensor: Tensor) -> Any:
     """What a tensor shares with its views: its storage, or itself where it has none."""
     plain = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    wrapped = is_vmapped(tensor)
     return tensor.untyped_storage() if plain and not wrapped else tensor
 
 

@@ -15,6 +15,8 @@ from trainprep.core._errors import TrainprepError, problem
 from trainprep.core._torch import (
     base_of,
     composite_kernel,
+    disabled_torch_function,
+    no_subclass_function,
     running_node_number,
     storage_free,
     without_dynamo,
@@ -84,7 +86,7 @@ class Placeholder(Tensor):
     def __init__(self, shape: Shape, device: torch.device, origin: str) -> None:
         pass
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
     __torch_dispatch__: Any = classmethod(without_dynamo(_dispatch))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -137,7 +139,7 @@ class Spoiled(Tensor):
         def stand_in(tensor: Tensor) -> Tensor:
             return placeholder_like(tensor, tensor.origin) if type(tensor) is Spoiled else tensor
 
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_function():
             args, kwargs = map_tensors(stand_in, (args, kwargs or {}))
         return func(*args, **kwargs)
 
