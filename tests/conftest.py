@@ -1,4 +1,4 @@
-import os
+import gc
 
 import pytest
 import torch
@@ -7,8 +7,16 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
-    torch.set_num_threads(1)
+# As in the processes that tests start, which then round alike. The workers fill the cores.
+torch.set_num_threads(1)
+
+
+# With the default of 700, the collector spends its time on the libraries' million lasting objects.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
