@@ -15,25 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks._harness import Row
+from tests.helpers import readme_recipe
 
-RECIPE = """\
-model: {_target_: torchvision.models.resnet18, num_classes: 10}
-inputs:
-  x: {shape: [8, 3, 64, 64]}
-stages:
-  init:
-    rules:
-      convs: {type: conv, scheme: kaiming_normal, activation: auto, fan_mode: fan_out}
-      norms: {type: batchnorm, scheme: ones, bias: 0}
-  freeze:
-    kind: setattr
-    rules:
-      stem: {path: [conv1, bn1], set: {requires_grad: false, training: false}}
-  prune: {fetch: layer3}
-  verify:
-    rules:
-      features: {path: 're:layer3', max: 50, min_std: 0.01}
-"""
 GAUGE = """\
 import os, trainprep
 from benchmarks.sweep import megabytes
@@ -83,7 +66,7 @@ def _memory(folder: str, jobs: int) -> Iterator[Row]:
 
 def run(jobs: int = 24, long: int = 200) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "recipe.yaml").write_text(RECIPE)
+        Path(folder, "recipe.yaml").write_text(readme_recipe())
         Path(folder, "gauge.py").write_text(GAUGE)
         if jobs:
             yield _speed(folder, jobs)

@@ -3,18 +3,53 @@
 import os
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
+from tests.warm import Fork
+
 ROOT = Path(__file__).parent.parent
+# Neither macOS's system libraries nor CUDA survive a fork.
+_CAN_FORK = sys.platform == "linux" and not torch.cuda.device_count()
 
 
-def python(*args, cwd, env=None, timeout=600):
-    """Run Python in a new process that can import `tests`."""
+def readme_recipe():
+    """The README's first recipe, as text."""
+    return (ROOT / "README.md").read_text(encoding="utf-8").split("```yaml\n")[1].split("```")[0]
+
+
+@contextmanager
+def started(*args, cwd, env=None, fresh=False):
+    """Start Python in a new process that can import `tests`, and end it after the block.
+
+    The process begins with torch, Lightning and Hydra imported. Pass `fresh` to test what gets
+    imported, or with an `env` that the interpreter or a library reads as it starts. After the
+    block, the process has its output as text in `stdout` and `stderr`.
+    """
     env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **(env or {})}
-    command = [sys.executable, *map(str, args)]
-    return subprocess.run(
-        command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
-    )
+    args = list(map(str, args))
+    with tempfile.NamedTemporaryFile("a+") as out, tempfile.NamedTemporaryFile("a+") as err:
+        if _CAN_FORK and not fresh and args[0] in ("-c", "-m"):
+            process = Fork(args, Path(cwd).resolve(), env, out.name, err.name)
+        else:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            process = subprocess.Popen([sys.executable, *args], cwd=cwd, env=env, **streams)
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+            process.stdout, process.stderr = (Path(file.name).read_text() for file in (out, err))
+
+
+def python(*args, timeout=600, **options):
+    """Run Python to its end, with the options of `started`."""
+    with started(*args, **options) as process:
+        process.wait(timeout)
+    return subprocess.CompletedProcess(args, process.returncode, process.stdout, process.stderr)
 
 
 def command(*args, cwd, **options):

@@ -108,7 +108,7 @@ trainprep.prepare({"defaults": [{"experiment": "example"}]})
 assert main(["mode=plan"]) == 0
 loaded()
 """
-    done = python("-c", script, cwd=tmp_path)
+    done = python("-c", script, cwd=tmp_path, fresh=True)
     assert done.returncode == 0, done.stderr
     lines = done.stderr.splitlines()
     assert [*lines[:2], lines[-1]] == ["", "torch", "hydra pydantic torch"]

@@ -12,31 +12,12 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from tests.helpers import ROOT, command, record
+from tests.helpers import ROOT, command, readme_recipe, record
 from tests.pipeline.test_recipe_files import written
 from trainprep._cli import main
 from trainprep._cli.arguments import packaged_groups
 
-RESNET = """\
-seed: 0
-model: {_target_: torchvision.models.resnet18, num_classes: 10}
-inputs:
-  x: {shape: [8, 3, 64, 64]}
-stages:
-  build: {}
-  init:
-    rules:
-      convs: {type: conv, scheme: kaiming_normal, activation: auto, fan_mode: fan_out}
-      norms: {type: batchnorm, scheme: ones, bias: 0}
-  freeze:
-    kind: setattr
-    rules:
-      stem: {path: [conv1, bn1], set: {requires_grad: false, training: false}}
-  prune: {fetch: layer3}
-  verify:
-    rules:
-      features: {path: 're:layer3', max: 50, min_std: 0.01}
-"""
+RESNET = readme_recipe()
 LLAMA = """\
 defaults: [model: llama_tiny]
 stages:
@@ -234,7 +215,7 @@ def test_the_schema_takes_real_recipes_and_finds_typos(capsys):
     for text in (RESNET, LLAMA, *(file.read_text(encoding="utf-8") for file in files)):
         validator.validate(yaml.safe_load(text))
     for right, wrong in [
-        ("seed", "sed"),
+        ("inputs", "inptus"),
         ("fan_mode", "fan_mod"),
         ("set:", "sett:"),
         ("ones", "onse"),
@@ -245,7 +226,7 @@ def test_the_schema_takes_real_recipes_and_finds_typos(capsys):
 
 @pytest.mark.slow
 def test_the_example_in_a_process_of_its_own(tmp_path):
-    done = command(cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
+    done = command(cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"}, fresh=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[-1].startswith("PASSED  outputs/")
 

@@ -312,6 +312,6 @@ def test_fit_without_data_or_task_is_reported_without_lightning(tmp_path):
         "status = main(['mode=fit', '+optimizer.momentun=1'])\n"
         "print(status, [name for name in sys.modules if name.endswith('lightning')])"
     )
-    done = python("-c", code, cwd=tmp_path)
+    done = python("-c", code, cwd=tmp_path, fresh=True)
     assert done.stdout.strip() == "2 []"
     assert all(key in done.stderr for key in ("task: is", "data: is", "optimizer.momentun:"))

@@ -4,8 +4,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -15,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import trainprep
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, started
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep._cli import main
@@ -201,15 +199,13 @@ def test_a_write_that_runs_out_of_space_leaves_no_part(tmp_path, capsys):
 def test_a_kill_during_a_write_leaves_no_part_under_the_name(tmp_path):
     script = "import torch, pathlib; from trainprep._storage.weights import write_state\n"
     script += "while True: write_state(pathlib.Path('model.safetensors'), {'w': torch.ones(2**24)})"
-    process = subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path)
-    try:
+    with started("-c", script, cwd=tmp_path) as process:
         while process.poll() is None and not (
             (tmp_path / "model.safetensors").exists() and any(tmp_path.glob(".*"))
         ):
             time.sleep(0.001)
-    finally:
         process.kill()
-    assert process.wait() == -signal.SIGKILL
+    assert process.returncode == -signal.SIGKILL, process.stderr
     assert load_file(tmp_path / "model.safetensors")["w"].sum() == 2**24
 
 

@@ -2,7 +2,6 @@ import functools
 import json
 import math
 import signal
-import subprocess
 import sys
 import time
 
@@ -11,7 +10,7 @@ import torch
 import yaml
 from hydra.experimental.callback import Callback
 
-from tests.helpers import ROOT, command, python, record
+from tests.helpers import ROOT, command, python, record, started
 from tests.pipeline.training_parts import FIT, HERE, Result, same
 from trainprep._cli import main
 
@@ -86,7 +85,8 @@ def test_a_job_gives_the_same_result_alone_and_in_a_sweep(run):
 def test_a_job_sees_nothing_of_its_predecessor(run):
     swept = run({"model": {"_target_": f"{HERE}.leaky"}}, "-m", "+vars.repeat=0,1", apart=True)
     assert same(swept.weights(0), swept.weights(1))
-    assert torch.get_default_dtype() == swept.weights(1)["fc.bias"].dtype == torch.float32
+    bias = swept.weights(1)["fc.bias"]
+    assert (bias.dtype, bias.shape) == (torch.float32, (3,))
 
 
 def test_without_a_fork_failures_are_still_contained():
@@ -189,20 +189,17 @@ def test_launchers_agree_with_a_single_run_and_survive_a_dead_worker(run, tmp_pa
     torch.testing.assert_close(alone.weights(1), alone_weights)
 
 
-def test_an_interrupt_ends_the_sweep_and_keeps_its_summary(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+def test_an_interrupt_ends_the_sweep_and_keeps_its_summary(tmp_path):
     (tmp_path / "r.yaml").write_text(yaml.safe_dump(FIT))
     arguments = ["r.yaml", "-m", "trainer.max_epochs=1,-1,2", "hydra.sweep.dir=out"]
     launch = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     launch += "from trainprep._cli import main; sys.exit(main())"
-    with subprocess.Popen([sys.executable, "-c", launch, *arguments], cwd=tmp_path) as process:
-        try:
-            while process.poll() is None and not (tmp_path / "out/1/checkpoints").exists():
-                time.sleep(0.1)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(120) == 3
-        finally:
-            process.kill()
+    with started("-c", launch, *arguments, cwd=tmp_path) as process:
+        while process.poll() is None and not (tmp_path / "out/1/checkpoints").exists():
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        process.wait(120)
+    assert process.returncode == 3, process.stderr
     rows = (tmp_path / "out/summary.csv").read_text().splitlines()[1:]
     assert [row.split(",")[1] for row in rows] == ["passed", "error"]
     manifest = json.loads((tmp_path / "out/1/manifest.json").read_text())

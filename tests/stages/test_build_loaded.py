@@ -145,7 +145,7 @@ for spec in (TIMM, GPT2):
     model, loaded, _ = run(spec, "plan")
     print([name for name, _ in model.named_parameters() if name not in loaded])
 """
-    done = python("-c", script, cwd=tmp_path, env={"HF_HOME": str(tmp_path)})
+    done = python("-c", script, cwd=tmp_path, env={"HF_HOME": str(tmp_path)}, fresh=True)
     heads = [[f"{head}.weight", f"{head}.bias"] for head in ("fc", "classifier")]
     assert done.stdout.splitlines() == list(map(str, heads)), done.stderr
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1 << 20

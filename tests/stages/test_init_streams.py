@@ -124,7 +124,7 @@ def test_another_process_with_other_seeds_draws_the_same(tmp_path):
         "recipe = {'seed': 0, 'stages': {'init': {'rules': {'r': {'scheme': 'normal'}}}}};"
         "print(trainprep.prepare(recipe, layer).model.weight.tolist())"
     )
-    done = python("-c", script, cwd=tmp_path, env={"PYTHONHASHSEED": "5", "RANK": "1"})
+    done = python("-c", script, cwd=tmp_path, env={"PYTHONHASHSEED": "5", "RANK": "1"}, fresh=True)
     layer = nn.Linear(9, 9)
     run(layer, all={"scheme": "normal"})
     assert done.stdout.strip() == str(layer.weight.tolist()), done.stderr
