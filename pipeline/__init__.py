@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainprep._lightning import Callback, callbacks, replay
-    from trainprep._prepare import Result, prepare
-    from trainprep._protocol import Context, Options, Rule, Rules, Stage, finding
+    from trainprep._protocol import Change, Context, Options, Plan, Rule, Rules, Stage, finding
+    from trainprep._run.prepare import Result, prepare
     from trainprep._storage import load
     from trainprep.core import (
         CheckFailed,
@@ -29,10 +29,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Callback",
+    "Change",
     "CheckFailed",
     "Context",
     "Node",
     "Options",
+    "Plan",
     "RecipeError",
     "Result",
     "Rule",
@@ -58,8 +60,8 @@ __all__ = [
 # Names load on first use: `--help` needs no torch, and `prepare` no Lightning. The rest are core's.
 _HOMES = {
     "_lightning": ("Callback", "callbacks", "replay"),
-    "_prepare": ("Result", "prepare"),
-    "_protocol": ("Context", "Options", "Rule", "Rules", "Stage", "finding"),
+    "_run.prepare": ("Result", "prepare"),
+    "_protocol": ("Change", "Context", "Options", "Plan", "Rule", "Rules", "Stage", "finding"),
     "_storage": ("load",),
     "stages._init": ("init_tensor",),
 }

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trainprep._compat.torch import tree_leaves
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, did_you_mean, problem
-from trainprep.core._torch import tree_leaves
 
 __all__ = ["CausalLM", "Classification", "Regression", "Task"]
 

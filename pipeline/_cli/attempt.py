@@ -7,14 +7,14 @@ from pathlib import Path
 from torch import nn
 
 from trainprep._cli.topology import own_rank, with_started_processes
-from trainprep._groups import parameter_groups
-from trainprep._manifest import Manifest
-from trainprep._ranks import Ranks, is_distributed
 from trainprep._recipe import Recipe
 from trainprep._recipe.resolve import redacted
 from trainprep._report.progress import progress
-from trainprep._runner import Run, is_sharded
+from trainprep._run.manifest import Manifest
+from trainprep._run.ranks import Ranks, is_distributed
+from trainprep._run.runner import Run, is_sharded
 from trainprep._storage.run_directory import save_model
+from trainprep._training.groups import parameter_groups
 from trainprep.core._errors import TrainprepError
 
 
@@ -57,7 +57,7 @@ def _carry_out(run: Run, directory: Path) -> None:
             assert run.model is not None
             parameter_groups(run.model, "", optimizer)  # for its mistakes
     else:
-        from trainprep._training import run_with_trainer
+        from trainprep._training.fit import run_with_trainer
 
         run_with_trainer(run, directory)
         assert run.model is not None

@@ -12,11 +12,11 @@ from omegaconf import DictConfig, OmegaConf
 from trainprep._cli import CRASHED, FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.attempt import attempt, trace_if_unexpected
 from trainprep._cli.topology import node_rank, own_rank, processes_to_start
-from trainprep._manifest import Manifest, describe_error, new_manifest
 from trainprep._recipe import Recipe, check_recipe
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._report import terminal
+from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.run_directory import check_can_save, save_records
 
 

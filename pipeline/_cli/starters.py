@@ -9,11 +9,12 @@ import yaml
 from omegaconf import OmegaConf
 from torch import nn
 
+from trainprep._compat.torch import ConvBase
 from trainprep._recipe import load_recipe
 from trainprep._recipe.compose import PACKAGED
 from trainprep._recipe.recipe import importing_from
-from trainprep._runner import Run
-from trainprep._targets import locate
+from trainprep._recipe.targets import locate
+from trainprep._run.runner import Run
 from trainprep.core._errors import RecipeError, did_you_mean, problem
 from trainprep.core._families import families_of, in_family
 from trainprep.core._walk import Tree
@@ -93,7 +94,7 @@ def _input_guess(tree: Tree) -> str:
     for layer in (node.value for node in tree.modules):
         if in_family(layer, "embedding") and hasattr(layer, "num_embeddings"):
             return f"{{shape: [4, 32], dtype: int64, high: {layer.num_embeddings}}}"
-        if isinstance(layer, nn.modules.conv._ConvNd):
+        if isinstance(layer, ConvBase):
             sizes = {1: [256], 2: [224, 224], 3: [16, 32, 32]}[len(layer.kernel_size)]
             return f"{{shape: {[4, layer.in_channels or 3, *sizes]}}}"
         if isinstance(layer, nn.RNNBase):

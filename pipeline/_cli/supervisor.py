@@ -22,9 +22,9 @@ from hydra.core.hydra_config import HydraConfig
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from trainprep._cli.topology import node_count
-from trainprep._manifest import Manifest
 from trainprep._recipe import Recipe
-from trainprep._runner import Run
+from trainprep._run.manifest import Manifest
+from trainprep._run.runner import Run
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 _POLL_SECONDS = 0.05

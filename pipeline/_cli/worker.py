@@ -26,7 +26,7 @@ def _run(job: bytes, report: Path) -> None:
     from hydra.core.hydra_config import HydraConfig
 
     from trainprep._cli.attempt import attempt
-    from trainprep._ranks import Supervised
+    from trainprep._run.ranks import Supervised
     from trainprep._storage.atomic import write_text
 
     recipe, directory, HydraConfig.instance().cfg = pickle.loads(job)

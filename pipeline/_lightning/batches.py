@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainprep import _data
+from trainprep._compat.torch import tree_map_only
 from trainprep._lightning.network import overrides
-from trainprep._peek import _restore, _snapshot, peek
-from trainprep._runner import Run
+from trainprep._run import batches
+from trainprep._run.peek import _restore, _snapshot, peek
+from trainprep._run.runner import Run
 from trainprep.core._batch import Batch
-from trainprep.core._errors import TrainprepError, problem
-from trainprep.core._probe import placement, probe
+from trainprep.core._errors import RecipeError, TrainprepError
 from trainprep.core._random import derive_seed, isolated_rng
-from trainprep.core._torch import tree_map_only
+from trainprep.core._trace.probe import placement, probe
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TRANSFER_HOOKS = (
@@ -45,16 +45,16 @@ class HostBatches:
                 loader = self._source.dataloader()
             # What is read from a one-shot iterator must still reach training.
             for name in [name for name, value in vars(owner).items() if value is loader]:
-                loader = vars(owner)[name] = _data.rewindable(loader)
+                loader = vars(owner)[name] = batches.rewindable(loader)
         else:
-            loader = self._source.instance = _data.rewindable(owner)
+            loader = self._source.instance = batches.rewindable(owner)
         if not self._trainer.training and isinstance(loader, (list, tuple)):
             return loader[0] if isinstance(loader[0], torch.utils.data.DataLoader) else loader
         return loader
 
     def __call__(self) -> Iterator[Batch]:
         for raw in peek(self.loader):
-            yield _data.split_batch(self._transferred(raw), self._layout)
+            yield batches.split_batch(self._transferred(raw), self._layout)
 
     def _transferred(self, raw: Any) -> Any:
         """These hooks often normalise a batch, or augment it on the device."""
@@ -85,7 +85,7 @@ def use_host_batches(trainer: Any, run: Run) -> None:
     context, module = run.context, trainer.lightning_module
     example = module.example_input_array
     if context.inputs is None and example is not None and run.model is trainer.lightning_module:
-        context.inputs = lambda: [_data.handed_batch(example)]
+        context.inputs = lambda: [batches.handed_batch(example)]
     source = getattr(trainer, f"{trainer.state.fn.value}_loop")._data_source
     if context.data is not None or not source.is_defined():
         return
@@ -112,7 +112,7 @@ def _fits(network: nn.Module, batches: HostBatches) -> bool:
     return False
 
 
-def explain(error: TrainprepError, run: Run, root: str) -> None:
+def explain(error: RecipeError, run: Run, root: str) -> None:
     """Add the remedies that a LightningModule has, where a batch did not fit its network."""
     text = str(error)
     if not root and 'missing the required "forward"' in text:
@@ -128,4 +128,4 @@ def explain(error: TrainprepError, run: Run, root: str) -> None:
         )
     else:
         return
-    error.args = (*error.args[:-1], problem("", error.args[-1], hint))
+    error.args = (*error.args[:-1], error.problems[-1].with_hints(hint))

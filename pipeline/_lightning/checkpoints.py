@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from trainprep import _history, _storage
-from trainprep._history import Past
+from trainprep import _storage
 from trainprep._lightning.network import find_network, network_at
+from trainprep._run import history
+from trainprep._run.history import Past
 from trainprep._storage.loading import KEY, OTHERS, runs_in
 from trainprep._storage.structures import passed, require_same, structure_of
 
@@ -66,11 +67,11 @@ def check_structures(
         if not (ours := [session for session in sessions if session.root == root]):
             continue
         network = find_network(module, root) if ours[0].given is None else None
-        earlier = None if network is None else _history.remembered(network)
+        earlier = None if network is None else history.remembered(network)
         wanted, past = structure_of(earlier), Past(earlier)
         for recipe in (session.recipe for session in ours):
             wanted += [
-                (step.name, step.kind, _history.options_of(recipe.stored["stages"][step.name]))
+                (step.name, step.kind, history.options_of(recipe.stored["stages"][step.name]))
                 for step in recipe.steps
                 if step.effect == "structure" and not passed(past.take(step, recipe))
             ]
@@ -91,5 +92,5 @@ def replay(checkpoint: Mapping[str, Any], module: nn.Module, trust: bool = False
         network = network_at(module, root)
         in_trainer = getattr(module, "_trainer", None) is not None
         # For a Trainer's restore, the callbacks have prepared it.
-        if not in_trainer or _history.remembered(network) is None:
+        if not in_trainer or history.remembered(network) is None:
             _storage.replay(stored, network, trust=trust)

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainprep._compat.torch import BatchNormBase
 from trainprep._lightning.network import overrides
 from trainprep._protocol import Context
-from trainprep._ranks import is_distributed
+from trainprep._run.ranks import is_distributed
 from trainprep.core._modes import is_pinned
 from trainprep.core._walk import Tree
 
@@ -59,7 +60,7 @@ class _SyncInPlace:
         tree = Tree(model)
         for node in tree.modules:
             layer = node.value
-            if not isinstance(layer, nn.modules.batchnorm._BatchNorm) or not node.registered:
+            if not isinstance(layer, BatchNormBase) or not node.registered:
                 continue
             idle = is_pinned(layer) or any(each.dropped for each in (node, *tree.children(node)))
             if not idle and not isinstance(layer, nn.SyncBatchNorm):

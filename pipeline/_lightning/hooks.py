@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 from trainprep._lightning import checkpoints, spawn
 from trainprep._lightning.session import Session
 from trainprep._lightning.window import Window
-from trainprep._runner import Run
+from trainprep._run.runner import Run
 from trainprep.core._errors import TrainprepError
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._runner import Run
+from trainprep._run.runner import Run
 from trainprep.core._errors import TrainprepError, listing, problem
 from trainprep.core._walk import Node, Tree
 

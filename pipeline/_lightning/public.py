@@ -10,8 +10,8 @@ from torch import nn
 
 from trainprep._lightning.hooks import StageCallback
 from trainprep._lightning.session import Session
-from trainprep._manifest import Manifest
 from trainprep._recipe import RecipeLike, load_recipe
+from trainprep._run.manifest import Manifest
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import isolated_rng
 

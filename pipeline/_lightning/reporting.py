@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from trainprep._manifest import Manifest, Record
+from trainprep._run.manifest import Manifest, Record
 
 _LOG = logging.getLogger("trainprep")
 _SHOWN = 10

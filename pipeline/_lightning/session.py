@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep import _history
-from trainprep._history import Saved
 from trainprep._lightning import batches, devices, optimizers, reporting
 from trainprep._lightning.network import find_network, network_at, overrides
-from trainprep._lightning.schedule import Schedule
-from trainprep._manifest import Manifest
-from trainprep._ranks import Group, current_ranks
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
-from trainprep._runner import Run, is_sharded
+from trainprep._run import history
+from trainprep._run.history import Saved
+from trainprep._run.manifest import Manifest
+from trainprep._run.ranks import Group, current_ranks
+from trainprep._run.runner import Run, is_sharded
+from trainprep._run.schedule import Schedule
+from trainprep._run.task import make_task
 from trainprep._storage.loading import runs_in
-from trainprep._task import make_task
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 from trainprep.core._random import isolated_rng
 from trainprep.core._walk import Node, Tree, unwrap
@@ -108,7 +108,7 @@ class Session:
                 run.finish()
         assert run.model is not None
         if schedule.trained:
-            _history.mark_trained(run.model)
+            history.mark_trained(run.model)
         if self.given is not None and find_network(module, self.root) is not unwrap(run.model):
             parent, _, name = self.root.rpartition(".")
             setattr(module.get_submodule(parent), name, run.model)
@@ -159,7 +159,7 @@ class Session:
                     optimizers.check_references(trainer.lightning_module, run, self._before)
                 run.finish()
             assert run.model is not None
-            _history.mark_trained(run.model)
+            history.mark_trained(run.model)
             new = optimizers.added(run.model, self._before) if self._before else []
         finally:
             self._forget_call()
@@ -185,7 +185,8 @@ class Session:
         except TrainprepError as error:
             if error.manifest is None:
                 run.fail(error)
-            batches.explain(error, run, self.root)
+            if isinstance(error, RecipeError):
+                batches.explain(error, run, self.root)
             raise
         finally:
             self._keep(run)
@@ -201,12 +202,12 @@ class Session:
             self.manifest = run.manifest
         if run.model is None:
             return
-        self.saved, held = run.saved, _history.remembered(run.model)
+        self.saved, held = run.saved, history.remembered(run.model)
         # Another recipe on the same network may have added to what we left there.
         if self._left is None or self._left is held:
-            trained, loaded = _history.is_trained(run.model), run.context.loaded
-            _history.remember(run.model, self.saved, trained=trained, loaded=loaded)
-            self._left = _history.remembered(run.model)
+            trained, loaded = history.is_trained(run.model), run.context.loaded
+            history.remember(run.model, self.saved, trained=trained, loaded=loaded)
+            self._left = history.remembered(run.model)
 
     def adopt(self, module: nn.Module, saved: Saved, manifest: Manifest, fitted: bool) -> None:
         """Take over what other processes did. After a fit, their weights are loaded next."""
@@ -222,7 +223,7 @@ class Session:
             if overrides(module, "setup") or overrides(module, "configure_model"):
                 return  # only the workers built all of it, and Lightning returns no such weights
             raise
-        _history.remember(network, saved, trained=True)
+        history.remember(network, saved, trained=True)
 
 
 def _size(network: nn.Module) -> int:

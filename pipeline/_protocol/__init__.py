@@ -14,15 +14,19 @@ from trainprep._protocol.options import (
     one_of,
     validated,
 )
-from trainprep._protocol.stage import Effect, Plan, Stage, finding
+from trainprep._protocol.plan import Change, Finding, Plan, PlanPart, finding
+from trainprep._protocol.stage import Effect, Stage
 
 __all__ = [
+    "Change",
     "Context",
     "Effect",
+    "Finding",
     "Number",
     "Options",
     "PathName",
     "Plan",
+    "PlanPart",
     "Rule",
     "Rules",
     "Selection",

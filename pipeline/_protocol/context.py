@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core._batch import Batch
-from trainprep.core._defer import Deferred
+from trainprep.core._construct.deferred import Deferred
 from trainprep.core._errors import RecipeError, problem
-from trainprep.core._probe import placement
 from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._trace.probe import placement
 
 Source = Callable[[], Iterable[Batch]]
 
@@ -40,6 +40,8 @@ class Context:
     records: list[dict[str, Any]] = field(default_factory=list)
     #: Every path of the tensors that hold loaded weights.
     loaded: set[str] = field(default_factory=set)
+    #: The paths of new tensors to which the running stage gives loaded values.
+    carried: set[str] = field(default_factory=set, kw_only=True)
     #: The constructor's postponed fills, from build to the end of the init stages right after it.
     deferred: Deferred | None = None
     #: The caller's optimizer, which structure stages keep in step with the model.

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from trainprep._recipe.targets import locate, targets_in
 from trainprep._resolvers import calc
-from trainprep._targets import locate, targets_in
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from omegaconf._utils import get_yaml_loader
 
-from trainprep.core._errors import RecipeError, did_you_mean, problem
+from trainprep.core._errors import Problem, RecipeError, did_you_mean, problem
 from trainprep.core._walk import join
 
 MAX_BYTES = 1 << 20
@@ -35,10 +35,10 @@ class Document:
     #: The file's folder, as an absolute path: a job may run in another directory.
     folder: Path | None = None
 
-    def located(self, mistake: str) -> str:
-        """Add the file and line to a mistake that starts with a key path of this file."""
-        line = self.lines.get(mistake.partition(": ")[0])
-        return f"{mistake}\n  At {self.path}, line {line}." if line else mistake
+    def located(self, mistake: Problem) -> Problem:
+        """Add the file and line to a mistake whose key is in this file."""
+        line = self.lines.get(mistake.key)
+        return mistake.with_hints(f"At {self.path}, line {line}.") if line else mistake
 
     def as_composed(self, composed: Any) -> "Document":
         """Without the lines whose values an override or a group has replaced."""

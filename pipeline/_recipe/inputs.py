@@ -9,11 +9,11 @@ from typing import Annotated, Any, Self
 import torch
 from pydantic import NonNegativeInt, model_validator
 
+from trainprep._compat.torch import tree_leaves, tree_map_only
 from trainprep._protocol import Number, Options, listed, one_of, validated
 from trainprep.core._batch import Batch
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import derive_seed
-from trainprep.core._torch import tree_leaves, tree_map_only
 
 MAX_BATCH_BYTES = 4 << 30
 

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from omegaconf import Container, DictConfig, OmegaConf
 
-from trainprep._plain import plain
 from trainprep._protocol import validated
+from trainprep._protocol.plain import plain
 from trainprep._recipe.compose import as_config, compose
 from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
 from trainprep._recipe.inputs import parse_inputs
 from trainprep._recipe.resolve import redacted, resolve
 from trainprep._recipe.settings import Settings, trainer_arguments
 from trainprep._recipe.steps import PLACEMENT, Step, ordered, parse_step
+from trainprep._recipe.targets import locate, targets_in
 from trainprep._recipe.training import check_training
-from trainprep._targets import locate, targets_in
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 from trainprep.core._families import qualified_name
 from trainprep.core._walk import join
@@ -129,7 +129,7 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
     problems = Problems()
     resolved = resolve(config, problems)
     document = document.as_composed(OmegaConf.to_container(config))
-    unresolved = tuple(mistake.partition(": ")[0] for mistake in problems.found)
+    unresolved = tuple(mistake.key for mistake in problems.found)
     data, stored, checks = resolved.data, resolved.stored, Problems()
     settings, inputs, steps = None, {}, []
     with checks.collect():
@@ -155,9 +155,9 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
                 locate(target, key)
         if not handed_in:
             check_training(data, checks)
-    problems.found += [m for m in checks.found if m.partition(": ")[0] not in unresolved]
+    problems.found += [m for m in checks.found if m.key not in unresolved]
     if problems.found or settings is None:
-        mistakes = redacted(list(dict.fromkeys(problems.found)), resolved.environment)
+        mistakes = (redacted(each, resolved.environment) for each in dict.fromkeys(problems.found))
         raise RecipeError(*map(document.located, mistakes))
 
     for form in (data, stored):

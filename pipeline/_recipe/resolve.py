@@ -12,9 +12,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from trainprep import _resolvers
-from trainprep._plain import escaped, map_leaves
+from trainprep._protocol.plain import escaped, map_leaves
 from trainprep._recipe.files import MAX_VALUES
-from trainprep.core._errors import Problems, RecipeError, problem
+from trainprep.core._errors import Problem, Problems, RecipeError, problem
 from trainprep.core._walk import join
 
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
@@ -120,6 +120,9 @@ def redacted(data: Any, environment: dict[str, str]) -> Any:
     """
     if not environment:
         return data
+    if isinstance(data, Problem):
+        text, *hints = redacted([data.text, *data.hints], environment)
+        return problem(redacted(data.key, environment), text, *hints, code=data.code)
     if isinstance(data, dict):
         return {
             k: v if k in _NEVER_SECRET and isinstance(v, str) else redacted(v, environment)

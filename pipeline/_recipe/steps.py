@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from trainprep import stages
 from trainprep._protocol import Effect, Stage, validated
-from trainprep._targets import instantiate, locate
+from trainprep._recipe.targets import instantiate, locate
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 
 PLACEMENT = ("before", "after")

@@ -1,1 +1,1 @@
-"""To be filled."""
+"""What a run shows: the terminal's text, and the HTML pages."""

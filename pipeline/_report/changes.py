@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from trainprep._manifest import Record
 from trainprep._report.formats import text
+from trainprep._run.manifest import Record
 
 Change = dict[str, Any]
 

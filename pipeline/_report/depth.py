@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from trainprep._manifest import Record
 from trainprep._report.charts import Chart, Spot, log_scale, signed_scale
 from trainprep._report.formats import finite, number
+from trainprep._run.manifest import Record
 
 MAX_ROWS = 3000
 _HISTOGRAMS = 12

@@ -8,11 +8,11 @@ from urllib.parse import quote
 
 import jinja2
 
-from trainprep._manifest import Manifest
 from trainprep._report import charts, formats
 from trainprep._report.changes import by_rule, rules_by_path
 from trainprep._report.depth import Depth
 from trainprep._report.overlay import overlays
+from trainprep._run.manifest import Manifest
 from trainprep.core._errors import counted
 
 if TYPE_CHECKING:

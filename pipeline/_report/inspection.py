@@ -10,12 +10,12 @@ from torch import nn
 
 from trainprep._protocol import Rule
 from trainprep._report.terminal import console, line
-from trainprep._runner import Run
-from trainprep.core._cut import module_calls
+from trainprep._run.runner import Run
 from trainprep.core._errors import RecipeError, counted, listing
-from trainprep.core._fake import fake_forward, needs_values
 from trainprep.core._families import families_of
+from trainprep.core._trace.fake import fake_forward, needs_values
 from trainprep.core._walk import Node, Tree
+from trainprep.stages._prune.calls import module_calls
 
 Calls = dict[str, list[Any]]
 

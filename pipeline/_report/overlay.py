@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trainprep._manifest import Manifest
 from trainprep._report.charts import LEFT, RIGHT, Chart, log_scale
 from trainprep._report.formats import finite
+from trainprep._run.manifest import Manifest
 
 # All curves of a chart together get about this many points, and each at least the minimum.
 _POINTS, _FEWEST, _MOST = 8000, 24, 240

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from trainprep._manifest import Manifest
 from trainprep._recipe.objective import Objective
+from trainprep._run.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from trainprep._manifest import Manifest, Record
+from trainprep._run.manifest import Manifest, Record
 from trainprep.core._errors import counted, listing
 
 STYLES = {"passed": "green", "failed": "red", "error": "red", "skipped": "dim", "warning": "yellow"}

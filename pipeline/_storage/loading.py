@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep import _history
-from trainprep._manifest import FORMAT, Record
-from trainprep._plain import escaped
+from trainprep._protocol.plain import escaped
 from trainprep._recipe import Recipe, load_recipe
 from trainprep._recipe.compose import as_config
 from trainprep._recipe.files import Document, read_document
 from trainprep._recipe.resolve import resolve, unredacted
-from trainprep._runner import REPLAYED, Run
+from trainprep._recipe.targets import targets_in
+from trainprep._run import history
+from trainprep._run.manifest import FORMAT, Record
+from trainprep._run.runner import REPLAYED, Run
 from trainprep._storage.run_directory import MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
 from trainprep._storage.structures import is_same, not_applied, require_same, structure_of
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
-from trainprep._targets import targets_in
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import isolated_rng
 from trainprep.core._walk import Tree, unwrap
@@ -32,7 +32,7 @@ KEY = "trainprep"
 OTHERS = "others"
 
 
-def runs_in(checkpoint: Mapping[str, Any]) -> dict[str, _history.Saved]:
+def runs_in(checkpoint: Mapping[str, Any]) -> dict[str, history.Saved]:
     """The checkpoint's runs, by the path of their network."""
     if KEY not in checkpoint:
         return {}
@@ -44,7 +44,7 @@ def runs_in(checkpoint: Mapping[str, Any]) -> dict[str, _history.Saved]:
 @dataclass(frozen=True)
 class _Stored:
     #: By the path of their network.
-    runs: dict[str, _history.Saved]
+    runs: dict[str, history.Saved]
     state: State
     unregistered: State = field(default_factory=dict)
 
@@ -118,12 +118,12 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
         run.replay(step, records[step.name])
     run.context.settle()
     assert run.model is not None
-    _history.remember(run.model, saved, trained=True)
+    history.remember(run.model, saved, trained=True)
     return run.model
 
 
-def _lacking(saved: _history.Saved, model: nn.Module | None) -> list[Record]:
-    earlier = None if model is None else _history.remembered(model)
+def _lacking(saved: history.Saved, model: nn.Module | None) -> list[Record]:
+    earlier = None if model is None else history.remembered(model)
     have = structure_of(earlier)
     wanted = structure_of(saved)[: len(have)]
     if not is_same(wanted, have) and saved["recipe"].get("model") is not None:
@@ -145,7 +145,7 @@ def _replayed_recipe(
     # Only these are resolved: the other keys may need variables that are not set here.
     problems = Problems()
     resolved = resolve(as_config(Document(saved)), problems).data
-    problems.found = [m for m in problems.found if m.startswith(tuple(f"{k}." for k in wanted))]
+    problems.found = [m for m in problems.found if m.key.startswith(tuple(f"{k}." for k in wanted))]
     problems.raise_any()
     defer = {k: v for k, v in resolved["stages"][build].items() if k in ("kind", "defer")}
     data: dict[str, Any] = {key: resolved.get(key) for key in wanted if "." not in key}

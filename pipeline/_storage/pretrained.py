@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.torch import tree_leaves
 from trainprep._protocol import Context
 from trainprep._recipe import Recipe
 from trainprep._storage.atomic import replacing
 from trainprep.core._batch import Batch
 from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, listing, problem
-from trainprep.core._probe import placement, probe
-from trainprep.core._torch import tree_leaves
+from trainprep.core._trace.probe import placement, probe
 from trainprep.core._walk import unwrap
 
 _KEY = "save.format"

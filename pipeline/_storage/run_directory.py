@@ -7,9 +7,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from trainprep._manifest import Manifest
 from trainprep._recipe import Recipe
-from trainprep._runner import Run
+from trainprep._run.manifest import Manifest
+from trainprep._run.runner import Run
 from trainprep._storage import pretrained
 from trainprep._storage.atomic import write_text
 from trainprep._storage.weights import state_of, unregistered_state, write_state

@@ -4,8 +4,8 @@ import difflib
 import json
 from typing import Any
 
-from trainprep._history import Past, Saved
-from trainprep._manifest import Record
+from trainprep._run.history import Past, Saved
+from trainprep._run.manifest import Record
 from trainprep.core._errors import RecipeError, problem
 
 

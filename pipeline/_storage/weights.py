@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from trainprep._plain import decoded, encoded, plain
+from trainprep._protocol.plain import decoded, encoded, plain
 from trainprep._storage.atomic import replacing
 from trainprep.core._errors import RecipeError, TrainprepError, listing, problem
-from trainprep.core._lazy import materialise_shapes
+from trainprep.core._trace.lazy import materialise_shapes
 from trainprep.core._walk import Tree, join, unwrap
 
 State = dict[str, Any]

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from trainprep._lightning.batches import use_host_batches
-from trainprep._runner import Run
+from trainprep._run.runner import Run
 from trainprep.core._random import derive_seed, reseed
 
 if TYPE_CHECKING:

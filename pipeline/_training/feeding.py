@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from trainprep._data import as_splits, is_dataset
 from trainprep._recipe.training import BatchLayout
-from trainprep._runner import Run
+from trainprep._run.batches import as_splits, is_dataset
+from trainprep._run.runner import Run
 from trainprep._training.packages import bound, package_of
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import derive_seed

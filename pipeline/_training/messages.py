@@ -70,7 +70,7 @@ def blaming_keys(settings: Settings) -> Iterator[None]:
 def _mistake(error: Exception, settings: Settings) -> str | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = [frame.f_globals.get("__name__", "") for frame in frames]
-    if "trainprep._runner" in modules:  # a stage's own error
+    if "trainprep._run.runner" in modules:  # a stage's own error
         return None
     text = " ".join(str(error).split())[:600]
     if _RESTORING & {frame.f_code.co_name for frame in frames}:

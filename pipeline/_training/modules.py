@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._data import split_batch
 from trainprep._recipe.calls import TWO_TASKS
 from trainprep._recipe.training import BatchLayout
+from trainprep._run.batches import split_batch
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 from trainprep.tasks import Task

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from trainprep._groups import parameter_groups, unquoted
 from trainprep._recipe.calls import LENGTHS, TOTALS, parameters_of, with_totals
+from trainprep._recipe.targets import instantiate, locate
 from trainprep._recipe.training import OptimizerKeys, SchedulerKeys
-from trainprep._targets import instantiate, locate
+from trainprep._training.groups import parameter_groups, unquoted
 from trainprep.core._errors import RecipeError, problem
 
 _PER_STEP = {"total_steps", "num_training_steps", "num_warmup_steps", "step_size_up"}

@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-from trainprep._targets import locate, targets_in
+from trainprep._recipe.targets import locate, targets_in
 from trainprep.core._walk import unwrap
 
 STANDALONE, UNIFIED = "pytorch_lightning", "lightning.pytorch"

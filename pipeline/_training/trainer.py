@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from trainprep._protocol import validated
+from trainprep._recipe.targets import instantiate
 from trainprep._recipe.training import TrainerCounts
-from trainprep._runner import Run
-from trainprep._targets import instantiate
+from trainprep._run.runner import Run
 from trainprep._training.callbacks import Repeatable
 from trainprep._training.packages import bound
 from trainprep.core._errors import RecipeError, problem

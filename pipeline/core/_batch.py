@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, problem
-from trainprep.core._torch import tree_leaves, tree_map_only
+from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import unwrap
 
 
@@ -23,10 +23,10 @@ class Batch:
     key: str = "inputs"
 
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        return tensors_in((self.args, self.kwargs))
 
     def map(self, fn: Callable[[Tensor], Any]) -> "Batch":
-        args, kwargs, target = tree_map_only(Tensor, fn, (self.args, self.kwargs, self.target))
+        args, kwargs, target = map_tensors(fn, (self.args, self.kwargs, self.target), whole=True)
         return replace(self, args=args, kwargs=kwargs, target=target)
 
     def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> "Batch":
@@ -58,6 +58,7 @@ class Batch:
                     f"{self.key}.{key}",
                     f"{name}.forward has no argument {key!r}.",
                     did_you_mean(key, parameters),
+                    code="forward_failed",
                 )
                 for key in self.kwargs
                 if key not in parameters and key != "feed"
@@ -74,5 +75,6 @@ class Batch:
                 f"{name} failed on this batch ({shapes}).",
                 f"{type(error).__name__}: {error}",
                 "Check its names, shapes and dtypes against the model's forward.",
+                code="forward_failed",
             )
         )

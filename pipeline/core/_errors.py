@@ -15,12 +15,29 @@ class TrainprepError(Exception):
     manifest: dict[str, Any] | None = None
 
 
+class Problem(str):
+    """One mistake in a recipe. It reads as its message, and code asks for its parts."""
+
+    #: The key path that is to blame; empty if there is none.
+    key: str
+    #: The kind of mistake, such as `no_match`. `invalid` is any that no caller tells apart.
+    code: str
+    text: str
+    hints: tuple[str, ...]
+
+    def with_hints(self, *hints: str) -> "Problem":
+        return problem(self.key, self.text, *self.hints, *hints, code=self.code)
+
+
 class RecipeError(TrainprepError, ValueError):
     """The recipe, or a file that it names, is wrong. Each argument is one mistake."""
 
     @property
-    def problems(self) -> tuple[str, ...]:
-        return self.args
+    def problems(self) -> tuple[Problem, ...]:
+        return tuple(map(_as_problem, self.args))
+
+    def has(self, code: str) -> bool:
+        return any(each.code == code for each in self.problems)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.args))
@@ -32,10 +49,20 @@ class CheckFailed(TrainprepError):
     manifest: dict[str, Any]
 
 
-def problem(key: str, text: str, *hints: str) -> str:
-    """Word one mistake: the key path and what is wrong, then a line for each hint."""
-    head = f"{key}: {text}" if key else text
-    return "\n  ".join([head, *filter(None, hints)])
+def problem(key: str, text: str, *hints: str, code: str = "invalid") -> Problem:
+    """One mistake. Its message is the key path and what is wrong, then a line for each hint."""
+    hints = tuple(filter(None, hints))
+    made = Problem("\n  ".join([f"{key}: {text}" if key else text, *hints]))
+    made.key, made.code, made.text, made.hints = key, code, text, hints
+    return made
+
+
+def _as_problem(mistake: object) -> Problem:
+    """A user's stage raises plain text, which starts with its key."""
+    if isinstance(mistake, Problem):
+        return mistake
+    key, colon, text = str(mistake).partition(": ")
+    return problem(key, text) if colon and key else problem("", str(mistake))
 
 
 def nearest(word: str, names: Iterable[str], count: int = 3) -> list[str]:
@@ -70,10 +97,10 @@ class Problems:
     """Collects mistakes, so that they can be reported together."""
 
     def __init__(self) -> None:
-        self.found: list[str] = []
+        self.found: list[Problem] = []
 
-    def add(self, key: str, text: str, *hints: str) -> None:
-        self.found.append(problem(key, text, *hints))
+    def add(self, key: str, text: str, *hints: str, code: str = "invalid") -> None:
+        self.found.append(problem(key, text, *hints, code=code))
 
     @contextmanager
     def collect(self) -> Iterator[None]:

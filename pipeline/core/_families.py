@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 from torch import nn
 
+from trainprep._compat.torch import BatchNormBase, NormBase, child_table
+
 Member = type | str | Callable[[nn.Module], bool]
 
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DECONV = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_BATCHNORM = nn.modules.batchnorm._BatchNorm
-_NORM = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_BATCHNORM = BatchNormBase
+_NORM = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _ACTIVATION_HOMES = (
     "torch.nn.modules.activation",
     "timm.layers.activations",
@@ -42,7 +44,7 @@ def _is_single_layer(module: nn.Module) -> bool:
         or isinstance(child, nn.Identity)
         or _is_activation(child)
         or _named_like(child, _DROPOUT_NAME)
-        for name, child in module._modules.items()
+        for name, child in child_table(module).items()
     )
 
 
@@ -136,7 +138,7 @@ def family_test(family: str) -> Callable[[nn.Module], bool]:
     known: dict[type, bool] = {}
 
     def test(module: nn.Module) -> bool:
-        if module._modules:
+        if child_table(module):
             return in_family(module, family)
         found = known.get(type(module))
         if found is None:

@@ -263,7 +263,7 @@ class _Search:
             self.problems.add(key, f"{entry!r} {_only_dropped(hit)}", _OPTIONAL)
         else:
             text = f"{entry!r} matches no {noun} of {self.model}."
-            self.problems.add(key, text, hint(entry), _OPTIONAL)
+            self.problems.add(key, text, hint(entry), _OPTIONAL, code="no_match")
 
     def _type_hint(self, entry: str) -> str:
         live = [node.value for node in self.tree.modules if not node.dropped]
@@ -303,7 +303,7 @@ class _Search:
         text = f"selects nothing: no {noun} of {self.model} meets all of its keys together."
         text = _only_dropped(found) if found else text
         hint = self._block_hint(selector) if noun == "tensor" and not found else ""
-        raise RecipeError(problem(key or "selector", text, hint, _OPTIONAL))
+        raise RecipeError(problem(key or "selector", text, hint, _OPTIONAL, code="selects_nothing"))
 
     def _block_hint(self, selector: Selector) -> str:
         keys = Selector(selector.type, selector.path)

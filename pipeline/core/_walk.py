@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
+from trainprep._compat.torch import buffer_table, child_table, parameter_table
 from trainprep.core._errors import TrainprepError, did_you_mean, problem
 
 Kind = Literal["module", "parameter", "buffer", "tensor"]
@@ -196,8 +197,8 @@ class Tree:
                 # a constructor set before calling super().__init__().
                 if not only_atoms(map(type, islice(module.__dict__.values(), _BASE_COUNT, None))):
                     self._loose.extend((node, *member) for member in _loose_members(module))
-                if module._modules:
-                    members: dict[str, Any] = module._modules
+                if child_table(module):
+                    members: dict[str, Any] = child_table(module)
                     stack.append((node, iter(members.items())))
                     break
             else:
@@ -206,7 +207,7 @@ class Tree:
     def _scan_tensors(self, owner: Node) -> None:
         by_id, stem = self._by_id, f"{owner.path}." if owner.path else ""
         kind: Kind = "parameter"
-        for table in (owner.value._parameters, owner.value._buffers):
+        for table in (parameter_table(owner.value), buffer_table(owner.value)):
             for name, tensor in table.items():
                 if tensor is None:
                     continue

@@ -7,15 +7,15 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from torch import nn
 
-from trainprep._protocol import Context, Options, PathName, Plan, Selectors, Stage
+from trainprep._protocol import Context, Options, PathName, Selectors, Stage
 from trainprep.core._errors import Problems, RecipeError, counted, listing, problem
-from trainprep.core._fake import needs_values
-from trainprep.core._lazy import lazy_layers, lazy_shapes, materialise
-from trainprep.core._postpone import postponing
-from trainprep.core._provenance import Provenance
+from trainprep.core._trace.fake import needs_values
+from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise
+from trainprep.core._construct.postpone import postponing
+from trainprep.core._construct.provenance import Provenance
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._walk import Tree
-from trainprep.core._weightless import weightless
+from trainprep.core._construct.weightless import weightless
 from trainprep.stages._build.checkpoints import Checkpoint, locate
 from trainprep.stages._build.headers import headers_only
 from trainprep.stages._build.notices import modes_kept, unregistered_layers
@@ -86,9 +86,9 @@ class Build(Stage):
         context.loaded = provenance.loaded_paths(model)
         return model
 
-    def plan(self, model: nn.Module, context: Context) -> Plan:
+    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
         tree, problems = Tree(model), Problems()
-        plan: Plan = {"changes": [], "findings": [], "summary": []}
+        plan: dict[str, Any] = {"changes": [], "findings": [], "summary": []}
         declared: set[str] = set()
         for selection in self.options.loaded:
             with problems.collect():
@@ -113,7 +113,7 @@ class Build(Stage):
             plan["findings"] += modes_kept(tree)
         return plan
 
-    def apply(self, model: nn.Module, plan: Plan) -> None:
+    def apply(self, model: nn.Module, plan: dict[str, Any]) -> None:
         context = self.context
         if context.has_batches and lazy_layers(Tree(model)):
             self._materialise(model)
@@ -123,7 +123,7 @@ class Build(Stage):
         tree = Tree(model)
         context.loaded |= {alias for path in plan["loaded"] for alias in tree[path].aliases}
 
-    def _plan_weights(self, model: nn.Module, tree: Tree, path: Path) -> Plan:
+    def _plan_weights(self, model: nn.Module, tree: Tree, path: Path) -> dict[str, Any]:
         options = self.options
         return plan_weights(
             tree,

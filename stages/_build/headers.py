@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep.core._construction import patched
-from trainprep.core._provenance import Provenance
+from trainprep.core._construct.watcher import patched
+from trainprep.core._construct.provenance import Provenance
 from trainprep.core._walk import Tree
 
 _Function = Callable[..., Any]

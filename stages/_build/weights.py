@@ -1,5 +1,6 @@
 """Comparing a weights file with a model, and loading it."""
 
+from trainprep._compat.torch import load_pre_hooks
 from collections import OrderedDict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainprep._protocol import Context, Plan, finding
+from trainprep._protocol import Context, finding
 from trainprep.core._cut.surgery import IgnoreKeys
 from trainprep.core._errors import RecipeError, counted, did_you_mean, listing, problem
-from trainprep.core._lazy import lazy_layers, materialise_shapes
+from trainprep.core._trace.lazy import lazy_layers, materialise_shapes
 from trainprep.core._walk import Node, Tree, join
-from trainprep.core._weightless import weightless
+from trainprep.core._construct.weightless import weightless
 from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.prefixes import (
     ambiguous,
@@ -50,7 +51,7 @@ def plan_weights(
     into: str,
     strict: bool,
     dry: bool,
-) -> Plan:
+) -> dict[str, Any]:
     """A change for each tensor that the file fills, and a finding for each kind of mismatch."""
     scope = _scope(tree, into, f"{key}.into")
     state = {uncompiled(k): v for k, v in tree.root.value.state_dict(keep_vars=True).items()}
@@ -98,7 +99,7 @@ def _dropped_keys(tree: Tree) -> set[str]:
     """The keys that a cut took out of the model, as placeholders or with removed entries."""
     keys = {alias for node in tree.tensors if node.dropped for alias in node.aliases}
     for node in tree.modules:
-        for wrapped in node.value._load_state_dict_pre_hooks.values():
+        for wrapped in load_pre_hooks(node.value).values():
             if isinstance(hook := getattr(wrapped, "hook", wrapped), IgnoreKeys):
                 keys.update(join(alias, name) for alias in node.aliases for name in hook.names)
     return keys
@@ -236,6 +237,6 @@ def give_shapes(model: nn.Module, shapes: dict[str, Any], dry: bool) -> None:
 
 def _loads_in_its_own_way(module: nn.Module) -> bool:
     """Whether loading runs code that may read other tensors."""
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    hooks = load_pre_hooks(module) or module._load_state_dict_post_hooks
     readers = (type(module).load_state_dict, type(module)._load_from_state_dict)
     return bool(hooks) or any(not reader.__module__.startswith("torch.") for reader in readers)

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._protocol import Context, Plan, Stage
+from trainprep._protocol import Context, Stage
 from trainprep.core._errors import Problems, RecipeError
-from trainprep.core._fake import fake_forward, needs_values
-from trainprep.core._lazy import (
+from trainprep.core._random import derive_seed
+from trainprep.core._trace.fake import fake_forward, needs_values
+from trainprep.core._trace.lazy import (
     lazy_layers,
     lazy_shapes,
     materialise,
     materialise_shapes,
     rehearsal,
 )
-from trainprep.core._probe import probe
-from trainprep.core._random import derive_seed
+from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree
 from trainprep.stages._init._functions import function_of
 from trainprep.stages._init._options import InitOptions
@@ -35,7 +35,7 @@ class Init(Stage):
 
     options: InitOptions
 
-    def plan(self, model: nn.Module, context: Context) -> Plan:
+    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
         self._functions()
         tree = Tree(model)
         if not (context.has_batches and lazy_layers(tree)):
@@ -48,12 +48,12 @@ class Init(Stage):
             self._materialise(model)
             return self._planned(Tree(model), lazy)
 
-    def apply(self, model: nn.Module, plan: Plan) -> Plan:
+    def apply(self, model: nn.Module, plan: dict[str, Any]) -> dict[str, Any]:
         if "materialised" in plan:
             self._materialise(model)
         return Writer(model, self._functions(), self.context, self.key).write(plan["changes"])
 
-    def _planned(self, tree: Tree, lazy: list[str] | None = None) -> Plan:
+    def _planned(self, tree: Tree, lazy: list[str] | None = None) -> dict[str, Any]:
         plan = Planner(tree, self.options, self.context, self.key).plan
         if lazy:
             sized = [path for path in lazy if not nn.parameter.is_lazy(tree[path].value)]

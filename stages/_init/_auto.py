@@ -8,11 +8,11 @@ from torch import nn
 
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
-from trainprep.core._consumers import Consumer, Consumers
 from trainprep.core._errors import RecipeError
-from trainprep.core._fake import fake_forward, needs_values
-from trainprep.core._probe import probe
+from trainprep.core._trace.fake import fake_forward, needs_values
+from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree
+from trainprep.stages._init._consumers import Consumer, Consumers
 from trainprep.stages._init._slots import Slot
 
 

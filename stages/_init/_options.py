@@ -17,7 +17,7 @@ from pydantic import (
 
 from trainprep._protocol import Number, Options, Rule, Rules, Target, one_of
 from trainprep.core._errors import did_you_mean
-from trainprep.stages._init._gains import GAINS, SLOPES
+from trainprep.core._layers.gains import GAINS, SLOPES
 
 _GAIN = ("activation", "negative_slope", "gain")
 _BY_FAN = (*_GAIN, "fan_mode", "splits", "scale")

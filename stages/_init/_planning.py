@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._protocol import Context, Plan, finding
+from trainprep._protocol import Context, finding
 from trainprep.core._errors import Problems, counted, listing
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._init._auto import Choices
@@ -24,7 +24,7 @@ class Planner:
         self.options, self.context, self.key = options, context, key
         self.tree, self.problems = tree, Problems()
         self.slots = Slots(self.tree)
-        self.plan: Plan = {"changes": [], "findings": [], "summary": []}
+        self.plan: dict[str, Any] = {"changes": [], "findings": [], "summary": []}
 
         rules = self._rules()
         won = winners((claim for rule in rules for claim in rule.claims), key, self.problems)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from trainprep.core._layers.fans import Layout
+from trainprep.core._layers.gains import gain_of
 from trainprep.stages._init._draws import Draw
-from trainprep.stages._init._gains import gain_of
-from trainprep.stages._init._layout import Layout
 from trainprep.stages._init._options import SCHEMES
 
 CONSTANTS = ("constant", "zeros", "ones")

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainprep._protocol import Context, Plan, finding
+from trainprep._protocol import Context, finding
 from trainprep.core._errors import RecipeError, TrainprepError, counted, listing, problem
-from trainprep.core._lsuv import Goal, fitted_factors
 from trainprep.core._random import derive_seed
-from trainprep.core._reparam import adopt, expose, helpers_of, refresh, reparams_of
 from trainprep.core._walk import Tree
 from trainprep.stages._init._draws import stream
 from trainprep.stages._init._functions import fill_with
+from trainprep.stages._init._lsuv import Goal, fitted_factors
 from trainprep.stages._init._pool import jobs_for, single_threaded, workers
+from trainprep.stages._init._reparam import adopt, expose, helpers_of, refresh, reparams_of
 from trainprep.stages._init._schemes import parts_of
 from trainprep.stages._init._slots import Slot, Slots
 
@@ -50,7 +50,7 @@ class Writer:
         self._written: dict[str, None] = {}
         self._at: _Write | None = None
 
-    def write(self, changes: list[dict[str, Any]]) -> Plan:
+    def write(self, changes: list[dict[str, Any]]) -> dict[str, Any]:
         writes = [_Write(self.slots.at(c.get("through", c["path"])), c) for c in changes]
         try:
             self._draw([write for write in writes if write.is_drawn])
@@ -153,7 +153,7 @@ class Writer:
         with single_threaded():
             adopt(layer, slot.name, reparam, stream(self.context.seed, slot.path, reparam.kind))
 
-    def _rescale(self, writes: list[_Write]) -> Plan:
+    def _rescale(self, writes: list[_Write]) -> dict[str, Any]:
         if not writes:
             return {}
         self.context.settle()

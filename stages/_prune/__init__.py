@@ -1,22 +1,22 @@
 """The prune stage: keep what computes the fetched values from the fed ones, and drop the rest."""
 
 from contextlib import ExitStack
+from typing import Any
 
 from torch import nn
 
-from trainprep._protocol import Context, Plan, Stage, finding
+from trainprep._protocol import Context, Stage, finding
 from trainprep.core import RecipeError, Tree
-from trainprep.core._cut.recorder import record
-from trainprep.core._cut.recording import Request, Sources, named_inputs
-from trainprep.core._cut.removal import edits_undone
 from trainprep.core._cut.surgery import make_cut
 from trainprep.core._errors import problem
-from trainprep.core._fake import needs_values
-from trainprep.core._optimizer import optimizer_in_step
+from trainprep.core._trace.fake import needs_values
 from trainprep.stages._prune.batches import feed_batches
 from trainprep.stages._prune.cutter import Cutter
+from trainprep.stages._prune.entries import edits_undone
 from trainprep.stages._prune.features import make_feed_only
 from trainprep.stages._prune.options import PruneOptions
+from trainprep.stages._prune.recorder import record
+from trainprep.stages._prune.recording import Request, Sources, named_inputs
 from trainprep.stages._prune.removal import plan_removal, remove
 from trainprep.stages._prune.report import describe, flops_in, total_lines, totals
 
@@ -25,8 +25,14 @@ class Prune(Stage):
     effect = "structure"
     Options = PruneOptions
 
-    def plan(self, model: nn.Module, context: Context) -> Plan:
-        plan: Plan = {"changes": [], "findings": [], "summary": [], "removal": None, "cut": None}
+    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
+        plan: dict[str, Any] = {
+            "changes": [],
+            "findings": [],
+            "summary": [],
+            "removal": None,
+            "cut": None,
+        }
         tree = Tree(model)
         with ExitStack() as undo:
             if self.options.remove:
@@ -44,20 +50,19 @@ class Prune(Stage):
             plan["metrics"] = {name: plan[name]["after"] for name in names}
         return plan
 
-    def apply(self, model: nn.Module, plan: Plan) -> None:
-        with optimizer_in_step(self.context.optimizer, model):
-            if plan["removal"]:
-                remove(model, plan["removal"])
-            if plan["cut"]:
-                make_cut(model, plan["cut"])
+    def apply(self, model: nn.Module, plan: dict[str, Any]) -> None:
+        if plan["removal"]:
+            remove(model, plan["removal"])
+        if plan["cut"]:
+            make_cut(model, plan["cut"])
         self.adapt_context(plan)
 
-    def adapt_context(self, plan: Plan) -> None:
+    def adapt_context(self, plan: dict[str, Any]) -> None:
         """Give later stages batches that the cut model accepts."""
         if plan["cut"] and plan["cut"]["feeds"]:
             feed_batches(self.context, plan["cut"])
 
-    def _plan_removal(self, model: nn.Module, context: Context) -> Plan:
+    def _plan_removal(self, model: nn.Module, context: Context) -> dict[str, Any]:
         key = f"{self.key}.remove"
         if not context.has_batches:
             return plan_removal(model, self.options.remove, key)
@@ -72,7 +77,7 @@ class Prune(Stage):
         known = before is not None and after is not None
         return plan | ({"flops": {"before": before, "after": after}} if known else {})
 
-    def _plan_cut(self, model: nn.Module, context: Context) -> Plan:
+    def _plan_cut(self, model: nn.Module, context: Context) -> dict[str, Any]:
         cutter = Cutter(model, self.options, context, self.name)
         try:
             cutter.observe()
@@ -98,7 +103,7 @@ class Prune(Stage):
         return {"cut": draft.cut, **describe(cutter, draft)}
 
 
-def _merge(plan: Plan, part: Plan) -> None:
+def _merge(plan: dict[str, Any], part: dict[str, Any]) -> None:
     for key, value in part.items():
         plan[key] = plan[key] + value if key in ("changes", "findings", "summary") else value
 

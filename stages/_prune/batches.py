@@ -13,8 +13,8 @@ import torch
 from trainprep._protocol import Context
 from trainprep.core import Batch
 from trainprep.core._cut.arguments import Drawn, Spec, argument_name, fits
-from trainprep.core._cut.values import tensors_in
 from trainprep.core._random import derive_seed
+from trainprep.core._values import tensors_in
 
 
 def feed_batches(context: Context, cut: Spec) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 
 from trainprep._protocol import finding
 from trainprep.core import Node, Tree
-from trainprep.core._cut.removal import is_config
+from trainprep.stages._prune.entries import is_config
 
 _COUNT = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|(^|_)(layers|depths?)$")
 #: New values by dotted attribute of a config.

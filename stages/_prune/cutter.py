@@ -10,15 +10,15 @@ from torch import nn
 
 from trainprep._protocol import Context
 from trainprep.core import Batch, RecipeError, Tree, select_layers
-from trainprep.core._cut.analysis import Closure, Needs, Verdict, verdict
 from trainprep.core._cut.arguments import Spec, dtype_name
-from trainprep.core._cut.compare import disagreement
-from trainprep.core._cut.recorder import record
-from trainprep.core._cut.recording import Recording, Request, Sources, named_inputs
 from trainprep.core._cut.runtime import open_feeds
 from trainprep.core._errors import Problems, problem
-from trainprep.core._fake import needs_values
+from trainprep.core._trace.fake import needs_values
+from trainprep.stages._prune.analysis import Closure, Needs, Verdict, verdict
+from trainprep.stages._prune.compare import disagreement
 from trainprep.stages._prune.options import PruneOptions
+from trainprep.stages._prune.recorder import record
+from trainprep.stages._prune.recording import Recording, Request, Sources, named_inputs
 from trainprep.stages._prune.values import Value, check_calls, resolved
 
 #: How often a train-mode forward is recorded while layer drop keeps skipping a named value.
@@ -118,7 +118,7 @@ class Cutter:
                 hint = "If `data` holds cached features, describe the original input in `inputs`."
             else:
                 raise
-            raise RecipeError(*(f"{text}\n  {hint}" for text in error.problems)) from error
+            raise RecipeError(*(each.with_hints(hint) for each in error.problems)) from error
 
     def accepted(self) -> tuple[Draft, str | None]:
         """The leanest draft that agrees with the original; else the first, and how it does not."""

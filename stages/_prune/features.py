@@ -9,10 +9,10 @@ from torch import Tensor
 
 from trainprep.core import Batch, RecipeError, TrainprepError
 from trainprep.core._cut.arguments import TENSOR, Spec, dtype_name, positional_names
-from trainprep.core._cut.recording import Recording, named_inputs
-from trainprep.core._cut.values import map_tensors, tensors_in
 from trainprep.core._errors import listing, problem
+from trainprep.core._values import map_tensors, tensors_in
 from trainprep.stages._prune.cutter import Cutter, Draft
+from trainprep.stages._prune.recording import Recording, named_inputs
 from trainprep.stages._prune.report import bypass
 
 #: An axis of an input tensor: the argument's name, the tensor's place in it, and the axis.

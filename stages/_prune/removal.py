@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import nn
 
-from trainprep._protocol import Plan, Rule
+from trainprep._protocol import Rule
 from trainprep.core import Node, Tree, select_layers
-from trainprep.core._cut.removal import entry_names, own_configs, remove_entries
 from trainprep.core._errors import Problems, listing
 from trainprep.core._walk import join
 from trainprep.stages._prune.counts import count_edits
+from trainprep.stages._prune.entries import entry_names, own_configs, remove_entries
 from trainprep.stages._prune.report import change
 
 
-def plan_removal(model: nn.Module, rules: list[Rule], key: str) -> Plan:
+def plan_removal(model: nn.Module, rules: list[Rule], key: str) -> dict[str, Any]:
     """Shorten `model`, which the caller will undo, and return the plan that does so again."""
     tree = Tree(model)
     entries = _entries(tree, rules, key)
@@ -40,7 +40,7 @@ def plan_removal(model: nn.Module, rules: list[Rule], key: str) -> Plan:
     return {"removal": removal, "changes": changes, "findings": findings, "summary": summary}
 
 
-def remove(model: nn.Module, removal: Plan) -> None:
+def remove(model: nn.Module, removal: dict[str, Any]) -> None:
     tree = Tree(model, tensors=False)
     _shorten(tree, removal["entries"])
     _set_counts(Tree(model, tensors=False), removal["counts"])

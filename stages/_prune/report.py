@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from trainprep._protocol import Plan, finding
+from trainprep._protocol import finding
 from trainprep.core import Node, Tree
-from trainprep.core._cut.calls import Call
-from trainprep.core._cut.recording import Recording
 from trainprep.core._errors import counted, listing
+from trainprep.stages._prune.calls import Call
 from trainprep.stages._prune.cutter import Cutter, Draft
+from trainprep.stages._prune.recording import Recording
 
 
 def change(node: Node, rule: str, shape: list[int] | None = None) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def change(node: Node, rule: str, shape: list[int] | None = None) -> dict[str, A
     return entry | ({"aliases": list(node.aliases)} if len(node.aliases) > 1 else {})
 
 
-def totals(tree: Tree, changes: list[dict[str, Any]]) -> Plan:
+def totals(tree: Tree, changes: list[dict[str, Any]]) -> dict[str, Any]:
     """The parameters, and the bytes of parameters and buffers, before and after `changes`."""
     gone = {entry["path"]: entry["shape"] for entry in changes if "shape" in entry}
     sums = {"parameters": {"before": 0, "after": 0}, "bytes": {"before": 0, "after": 0}}
@@ -36,14 +36,14 @@ def totals(tree: Tree, changes: list[dict[str, Any]]) -> Plan:
     return sums
 
 
-def total_lines(plan: Plan) -> Iterator[str]:
+def total_lines(plan: dict[str, Any]) -> Iterator[str]:
     for name, label in (("parameters", "parameters"), ("bytes", "bytes"), ("flops", "FLOPs")):
         if (total := plan.get(name)) and total["before"]:
             before, after = total["before"], total["after"]
             yield f"{label}: {before:,} -> {after:,} ({1 - after / before:.0%} dropped)"
 
 
-def describe(cutter: Cutter, draft: Draft) -> Plan:
+def describe(cutter: Cutter, draft: Draft) -> dict[str, Any]:
     """The part of a plan that is there to be read."""
     found, shapes = draft.verdict, cutter.seen[0].shapes
     upstream, unseen = 0, set(found.unseen)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from trainprep.core import Tree
-from trainprep.core._cut.recording import Key, Recording
 from trainprep.core._cut.runtime import cuts_of
 from trainprep.core._errors import Problems, counted, did_you_mean, listing
 from trainprep.stages._prune.options import parsed
+from trainprep.stages._prune.recording import Key, Recording
 
 
 @dataclass(frozen=True)

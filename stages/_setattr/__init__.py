@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from trainprep._protocol import Context, Options, Plan, Rules, Stage, finding
+from trainprep._protocol import Context, Options, Rules, Stage, finding
 from trainprep.core._errors import Problems, RecipeError, counted, listing
-from trainprep.core._optimizer import optimizer_in_step
 from trainprep.core._walk import Tree, join
 from trainprep.stages._setattr import rates, trials
 from trainprep.stages._setattr.edits import Edit, describe, write
@@ -24,7 +23,7 @@ class SetAttr(Stage):
     Options = SetAttrOptions
     options: SetAttrOptions
 
-    def plan(self, model: nn.Module, context: Context) -> Plan:
+    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
         tree = Tree(model)
         edits, overridden = self._edits(tree, context)
         changes = [describe(edit) for edit in edits]
@@ -39,9 +38,8 @@ class SetAttr(Stage):
         summary = [f"later rules override all of {name!r}" for name in overridden]
         return {"changes": changes, "findings": findings, "summary": summary + _frozen(tree, edits)}
 
-    def apply(self, model: nn.Module, plan: Plan) -> None:
-        with optimizer_in_step(self.context.optimizer, model):
-            write(model, plan["changes"], self.context.instantiate, self.key)
+    def apply(self, model: nn.Module, plan: dict[str, Any]) -> None:
+        write(model, plan["changes"], self.context.instantiate, self.key)
 
     def _edits(self, tree: Tree, context: Context) -> tuple[list[Edit], list[str]]:
         """The edits that win, and the names of the rules that are left with none."""

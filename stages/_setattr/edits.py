@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainprep._compat.torch import ConvBase
 from trainprep._protocol.context import Instantiate
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._forwards import EvalForward, is_wrapped_by, leave_fast_path
@@ -154,11 +155,11 @@ def _put(holder: Any, name: str, value: Any) -> None:
         delattr(holder, name)
     else:
         setattr(holder, name, value)
-    if name in ("padding", "dilation") and isinstance(holder, nn.modules.conv._ConvNd):
+    if name in ("padding", "dilation") and isinstance(holder, ConvBase):
         _refresh_padding(holder)
 
 
-def _refresh_padding(conv: nn.modules.conv._ConvNd) -> None:
+def _refresh_padding(conv: ConvBase) -> None:
     """Convolutions that pad with anything but zeros read a copy, made by their constructor."""
     padding: Any = conv.padding
     if padding == "same":

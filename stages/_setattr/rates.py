@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainprep._protocol import finding
-from trainprep.core._code import reads_of
-from trainprep.core._errors import RecipeError, counted, listing, problem
+from trainprep.core._errors import Problem, RecipeError, counted, listing, problem
 from trainprep.core._families import in_family
 from trainprep.core._forwards import EvalForward, is_wrapped_by
+from trainprep.core._layers.code import reads_of
 from trainprep.core._select import select_layers
 from trainprep.core._walk import Node, Tree, join
 from trainprep.stages._setattr.edits import HARD_CODED, Edit
@@ -124,8 +124,8 @@ def missed(tree: Tree, rule: "SetRule", name: str, done: list[Edit]) -> Iterator
         yield finding("missed_dropout", "warning", left[0].path, message, rule=name)
 
 
-def with_hint(mistake: str, tree: Tree, rule: "SetRule") -> str:
+def with_hint(mistake: Problem, tree: Tree, rule: "SetRule") -> Problem:
     """Say where the rates are, to a rule that looked for Dropout layers and found none."""
-    if _aims_at_dropout(rule) and "matches no layer" in mistake and (found := _in_use(tree, rule)):
-        return problem("", mistake, f"Its dropout rates are elsewhere: {_named(found)}.", _REMEDY)
+    if _aims_at_dropout(rule) and mistake.code == "no_match" and (found := _in_use(tree, rule)):
+        return mistake.with_hints(f"Its dropout rates are elsewhere: {_named(found)}.", _REMEDY)
     return mistake

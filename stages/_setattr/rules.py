@@ -120,7 +120,7 @@ def _gradients(tree: Tree, selector: Selector, name: str, key: str, value: bool)
     try:
         select_tensors(tree, selector, key)
     except RecipeError as error:  # a block without tensors of its own is no mistake here
-        if wrong := [each for each in error.problems if not each.startswith(f"{key}: selects")]:
+        if wrong := [each for each in error.problems if each.code != "selects_nothing"]:
             raise RecipeError(*wrong) from None
     reached = _reached_tensors(tree, selector)
     edits = [

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.torch import tree_leaves
 from trainprep._protocol import Context, finding
 from trainprep.core._errors import RecipeError
-from trainprep.core._probe import probe
-from trainprep.core._torch import tree_leaves
+from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree
 from trainprep.stages._setattr.edits import Change, write
 

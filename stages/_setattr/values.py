@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep.core._fake import is_fake
 from trainprep.core._families import in_family
+from trainprep.core._trace.fake import is_fake
 from trainprep.core._walk import Tree
 
 MISSING: Any = object()

@@ -1,8 +1,10 @@
 """The verify stage: run the model on a few batches, and say what would doom its training."""
 
+from typing import Any
+
 from torch import nn
 
-from trainprep._protocol import Context, Plan, Stage
+from trainprep._protocol import Context, Stage
 from trainprep.core._walk import Tree
 from trainprep.stages._verify import bounds, coverage, finite, gradients, report, scale, units
 from trainprep.stages._verify import weights as weight_checks
@@ -18,7 +20,7 @@ class Verify(Stage):
     Options = VerifyOptions
     options: VerifyOptions
 
-    def plan(self, model: nn.Module, context: Context) -> Plan:
+    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
         tree = Tree(model)
         rules = bounds.Rules(tree, self.options.rules, f"{self.key}.rules")
         survey = take_survey(tree, context, self.options, self.key)

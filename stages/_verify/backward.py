@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainprep._compat.torch import has_values
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
 from trainprep.core._errors import TrainprepError
-from trainprep.core._flow import tensors_in
-from trainprep.core._statistics import Moments, measure
-from trainprep.core._torch import has_values
 from trainprep.core._walk import Node, Tree
+from trainprep.stages._verify.flow import tensors_in
+from trainprep.stages._verify.statistics import Moments, measure
 
 # As a gradient scaler does for float16: scale the loss up, and back off on an overflow.
 _HALF_SCALES = (1024.0, 1.0, 1 / 1024)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from trainprep.core._calls import Call
 from trainprep.core._errors import Problems, RecipeError, listing
 from trainprep.core._select import Selector, select_layers
 from trainprep.core._walk import Node, Tree
+from trainprep.stages._verify.calls import Call
 from trainprep.stages._verify.findings import Fault, Rank, at_call, named, number
 from trainprep.stages._verify.options import VerifyRule
 from trainprep.stages._verify.survey import Survey

@@ -6,9 +6,9 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from trainprep._protocol import Context, finding
-from trainprep.core._calls import Call
 from trainprep.core._errors import listing
 from trainprep.core._walk import Node
+from trainprep.stages._verify.calls import Call
 from trainprep.stages._verify.survey import Survey
 
 # More findings of one warning than this are folded into the last.

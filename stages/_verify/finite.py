@@ -7,9 +7,9 @@ import torch
 
 from trainprep.core._errors import counted
 from trainprep.core._families import in_family
-from trainprep.core._origins import Origin
 from trainprep.core._walk import Node
 from trainprep.stages._verify.findings import Fault, Rank, at_call, holder, named, number
+from trainprep.stages._verify.origins import Origin
 from trainprep.stages._verify.survey import Survey
 
 _DOMAINS = {

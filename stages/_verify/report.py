@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from trainprep._protocol import Plan
-from trainprep.core._calls import Call
 from trainprep.core._errors import counted
 from trainprep.stages._verify.bounds import Rules
+from trainprep.stages._verify.calls import Call
 from trainprep.stages._verify.coverage import unobserved
 from trainprep.stages._verify.scale import steps
 from trainprep.stages._verify.survey import Survey
@@ -19,7 +18,7 @@ _BINS = 16
 _LOSSES = {"task": "the task's loss", "model": "the model's loss", "surrogate": "a surrogate loss"}
 
 
-def plan(survey: Survey, rules: Rules, findings: list[dict[str, Any]]) -> Plan:
+def plan(survey: Survey, rules: Rules, findings: list[dict[str, Any]]) -> dict[str, Any]:
     layers = [
         {**_layer(survey, rules, call), "histogram": histogram}
         for call, histogram in zip(survey.calls, _histograms(survey.calls), strict=True)

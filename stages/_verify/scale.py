@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from trainprep.core._calls import Call
+from trainprep.stages._verify.calls import Call
 from trainprep.stages._verify.findings import Fault, Rank, at_call, named, number
 from trainprep.stages._verify.survey import Survey
 

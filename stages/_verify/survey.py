@@ -10,21 +10,21 @@ from functools import cached_property
 import torch
 from torch.nn.parameter import is_lazy
 
+from trainprep._compat.torch import has_values
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
-from trainprep.core._calls import Call, Key, Layer, count_units, layers_of
 from trainprep.core._errors import RecipeError
-from trainprep.core._flow import Flow, Value
-from trainprep.core._origins import Origin
-from trainprep.core._probe import probe
+from trainprep.core._layers.ranges import output_range
 from trainprep.core._random import derive_seed, reseed
-from trainprep.core._ranges import output_range
-from trainprep.core._statistics import Moments, measure, numbers
-from trainprep.core._torch import has_values
+from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Node, Tree
-from trainprep.core._watch import Watch
 from trainprep.stages._verify.backward import Backward, run_backward
+from trainprep.stages._verify.calls import Call, Key, Layer, count_units, layers_of
+from trainprep.stages._verify.flow import Flow, Value
 from trainprep.stages._verify.options import VerifyOptions
+from trainprep.stages._verify.origins import Origin
+from trainprep.stages._verify.statistics import Moments, measure, numbers
+from trainprep.stages._verify.watch import Watch
 
 #: Below this, the output of an activation that only nears zero counts as zero.
 FADED = 0.02

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from trainprep.core._calls import SHARES, Call
-from trainprep.core._flow import Value
+from trainprep.stages._verify.calls import SHARES, Call
 from trainprep.stages._verify.findings import Fault, Rank, at_call, named, number
+from trainprep.stages._verify.flow import Value
 from trainprep.stages._verify.survey import Survey
 
 MOSTLY_DEAD, MOSTLY_SATURATED = 0.75, 0.5

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from trainprep.core._families import families_of
-from trainprep.core._statistics import Moments, numbers
 from trainprep.core._walk import Node
 from trainprep.stages._verify.findings import Fault, Rank, at_call, holder, number
+from trainprep.stages._verify.statistics import Moments, numbers
 from trainprep.stages._verify.survey import Survey
 
 HIGH_GAIN, LOW_GAIN, LOW_LAST_GAIN = 15.0, 0.01, 1e-4

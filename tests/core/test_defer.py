@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.zoo import ZOO
 from trainprep.core import Tree
-from trainprep.core._postpone import postponing
+from trainprep.core._construct.postpone import postponing
 
 
 def built(make, seed=0):

@@ -7,10 +7,10 @@ from torch import nn
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep.core import Batch, Tree
-from trainprep.core._defer import Place
-from trainprep.core._fake import fake_forward, is_fake, needs_values
-from trainprep.core._postpone import postponing
-from trainprep.core._weightless import weightless
+from trainprep.core._construct.deferred import Place
+from trainprep.core._construct.postpone import postponing
+from trainprep.core._construct.weightless import weightless
+from trainprep.core._trace.fake import fake_forward, is_fake, needs_values
 
 OUTSIDE = torch.zeros(3)
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from trainprep.core import Batch, Tree
-from trainprep.core._lazy import lazy_layers, lazy_shapes, materialise, materialise_shapes
+from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise, materialise_shapes
 
 
 class Net(nn.Module):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from trainprep import TrainprepError, output_range
-from trainprep.core._ranges import _RANGES
+from trainprep.core._layers.ranges import _RANGES
 
 
 @pytest.mark.parametrize(

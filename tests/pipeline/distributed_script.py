@@ -24,7 +24,7 @@ from tests.pipeline.lightning_parts import (
     weights,
     whole,
 )
-from trainprep import _ranks
+from trainprep._run import ranks as _ranks
 
 X = torch.ones(4, 4)
 UNSEEDED = {**FULL, "seed": None}

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
 from trainprep import RecipeError
-from trainprep._data import loader_batches, rewindable, split_batch, train_loader
 from trainprep._recipe.training import BatchLayout
+from trainprep._run.batches import loader_batches, rewindable, split_batch, train_loader
 from trainprep.core._random import isolated_rng
 
 LAYOUT = BatchLayout()

@@ -9,12 +9,12 @@ from torch import nn
 
 import trainprep
 from tests.helpers import record
-from trainprep._manifest import new_manifest
 from trainprep._recipe.objective import Objective
 from trainprep._report.charts import Chart, log_scale, signed_scale
 from trainprep._report.formats import folded, number
 from trainprep._report.html import render_report, render_summary
 from trainprep._report.sweep import Sweep, read_job
+from trainprep._run.manifest import new_manifest
 
 MARKUP = "<i id=mine>\"'&{{7*7}}</i>"
 FLAGS = [

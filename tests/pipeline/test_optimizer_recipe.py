@@ -6,8 +6,8 @@ from torch import nn
 
 from tests.pipeline.training_parts import FIT, HERE, SPLITS, Result, net
 from trainprep import RecipeError, schedules
-from trainprep._groups import parameter_groups
 from trainprep._recipe import load_recipe
+from trainprep._training.groups import parameter_groups
 
 SCHEDULERS = "torch.optim.lr_scheduler"
 GROUPS = {

@@ -7,7 +7,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from trainprep import RecipeError
-from trainprep._cli.sweep_hydra import _align_direction
+from trainprep._cli.sweep.launcher import _align_direction
 from trainprep._recipe.objective import Objective
 from trainprep._report.sweep import JobResult, Sweep, full_name, read_job
 from trainprep._report.sweep_tables import as_csv, show

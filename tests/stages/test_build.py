@@ -8,7 +8,7 @@ import trainprep
 from tests.helpers import ROOT, findings, record
 from tests.zoo import ZOO
 from trainprep import RecipeError, prepare
-from trainprep.core._fake import is_fake
+from trainprep.core._trace.fake import is_fake
 
 NET = {"_target_": f"{__name__}.Net"}
 HEAD = {"rules": {"head": {"path": "head", "scheme": "normal", "std": 3}}}

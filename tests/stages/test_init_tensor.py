@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from tests.stages.init_helpers import assert_follows, assert_normal, assert_orthogonal, run
 from trainprep import RecipeError, init_tensor
-from trainprep.core._activations import NAMES
-from trainprep.stages._init._gains import GAINS, SLOPES
+from trainprep.core._layers.activations import NAMES
+from trainprep.core._layers.gains import GAINS, SLOPES
 
 CUT = 0.8796256610342398
 

@@ -15,7 +15,7 @@ import trainprep
 from tests.cuts import assert_close, awake, cut, hooked, judge, pickled
 from tests.zoo import ZOO
 from trainprep._recipe import load_recipe
-from trainprep._runner import Run
+from trainprep._run.runner import Run
 from trainprep.core._cut import CutError, is_placeholder, needs_runtime
 
 X = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))

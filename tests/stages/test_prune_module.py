@@ -18,7 +18,8 @@ from tests.stages.test_prune import Net, X, chain, owners
 from tests.stages.test_prune_feeds import H
 from tests.zoo import ZOO
 from trainprep.core import Batch, probe
-from trainprep.core._cut import CutError, is_placeholder, module_calls
+from trainprep.core._cut import CutError, is_placeholder
+from trainprep.stages._prune.calls import module_calls
 
 
 def test_class_paths_attributes_and_signature_stay():

@@ -8,7 +8,7 @@ from tests.stages.test_setattr import Net, in_eval, replayed
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep._recipe import load_recipe
-from trainprep._runner import Run
+from trainprep._run.runner import Run
 
 GELU = {"_target_": "torch.nn.GELU"}
 GROUPS = {

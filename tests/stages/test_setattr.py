@@ -15,7 +15,7 @@ from tests.helpers import findings, record
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep._recipe import load_recipe
-from trainprep._runner import Run
+from trainprep._run.runner import Run
 
 
 class Block(nn.Module):

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from trainprep.core._cut.arguments import Drawn, Spec
-from trainprep.core._cut.placeholder import CutError, is_placeholder, running, value_needed
-from trainprep.core._cut.values import copied, tensors_in, with_first
-from trainprep.core._errors import problem
-from trainprep.core._torch import (
+from trainprep._compat.torch import (
     in_autograd_function,
     next_node_number,
     running_node_number,
     saved_tensors_are_hooked,
 )
+from trainprep.core._cut.arguments import Drawn, Spec
+from trainprep.core._cut.placeholder import CutError, is_placeholder, running, value_needed
+from trainprep.core._errors import problem
+from trainprep.core._values import copied, tensors_in, with_first
 from trainprep.core._walk import Tree
 
 if TYPE_CHECKING:

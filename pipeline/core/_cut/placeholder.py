@@ -8,11 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from trainprep.core._cut import shapes
-from trainprep.core._cut.shapes import Same, Shape, shape_of
-from trainprep.core._cut.values import map_tensors
-from trainprep.core._errors import TrainprepError, problem
-from trainprep.core._torch import (
+from trainprep._compat.torch import (
     base_of,
     composite_kernel,
     disabled_torch_function,
@@ -21,6 +17,10 @@ from trainprep.core._torch import (
     storage_free,
     without_dynamo,
 )
+from trainprep.core._cut import shapes
+from trainprep.core._cut.shapes import Same, Shape, shape_of
+from trainprep.core._errors import TrainprepError, problem
+from trainprep.core._values import map_tensors
 
 #: `running.frame` is this thread's innermost call of a cut model.
 running = threading.local()

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.torch import forward_hooks, without_dynamo
 from trainprep.core._cut import arguments
 from trainprep.core._cut.arguments import Spec
 from trainprep.core._cut.frame import Finished, Frame, current, feed_again
@@ -18,10 +19,9 @@ from trainprep.core._cut.placeholder import (
     placeholder_of,
     running,
 )
-from trainprep.core._cut.values import map_tensors, tensors_in
 from trainprep.core._errors import problem
 from trainprep.core._forwards import WrappedForward
-from trainprep.core._torch import without_dynamo
+from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import Tree, unwrap
 
 
@@ -92,7 +92,7 @@ class CutForward(WrappedForward):
         paths = [spec["path"] for spec in self.fetches]
         for path in paths + [stop[0] for stops in self.stops.values() for stop in stops]:
             module = self._module_at(path)
-            hooks: Any = module._forward_hooks
+            hooks: Any = forward_hooks(module)
             ours = [key for key, hook in list(hooks.items()) if isinstance(hook, FetchHook)]
             # A fetch may end the forward: it comes after other hooks, and after later cuts' too.
             added = _hook(module, FetchHook, self, path)
@@ -217,7 +217,7 @@ class SkippedForward(WrappedForward):
 
 def _hook(module: nn.Module, kind: Any, cut: CutForward, path: str) -> bool:
     """Add a hook of this kind, and say whether it was missing."""
-    hooks: Any = module._forward_hooks
+    hooks: Any = forward_hooks(module)
     if any(type(h) is kind and h.cut is cut and h.path == path for h in list(hooks.values())):
         return False
     # Not register_forward_hook: its numbers start again in the process that unpickles the model.

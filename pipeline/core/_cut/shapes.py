@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainprep.core._torch import without_modes, written_arguments
+from trainprep._compat.torch import without_modes, written_arguments
 
 aten = torch.ops.aten
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.torch import buffer_table, load_pre_hooks, parameter_table
 from trainprep.core._cut.arguments import Spec, contiguous
 from trainprep.core._cut.placeholder import Placeholder, running
 from trainprep.core._cut.runtime import CutForward, SkippedForward, cuts_of, refuse_replicas
@@ -60,7 +61,7 @@ class ParametersOrPlaceholders:
 
 
 def ignore_keys(module: nn.Module, hook: IgnoreKeys) -> None:
-    hooks: Any = module._load_state_dict_pre_hooks
+    hooks: Any = load_pre_hooks(module)
     hooks[f"trainprep {len(hooks)}"] = hook
 
 
@@ -110,7 +111,7 @@ def _drop(tensors: list[tuple[Node, list[int]]], cut: str) -> None:
             module = owner.value
             if "." in name:  # held in a plain container, which is the model's own business
                 continue
-            saved = name in module._parameters or name in module._buffers
+            saved = name in parameter_table(module) or name in buffer_table(module)
             saved &= name not in module._non_persistent_buffers_set
             keys.setdefault(module, []).extend([name] if saved else [])
             delattr(module, name)

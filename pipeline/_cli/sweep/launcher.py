@@ -1,0 +1,217 @@
+"""What Hydra's multirun needs so that no job's failure stops another.
+
+Left alone, it ends a sweep when one job's overrides do not compose, or a launcher loses a worker.
+"""
+
+import copy
+import itertools
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf.errors import OmegaConfBaseException
+
+from trainprep._cli.sweep.job import REFUSED, Entry, Ledger, objective_of, record_failure
+from trainprep._protocol.plain import escaped
+from trainprep._recipe.compose import _explained, with_null_groups
+from trainprep.core._errors import RecipeError, TrainprepError, problem
+
+Batch = Sequence[Sequence[str]]
+_COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, RecipeError, ValueError)
+
+
+class SweepLoader(ConfigLoaderImpl):
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        *args: Any,
+        **kw: Any,
+    ) -> DictConfig:
+        try:
+            return super().load_configuration(config_name, overrides, run_mode, *args, **kw)
+        except HydraException:
+            if run_mode != RunMode.MULTIRUN:
+                raise
+            # The sweep's own config leaves swept groups out, so `data=a,b data.size=8` fails in it.
+            for first in _single_choices(overrides):
+                with suppress(HydraException):
+                    config = super().load_configuration(config_name, first, run_mode, *args, **kw)
+                    task = [each for each in overrides if not re.match(r"[+~]*hydra[./]", each)]
+                    config.hydra.overrides.task = task
+                    return config
+            raise
+
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
+        """The job's config; where it does not compose, one that makes the job say why."""
+        overrides = with_null_groups(sweep_overrides)
+        try:
+            config = super().load_sweep_config(master_config, overrides)
+        except _COMPOSITION_ERRORS as error:
+            if not isinstance(error, RecipeError):
+                error = _explained(error, self, master_config.hydra.job.config_name, overrides)
+            config = _refusal(master_config, str(error), overrides)
+        config.hydra.overrides.task = list(sweep_overrides)
+        return config
+
+
+def _single_choices(overrides: list[str]) -> Iterator[list[str]]:
+    """The first few ways to take one value from each swept override."""
+    choices = [
+        [f"{each.get_key_element()}={value}" for value in each.sweep_string_iterator()]
+        if each.is_discrete_sweep()
+        else [text]
+        for text, each in zip(
+            overrides, OverridesParser.create().parse_overrides(overrides), strict=True
+        )
+    ]
+    return map(with_null_groups, itertools.islice(itertools.product(*choices), 8))
+
+
+def _refusal(master: DictConfig, reason: str, overrides: list[str]) -> DictConfig:
+    config = copy.deepcopy(master)
+    OmegaConf.copy_cache(master, config)
+    with read_write(config.hydra), open_dict(config):
+        config[REFUSED] = escaped(reason)
+        config.hydra.job.override_dirname = ",".join(sorted(overrides))
+        subdir = str(config.hydra.sweep._get_node("subdir"))
+        if re.search(r"\$\{(?!hydra[.:]job\.)", subdir):  # values that this job does not have
+            config.hydra.sweep.subdir = "${hydra.job.num}"
+    return config
+
+
+class _Unburdened(Callback):
+    """A sweeper keeps every job's result, and with it two whole configs."""
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        job_return.cfg = job_return.hydra_cfg = None
+
+
+@contextmanager
+def guarded_plugins(ledger: Ledger) -> Iterator[None]:
+    """Guard the launcher that the block's sweeper makes. Hydra offers no hook between the two."""
+    plugins = Plugins.instance()
+    make_sweeper, make_launcher = plugins.instantiate_sweeper, plugins.instantiate_launcher
+
+    def sweeper(*, hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
+        _align_direction(config)
+        ledger.sweep_directory = Path(config.hydra.sweep.dir).absolute()
+        hydra_context.callbacks.callbacks.insert(0, _Unburdened())  # the first is told last
+        made = make_sweeper(hydra_context=hydra_context, task_function=task_function, config=config)
+        # Composing every job twice is slow, and a job that does not compose now says so itself.
+        vars(made)["validate_batch_is_legal"] = lambda batch: None
+        return made
+
+    def launcher(hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
+        return _GuardedLauncher(make_launcher(hydra_context, task_function, config), ledger)
+
+    vars(plugins).update(instantiate_sweeper=sweeper, instantiate_launcher=launcher)
+    try:
+        yield
+    finally:
+        del vars(plugins)["instantiate_sweeper"], vars(plugins)["instantiate_launcher"]
+
+
+def _align_direction(config: DictConfig) -> None:
+    """An optimising sweeper has a direction of its own, and would not notice that it is wrong."""
+    sweeper = config.hydra.sweeper
+    if "direction" not in sweeper:
+        return
+    recipe = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    if (objective := objective_of(recipe)) is None:
+        hint = "Add one, such as `objective: {metric: val_loss, direction: min}`."
+        raise RecipeError(problem("objective", "is needed by a sweeper that optimises.", hint))
+    if objective.direction == "max":
+        with read_write(sweeper):
+            sweeper.direction = "maximize"
+    elif "max" in str(sweeper.direction).lower():
+        text = "is min, but hydra.sweeper.direction is maximize."
+        raise RecipeError(problem("objective.direction", text, "Write objective.direction=max."))
+
+
+class _GuardedLauncher:
+    """Gives the sweeper a result for every job, also when the launcher has lost a worker."""
+
+    def __init__(self, launcher: Any, ledger: Ledger) -> None:
+        self._launcher, self._ledger = launcher, ledger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._launcher, name)
+
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
+        jobs = dict(enumerate(job_overrides, initial_job_idx))
+        try:
+            results: Sequence[JobReturn] = self._launcher.launch(job_overrides, initial_job_idx)
+            if all(result.status == JobStatus.COMPLETED for result in results):
+                return results
+            # A job's own errors end in its manifest, so this one is about the sweep's directory.
+            raise next(r._return_value for r in results if r.status != JobStatus.COMPLETED)
+        except Exception as error:
+            independent = _wait_for_submitted(error)
+            started = self._started(jobs)
+            if not started and not independent:
+                raise  # the launcher itself does not work
+            if independent or len(jobs) == 1:
+                self._give_up(jobs, error)
+            else:
+                self._launch_again(jobs, started)
+        return [_result(entry) for entry in self._started(jobs).values()]
+
+    def _started(self, jobs: dict[int, Sequence[str]]) -> dict[int, Entry]:
+        return {entry.number: entry for entry in self._ledger.entries() if entry.number in jobs}
+
+    def _launch_again(self, jobs: dict[int, Sequence[str]], started: dict[int, Entry]) -> None:
+        """A pool dies as a whole. Those that were running go alone, which shows who killed it."""
+        for was_started, run in itertools.groupby(jobs, started.__contains__):
+            numbers = [n for n in run if not (was_started and started[n].ended)]
+            for batch in [[n] for n in numbers] if was_started else [numbers]:
+                self.launch([jobs[n] for n in batch], batch[0])
+
+    def _give_up(self, jobs: dict[int, Sequence[str]], error: Exception) -> None:
+        started = self._started(jobs)
+        objective = next((entry.objective for entry in self._ledger.entries()), None)
+        reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        for number, overrides in jobs.items():
+            entry = started.get(number) or Entry(
+                number=number,
+                directory=str(self._ledger.folder.parent / str(number)),
+                overrides=list(overrides),
+                objective=objective,
+            )
+            if not entry.ended:
+                lost = TrainprepError(f"The launcher lost the job's worker. {reason}")
+                record_failure(Path(entry.directory), lost)
+                self._ledger.write(entry.model_copy(update={"ended": True}))
+
+
+def _wait_for_submitted(error: Exception) -> bool:
+    """submitit raises for the first lost job while the others run on. Wait for those, if so."""
+    submitit = sys.modules.get("submitit")
+    for frame, _ in traceback.walk_tb(error.__traceback__) if submitit else ():
+        jobs = frame.f_locals.get("jobs")
+        if submitit and isinstance(jobs, list) and jobs and isinstance(jobs[0], submitit.Job):
+            for job in jobs:
+                job.wait()
+            return True
+    return False
+
+
+def _result(entry: Entry) -> JobReturn:
+    result = JobReturn(overrides=entry.overrides, working_dir=entry.directory)
+    result.status, result.return_value = JobStatus.COMPLETED, entry.score()
+    return result

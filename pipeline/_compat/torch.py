@@ -1,0 +1,165 @@
+"""torch's private names, stack frames and patches, so that an upgrade has one file to check."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._mode_utils import no_dispatch as no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+T = TypeVar("T")
+
+no_torch_function = torch._C.DisableTorchFunction
+no_subclass_function = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+is_vmapped = torch._C._functorch.is_functorch_wrapped_tensor
+weight_norm = torch._weight_norm
+
+# A module's live tables, by name. Entries may be None.
+child_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+forward_hooks: Callable[[nn.Module], Any] = attrgetter("_forward_hooks")
+forward_pre_hooks: Callable[[nn.Module], Any] = attrgetter("_forward_pre_hooks")
+load_pre_hooks: Callable[[nn.Module], Any] = attrgetter("_load_state_dict_pre_hooks")
+
+# The base classes of layers in all their dimensions.
+ConvBase = nn.modules.conv._ConvNd
+NormBase = nn.modules.batchnorm._NormBase
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+POOL_BASES = (
+    nn.modules.pooling._AdaptiveAvgPoolNd,
+    nn.modules.pooling._AdaptiveMaxPoolNd,
+    nn.modules.pooling._AvgPoolNd,
+    nn.modules.pooling._MaxPoolNd,
+)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo, which takes seconds."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Run compiled code eagerly in the block. Nothing is compiled unless Dynamo is imported."""
+    if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A copy that takes memory only once it is written; None if the storage does not allow it."""
+    # Memory that NumPy or a mapped file owns is not resizable, and must keep its address.
+    if tensor.layout != torch.strided or not tensor.untyped_storage().resizable():
+        return None
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return None
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run a recorder's own operations without function modes and without autocast."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for meta tensors, for dispatching subclasses (placeholders, shards) and under vmap."""
+    dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    wrapped = is_vmapped(tensor)
+    return not (dispatches or wrapped or tensor.is_meta)
+
+
+def write_count(tensor: Tensor) -> int:
+    """Goes up with every in-place write to the tensor, or to a view of it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def step_hooks(tensor: Tensor) -> dict[int, object]:
+    """The live table of `register_post_accumulate_grad_hook`."""
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def storage_free(
+    cls: type[Tensor], shape: Any, stride: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a dispatching subclass that has metadata and no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, shape, stride, dtype=dtype, device=device, storage_size=0
+    )
+
+
+def without_dynamo(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, never compiled. Dynamo is imported at its first call, not before."""
+    return torch._compile._disable_dynamo(function)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Run a block outside every function mode and dispatch mode."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def composite_kernel(op: Any) -> Any:
+    """The kernel that spells `op` in other operators, if it has one."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    known = torch._C._dispatch_has_kernel(op.name())
+    if known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+    return None
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that `op` declares it writes to."""
+    arguments = enumerate(op._schema.arguments) if hasattr(op, "_schema") else ()
+    return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def in_autograd_function() -> bool:
+    """Whether this is the forward of a torch.autograd.Function, as a reentrant checkpoint is."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether saved-tensor hooks are active, as they are in a non-reentrant checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()

@@ -1,0 +1,118 @@
+"""Finding and calling what a `_target_` names."""
+
+import functools
+import inspect
+import pkgutil
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate as hydra_instantiate
+
+from trainprep._protocol.plain import escaped
+from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, problem
+from trainprep.core._walk import join
+
+_EXTRAS = {
+    "torchvision": "torchvision",
+    "timm": "timm",
+    "transformers": "transformers",
+    "sklearn": "digits",
+}
+
+
+def targets_in(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each `_target_` at any depth of plain data, as (key path, dotted name)."""
+    if isinstance(data, dict) and data.get("_target_") is not None:
+        yield join(key, "_target_"), data["_target_"]
+    # The short form of a replace rule. As a keyword of Python, `with` is nobody's argument.
+    if isinstance(data, dict) and isinstance(data.get("with"), str):
+        yield join(key, "with"), data["with"]
+    if isinstance(data, (dict, list)):
+        for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from targets_in(value, join(key, str(name)))
+
+
+def locate(target: str, key: str) -> Any:
+    """Import a dotted name. A failure is a RecipeError that starts with `key`."""
+    if not isinstance(target, str) or not all(part.isidentifier() for part in target.split(".")):
+        hint = "Name a class or function at the top level of a module, such as torch.nn.Linear."
+        raise RecipeError(problem(key, f"{target!r} is not a dotted path.", hint))
+    try:
+        return pkgutil.resolve_name(target)
+    except Exception as error:
+        raise RecipeError(problem(key, f"cannot find {target!r}.", *_why(target, error))) from error
+
+
+def _why(target: str, error: Exception) -> list[str]:
+    if isinstance(error, AttributeError) and error.name in target.split("."):
+        # resolve_name takes a submodule that fails to import for a missing attribute.
+        if inspect.ismodule(error.obj) and hasattr(error.obj, "__path__"):
+            module = f"{error.obj.__name__}.{error.name}"
+            try:
+                __import__(module)
+            except Exception as inner:
+                if getattr(inner, "name", None) != module:
+                    return _why(target, inner)
+        public = [name for name in dir(error.obj) if not name.startswith("_")]
+        return [did_you_mean(str(error.name), public)]
+    if isinstance(error, ModuleNotFoundError):
+        return [f"There is no module {error.name!r}.", _install_hint(error)]
+    return [f"{type(error).__name__}: {error}"]
+
+
+def _install_hint(error: ModuleNotFoundError) -> str:
+    if extra := _EXTRAS.get(str(error.name).partition(".")[0]):
+        return f"Install it, or trainprep's extra [{extra}]."
+    return "Install it, or put it in the working directory or beside the recipe."
+
+
+def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `config`'s `_target_` as Hydra does, with plain containers as arguments.
+
+    `args` and `kwargs` reach the target as they are, and `kwargs` win over the config's.
+    """
+    try:
+        make = hydra_instantiate(escaped(config), _convert_="all", _partial_=True)
+        if config.get("_partial_"):
+            return functools.partial(make, *args, **kwargs)
+        return make(*args, **kwargs)
+    except (TrainprepError, MemoryError):
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, InstantiationException) else None
+        raise _refusal(config, key, cause or error) from error
+
+
+def _refusal(config: dict[str, Any], key: str, error: BaseException) -> RecipeError:
+    target, hint = config["_target_"], ""
+    if isinstance(error, ModuleNotFoundError):
+        hint = _install_hint(error)
+    elif unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+        key = join(key, unknown[1]) if unknown[1] in config else key
+        hint = did_you_mean(unknown[1], _argument_names(error, target))
+    elif quoted := [name for name, value in config.items() if _spells_a_number(value)]:
+        hint = (
+            f"`{quoted[0]}` is text. For a number, leave out the quotes; "
+            "from the environment, write ${oc.decode:${oc.env:NAME}}."
+        )
+    return RecipeError(problem(key, f"{target} raised {type(error).__name__}: {error}", hint))
+
+
+def _spells_a_number(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", value))
+
+
+def _argument_names(error: BaseException, target: str) -> list[str]:
+    """The arguments of the callable that refused one. A factory passes them on to a class."""
+    callables = [pkgutil.resolve_name(target)]
+    trace = error.__traceback__
+    while trace is not None:
+        callables.append(trace.tb_frame.f_globals.get(str(error).partition(".__init__")[0]))
+        trace = trace.tb_next
+    try:
+        signature = inspect.signature([each for each in callables if callable(each)][-1])
+    except ValueError:
+        return []
+    return [p.name for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]

@@ -1,0 +1,1 @@
+"""Running a recipe's stages on a model, and keeping the books."""

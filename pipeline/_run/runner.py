@@ -1,0 +1,305 @@
+"""The one runner behind `prepare`, the callbacks and the command."""
+
+import functools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainprep._protocol import Context, Plan, Stage, finding
+from trainprep._protocol.plain import decoded, encoded, plain, strict
+from trainprep._recipe import Recipe, Step
+from trainprep._recipe.inputs import random_batches
+from trainprep._recipe.recipe import with_seed
+from trainprep._recipe.resolve import redacted, unredacted
+from trainprep._recipe.targets import instantiate
+from trainprep._run import batches, history
+from trainprep._run.books import keeping_books
+from trainprep._run.forwardless import network_as_forward
+from trainprep._run.manifest import (
+    Manifest,
+    Record,
+    add_to_record,
+    count_parameters,
+    describe_error,
+    errors_of,
+    new_manifest,
+    new_record,
+)
+from trainprep._run.ranks import Ranks
+from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
+from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._walk import Tree, unwrap
+
+REPLAYED = ("structure", "attributes")
+_SHARDED = ("DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel")
+
+
+class Run:
+    """One pass of a recipe over one model, a stage at a time.
+
+    Call `execute`, `replay`, `inherit` or `skip` for each of `recipe.steps` in order, then
+    `finish`. The manifest is complete at every moment, also after an error.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        model: nn.Module | None = None,
+        inputs: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        dry: bool = False,
+    ) -> None:
+        seed = recipe.settings.seed
+        seed = torch.initial_seed() if seed is None else seed
+        self.recipe = with_seed(recipe, seed)
+        #: The processes that make the same calls on this run. Rank 0 plans for all of them.
+        self.ranks = Ranks()
+        #: What a handed-in model remembers of its earlier preparation.
+        self.earlier = None if model is None else history.remembered(model)
+        self._inherited: dict[str, Record] = {}
+        self._repeated: set[str] = set()
+        self._examined = False
+        #: None until build has constructed it. A handed-in model keeps its wrappers.
+        self.model = model
+        self._manifest = new_manifest("plan" if dry else recipe.settings.mode, seed)
+        self.records = {s.name: new_record(s.name, s.kind, s.effect) for s in recipe.steps}
+        self._manifest["stages"] = list(self.records.values())
+        self.context = Context(
+            seed, self.recipe.data, instantiate, model is not None, dry, optimizer=optimizer
+        )
+        if inputs is not None:
+            self.context.inputs = lambda: [batches.handed_batch(inputs)]
+        elif recipe.inputs:
+            self.context.inputs = lambda: random_batches(recipe.inputs, seed)
+        if recipe.settings.data is not None:
+            self.context.data = lambda: batches.loader_batches(self._loader, recipe.settings.batch)
+
+    @functools.cached_property
+    def data(self) -> Any:
+        """What the recipe's `data` constructs, made on first use."""
+        assert self.recipe.settings.data is not None
+        with self.recipe.imports(), isolated_rng(derive_seed(self.context.seed, "data")):
+            return instantiate(self.recipe.settings.data, "data")
+
+    @functools.cached_property
+    def _loader(self) -> Any:
+        return batches.train_loader(self.data, self.recipe.settings.batch)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The manifest so far, without the values of environment variables."""
+        manifest: Manifest = redacted(self._manifest, self.recipe.environment)
+        return manifest
+
+    @property
+    def saved(self) -> history.Saved:
+        """How the model came to be as it is, through this run and earlier ones, as plain data."""
+        manifest = self.manifest
+        stages = [self._inherited.get(record["name"], record) for record in manifest["stages"]]
+        manifest = {**manifest, "stages": stages}
+        return history.saved_run(self.recipe.stored, manifest, self.earlier, self._repeated)
+
+    def execute(self, step: Step) -> Record:
+        """Plan a stage and apply it. Raises CheckFailed if it finds an error."""
+        if self.context.dry and step.effect == "check":
+            return self.skip(step, "needs the weights' values")
+        with self._running(step) as (stage, model, record), self._callable(step, model, record):
+            if not self._examined:
+                _refuse_without_values(model)
+                self._examined = True
+            plan = self._agreed_plan(stage, model)
+            add_to_record(record, plan)
+            if step.kind == "verify":
+                record["findings"] += self._changed_later(step)
+            _raise_findings(record)
+            if step.effect in REPLAYED:
+                record["plan"] = encoded(plan)
+            if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
+                _apply(stage, model, plan, record)
+        return record
+
+    @contextmanager
+    def _callable(self, step: Step, model: nn.Module, record: Record) -> Iterator[None]:
+        """A caller can name the network with `root`. A cut or a head needs the real forward."""
+        if self.context.handed_in or step.effect in REPLAYED:
+            yield
+            return
+        with network_as_forward(model) as notes:
+            yield
+        record["summary"] = [*record["summary"], *notes]
+
+    def _agreed_plan(self, stage: Stage, model: nn.Module) -> Any:
+        if stage.effect != "check":
+            return self.ranks.from_first(lambda: _planned(stage, model, self.context))
+        # Every rank runs a check, as the forward may hold collectives, and any may fail it.
+        plans = self.ranks.exchange(_planned(stage, model, self.context))
+        failing = (p for p in plans if isinstance(p, dict) and "findings" in p and errors_of(p))
+        return next(failing, plans[0])
+
+    def construct(self) -> None:
+        """Construct the model without the rest of build, for weights that come from elsewhere."""
+        build = self.recipe.steps[0]
+        with self._running(build):
+            self.context.settle()
+
+    def replay(self, step: Step, stored: Record) -> Record:
+        """Apply the plan in a stage's stored record, without planning and without a forward."""
+        with self._running(step) as (stage, model, record):
+            record.update(stored, name=step.name)
+            with keeping_books(model, self.context):
+                stage.apply(model, _typed(stage, decoded(unredacted(stored["plan"], stage.key))))
+        return record
+
+    def inherit(self, step: Step, stored: Record, reason: str, *, repeated: bool) -> Record:
+        """Skip a stage whose work the model has: from `earlier` if `repeated`, else restored."""
+        stored = {**stored, "name": step.name}
+        self.context.records.append(stored)
+        if "plan" in stored and step.cls.adapt_context is not Stage.adapt_context:
+            with self.recipe.imports():
+                stage = step.create()
+            stage.context = self.context
+            stage.adapt_context(_typed(stage, decoded(unredacted(stored["plan"], stage.key))))
+        if repeated:
+            self._repeated.add(step.name)
+        else:
+            self._inherited[step.name] = stored
+        return self.skip(step, reason)
+
+    def skip(self, step: Step, reason: str) -> Record:
+        record = self.records[step.name]
+        record.update(new_record(step.name, step.kind, step.effect), summary=[reason])
+        return record
+
+    def warn(self, step: Step, check: str, message: str) -> None:
+        record = self.records[step.name]
+        record["findings"] = [*record["findings"], finding(check, "warning", "", message)]
+
+    def finish(self) -> Manifest:
+        self.context.settle()
+        self._manifest["status"] = "passed"
+        self._count()
+        return self.manifest
+
+    def add_metrics(self, metrics: dict[str, float]) -> None:
+        """Record numbers that belong to the whole run, such as training's."""
+        add_to_record(self._manifest, {"metrics": metrics})
+
+    def annotate(self, key: str, value: Any) -> None:
+        """Add a top-level key to the manifest."""
+        self._manifest[key] = strict(value)
+
+    def fail(self, error: BaseException) -> None:
+        """Record the error that ends the run, and give the manifest to it."""
+        failed = isinstance(error, CheckFailed)
+        self._manifest["status"] = "failed" if failed else "error"
+        if isinstance(error, RecipeError) and error.manifest is None:
+            error.args = tuple(map(self.recipe.document.located, error.problems))
+        if not failed:
+            self._manifest["error"] = describe_error(error)
+        self._count()
+        if isinstance(error, TrainprepError):
+            error.manifest = self.manifest
+
+    @contextmanager
+    def _running(self, step: Step) -> Iterator[tuple[Stage, nn.Module, Record]]:
+        record, context, start = self.records[step.name], self.context, time.perf_counter()
+        record.update(new_record(step.name, step.kind, step.effect))
+        try:
+            with self.recipe.imports(), isolated_rng(derive_seed(context.seed, "stage", step.name)):
+                if not step.cls.handles_deferred:
+                    context.settle()
+                stage = step.create()
+                stage.context = context
+                if self.model is None:
+                    self.model = stage.construct(context)  # type: ignore[attr-defined]
+                yield stage, unwrap(self.model), record
+            self.ranks.exchange()
+        except BaseException as error:
+            self.ranks.abort(error)
+            record["status"] = "failed" if isinstance(error, CheckFailed) else "error"
+            record["seconds"] = round(time.perf_counter() - start, 4)
+            if not isinstance(error, TrainprepError):
+                error.add_note(f"Raised in the stage {step.name!r}.")
+            context.settle()
+            self.fail(error)
+            raise
+        record["status"], record["seconds"] = "passed", round(time.perf_counter() - start, 4)
+        context.records.append(record)
+        if step.kind == "build":
+            self._count()
+
+    def _count(self) -> None:
+        if self.model is not None:
+            total, trainable = count_parameters(self.model)
+            counts = self._manifest["parameters"]
+            counts.update(before=counts.get("before", total), after=total, trainable=trainable)
+            self._manifest["model"] = self._manifest["model"] or type(unwrap(self.model)).__name__
+
+    def _changed_later(self, verify: Step) -> list[dict[str, Any]]:
+        later = self.recipe.steps[self.recipe.steps.index(verify) + 1 :]
+        changing = [step.name for step in later if step.effect != "check"]
+        if not changing or any(step.kind == "verify" for step in later):
+            return []
+        message = (
+            f"the model changes after the last verify, in {listing(map(repr, changing))}, so what "
+            f"trains is not what was checked. Add `before: {verify.name}` there."
+        )
+        return [finding("stale_verify", "warning", "", message)]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    tree = Tree(model)
+    classes = {type(node.value) for node in tree.nodes}
+    names = {base.__name__ for cls in classes for base in cls.__mro__}
+    partitioned = any(hasattr(node.value, "ds_id") for node in tree.parameters)  # by DeepSpeed
+    return partitioned or not names.isdisjoint(_SHARDED)
+
+
+def _refuse_without_values(model: nn.Module) -> None:
+    name = type(model).__name__
+    if is_sharded(model):
+        text = f"{name} is already sharded, and stages need whole tensors."
+        hint = "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`."
+        other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
+        raise RecipeError(problem("model", text, hint, other))
+    if empty := [n.path for n in Tree(model).tensors if n.registered and n.value.is_meta]:
+        text = f"{name} has tensors on the meta device, which holds no values: {listing(empty)}."
+        hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
+        raise RecipeError(problem("model", text, hint))
+
+
+def _planned(stage: Stage, model: nn.Module, context: Context) -> Any:
+    plan = stage.plan(model, context)
+    try:
+        return plain(plan)
+    except TypeError as error:
+        hint = "Refer to layers and tensors by path, so that the plan can be stored."
+        raise TrainprepError(problem(stage.key, f"in its plan, {error}.", hint)) from None
+
+
+def _typed(stage: Stage, plan: Any) -> Any:
+    is_typed = isinstance(stage.Plan, type) and issubclass(stage.Plan, Plan)
+    return stage.Plan.model_validate(plan) if stage.Plan and is_typed else plan
+
+
+def _apply(stage: Stage, model: nn.Module, plan: Any, record: Record) -> None:
+    with keeping_books(model, stage.context):
+        outcome: object = stage.apply(model, _typed(stage, plan))
+    if isinstance(outcome, nn.Module) and outcome is not model:
+        hint = "A stage changes the model in place."
+        raise TrainprepError(problem(stage.key, "its apply returned another module.", hint))
+    if isinstance(outcome, (dict, Plan)):
+        add_to_record(record, outcome)
+        _raise_findings(record)
+
+
+def _raise_findings(record: Record) -> None:
+    if errors := errors_of(record):
+        lines = [f"{found.get('path') or 'the model'}: {found.get('message')}" for found in errors]
+        more = [f"... and {len(lines) - 5} more, in the manifest."] if len(lines) > 5 else []
+        raise CheckFailed(problem(f"stages.{record['name']}", "failed.", *lines[:5], *more))

@@ -1,0 +1,156 @@
+"""`mode=prep` and `mode=fit`: a recipe's stages, and its training, under a real Trainer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainprep._lightning import stage_callbacks
+from trainprep._lightning.checkpoints import read_ahead
+from trainprep._recipe.calls import (
+    NO_DATA,
+    NO_TASK,
+    TWO_TASKS,
+    brings_data,
+    checkpoint_file,
+    may_be_lightning,
+)
+from trainprep._recipe.targets import instantiate
+from trainprep._recipe.training import TrainingKeys, check_training
+from trainprep._run.batches import check_source
+from trainprep._run.runner import Run
+from trainprep._run.task import make_task
+from trainprep._storage.loading import runs_in
+from trainprep._training.callbacks import OwnBatches
+from trainprep._training.feeding import datamodule_for
+from trainprep._training.messages import blaming_keys, quiet
+from trainprep._training.modules import Host, TaskModule
+from trainprep._training.optimizers import configure_optimizers
+from trainprep._training.packages import bound, package_for
+from trainprep._training.trainer import make_trainer
+from trainprep.core._errors import Problems, RecipeError, problem
+from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._walk import Tree, unwrap
+from trainprep.tasks import Task
+
+__all__ = ["run_with_trainer"]
+
+
+def run_with_trainer(run: Run, directory: Path) -> None:
+    """Run the stages as callbacks; in `mode=fit`, then train. Writes only under `directory`."""
+    settings = run.recipe.settings
+    fit = settings.mode == "fit"
+    with run.recipe.imports(), isolated_rng(derive_seed(run.context.seed, "fit")), quiet(fit):
+        problems = Problems()
+        check_training(run.recipe.data, problems)
+        problems.raise_any()
+        data = run.data if fit and settings.data is not None else None
+        if data is not None:
+            check_source(data, settings.batch)
+        task = make_task(run)
+        module, root = _own_module(run, task)
+        package = package_for(module, data, settings.trainer)
+        extra = [] if module is None else [bound(OwnBatches, package)(run)]
+        if module is None:
+            module, root = _packaged_module(run, task, package), "net"
+        trainer = make_trainer(run, directory, package, [*extra, *stage_callbacks(run, root)])
+        if fit and data is None and not brings_data(type(module)):
+            raise RecipeError(problem("data", *NO_DATA))
+        datamodule = datamodule_for(data, run, package)
+        resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
+        ignored = _overruled_by(resumed, run) if resumed else []
+        with _recipe_optimizer(module, root, run), blaming_keys(settings):
+            trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
+    if fit:
+        _record_training(run, trainer, module, directory, ignored)
+
+
+def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
+    """The user's LightningModule, if there is one, and the network's path in it."""
+    settings = run.recipe.settings
+    if task is not None and may_be_lightning(settings.model):
+        raise RecipeError(problem("task", *TWO_TASKS))
+    fit, wraps = settings.mode == "fit", task is None and settings.task is not None
+    if task is not None or not (fit or may_be_lightning(settings.model)):
+        return None, ""
+    run.execute(run.recipe.steps[0])
+    assert run.model is not None
+    if wraps and settings.task is not None:
+        run.context.settle()
+        config = {"_target_": settings.task.target, **settings.task.arguments}
+        module = instantiate(config, "task", run.model)
+        if (node := Tree(module).find(run.model)) is None:
+            text = "must keep the network, its first argument, as an attribute."
+            raise RecipeError(problem("task._target_", text))
+        return module, node.path
+    if not hasattr(unwrap(run.model), "training_step"):
+        raise RecipeError(problem("task", *NO_TASK))
+    run.context.settle()  # its hooks are the user's code, and may read any weight
+    return run.model, ""
+
+
+def _packaged_module(run: Run, task: Task | None, package: str) -> Any:
+    settings = run.recipe.settings
+    if settings.mode == "fit":
+        return bound(TaskModule, package)(task, settings.batch)
+    return bound(Host, package)(task)
+
+
+@contextmanager
+def _recipe_optimizer(module: nn.Module, root: str, run: Run) -> Iterator[None]:
+    """For the block, let the recipe's optimizer stand in for the module's own."""
+    settings, module = run.recipe.settings, unwrap(module)
+    home = type(module).configure_optimizers.__module__  # type: ignore[attr-defined]
+    has_own = home.partition(".")[0] not in ("pytorch_lightning", "lightning")
+    hook: partial[Any]
+    if settings.mode != "fit":
+        hook = partial(_no_optimizer)
+    elif settings.optimizer is not None or not has_own:
+        hook = partial(configure_optimizers, module, root, settings.optimizer, settings.scheduler)
+    elif settings.scheduler is not None:
+        text = f"needs the recipe's `optimizer`: {type(module).__name__} configures its own."
+        raise RecipeError(problem("scheduler", text, "Add `optimizer`, which then replaces that."))
+    else:
+        yield
+        return
+    vars(module)["configure_optimizers"] = hook
+    try:
+        yield
+    finally:
+        del vars(module)["configure_optimizers"]
+
+
+def _no_optimizer() -> None:
+    return None
+
+
+def _overruled_by(checkpoint: Path, run: Run) -> list[str]:
+    """A warning for each key that differs from the checkpoint's, whose state takes its place."""
+    warnings = []
+    for saved in runs_in(read_ahead(checkpoint)).values():
+        for key in ("optimizer", "scheduler"):
+            with suppress(ValueError):  # a value from the environment is saved unresolved
+                then, now = (
+                    getattr(TrainingKeys.model_validate({key: recipe.get(key)}), key)
+                    for recipe in (saved["recipe"], run.recipe.stored)
+                )
+                if then != now:
+                    text = "differs from the checkpoint's, but a resume restores the saved rates"
+                    warnings.append(f"{key}: {text}. To start anew, use `stages.build.weights`.")
+    return warnings
+
+
+def _record_training(
+    run: Run, trainer: Any, module: nn.Module, directory: Path, warnings: list[str]
+) -> None:
+    logged = trainer.callback_metrics.items()
+    run.add_metrics({k: float(v) for k, v in logged if isinstance(v, Tensor) and v.numel() == 1})
+    details = vars(unwrap(module)).pop("_trainprep_training", {})
+    details["warnings"] = [*details.get("warnings", []), *warnings]
+    details |= {"steps": trainer.global_step, "epochs": trainer.current_epoch}
+    if (directory / "checkpoints" / "last.ckpt").exists():
+        details["checkpoint"] = "checkpoints/last.ckpt"
+    run.annotate("training", details)

@@ -1,0 +1,62 @@
+"""The optimizer's parameter groups, from the recipe's selectors."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from trainprep._protocol.plain import map_leaves
+from trainprep._recipe.training import OptimizerKeys
+from trainprep.core._errors import Problems, RecipeError, problem
+from trainprep.core._select import select_tensors
+from trainprep.core._walk import Tree
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+
+
+def unquoted(arguments: Any) -> Any:
+    def number(value: Any) -> Any:
+        if not isinstance(value, str) or not _NUMBER.fullmatch(value):
+            return value
+        return int(value) if value.isdecimal() else float(value)
+
+    return map_leaves(arguments, number)
+
+
+def parameter_groups(
+    module: nn.Module, root: str, keys: OptimizerKeys
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Each trainable parameter in one group, shared with those that the same selectors took."""
+    everything, problems, warnings = Tree(module), Problems(), []
+    network = Tree(everything[root].value)
+    taken: dict[int, list[str]] = {
+        id(node.value): [] for node in everything.parameters if node.value.requires_grad
+    }
+    if not taken:
+        hint = "Leave some parameters out of the stage that freezes them, or add a `head`."
+        raise RecipeError(problem("optimizer", "has nothing to train: all is frozen.", hint))
+    for name, group in keys.groups.items():
+        with problems.collect():
+            sites = select_tensors(network, group.selector, f"optimizer.groups.{name}")
+            trainable = {id(site.tensor.value) for site in sites} & taken.keys()
+            for identity in trainable:
+                taken[identity].append(name)
+            if not trainable and not group.optional:
+                warnings.append(f"optimizer.groups.{name}: selects no trainable parameter.")
+    problems.raise_any()
+    members: dict[tuple[str, ...], list[nn.Parameter]] = {}
+    for node in everything.parameters:
+        if id(node.value) in taken:
+            members.setdefault(tuple(taken[id(node.value)]), []).append(node.value)
+    # In written order, after the rest: a scheduler may take a list with a value for each group.
+    places = {name: place for place, name in enumerate(keys.groups)}
+    groups, described = [], []
+    for names in sorted(members, key=lambda names: [places[name] for name in names]):
+        options = {k: v for name in names for k, v in keys.groups[name].arguments.items()}
+        label, options = "+".join(names) or "default", unquoted(options)
+        groups.append({"params": members[names], "name": label, **options})
+        count = sum(parameter.numel() for parameter in members[names])
+        described.append(
+            {"name": label, "tensors": len(members[names]), "parameters": count, "options": options}
+        )
+    return groups, {"groups": described, "warnings": warnings}

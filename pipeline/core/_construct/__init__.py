@@ -1,0 +1,1 @@
+"""Watching a constructor: postponed fills, loaded tensors, and builds without weights."""

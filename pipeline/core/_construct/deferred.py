@@ -1,0 +1,136 @@
+"""The fills that a constructor asked for, and that have not run yet."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from trainprep.core._construct.watcher import covers, storage_of, unwatched
+
+# Written at both ends of pending memory. It is a NaN in float32 and in both 16-bit types, so no
+# initialiser writes it, and once it is gone from both ends someone has given the tensor values.
+_MARK = b"\xa5\x7f\xe5\x7f"
+MIN_BYTES = len(_MARK)
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in its storage. Unlike the tensor, it keeps no memory alive."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Place":
+        return cls(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.stride)
+
+
+class Program(NamedTuple):
+    """The writes that give one storage its values. The first writes all of it."""
+
+    steps: tuple[tuple[Place, Callable[[Tensor], object]], ...]
+    #: The one element that the whole storage will hold, if it is constant.
+    constant: Tensor | None = None
+
+    def constant_as(self, dtype: torch.dtype) -> Tensor | None:
+        """The constant, unless a view reads its bytes as another type."""
+        return self.constant if self.constant is not None and self.constant.dtype == dtype else None
+
+    def run(self, storage: UntypedStorage) -> None:
+        with unwatched():
+            for place, write in self.steps:
+                write(place.on(storage))
+
+
+def _ends(storage: UntypedStorage) -> tuple[int, int]:
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes() - len(_MARK)
+
+
+def _is_marked(storage: UntypedStorage) -> bool:
+    if storage.nbytes() < MIN_BYTES:
+        return False
+    return any(ctypes.string_at(end, len(_MARK)) == _MARK for end in _ends(storage))
+
+
+class Deferred:
+    """Pending fills, by storage, so that views and `.data` share them.
+
+    It is passive: while a fill is pending, whoever reads the tensor or writes a part of it must
+    call `resolve` first. A tensor that was overwritten as a whole is never filled afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._programs: WeakKeyDictionary[UntypedStorage, Program] = WeakKeyDictionary()
+
+    def is_pending(self, tensor: Tensor) -> bool:
+        return self.program_of(storage_of(tensor)) is not None
+
+    def constant_of(self, tensor: Tensor) -> float | None:
+        """The value of a pending fill that makes the whole tensor constant."""
+        program = self.program_of(storage_of(tensor))
+        with unwatched():
+            constant = None if program is None else program.constant_as(tensor.dtype)
+            return None if constant is None else constant.item()
+
+    def resolve(self, tensor: Tensor) -> None:
+        """Give `tensor` its constructor's values now."""
+        self.run(storage_of(tensor))
+
+    def cancel(self, tensor: Tensor) -> None:
+        """Say that all of `tensor` is about to be overwritten. If it is not, the fill stays."""
+        if not covers(tensor):
+            self.resolve(tensor)
+
+    @contextmanager
+    def overwriting(self, tensor: Tensor) -> Iterator[None]:
+        """`cancel` for a block that writes all of `tensor`. If it fails, the fill comes back."""
+        self.cancel(tensor)
+        storage = storage_of(tensor)
+        program = self.program_of(storage)
+        try:
+            yield
+        except BaseException:
+            if storage is not None and program is not None:
+                self.postpone(storage, program)
+            raise
+
+    def flush(self) -> None:
+        """Run every fill that is still pending."""
+        for storage in list(self._programs):
+            self.run(storage)
+
+    def program_of(self, storage: UntypedStorage | None) -> Program | None:
+        program = None if storage is None else self._programs.get(storage)
+        if storage is not None and program is not None and not _is_marked(storage):
+            del self._programs[storage]
+            return None
+        return program
+
+    def postpone(self, storage: UntypedStorage, program: Program) -> None:
+        """Make `program` the storage's pending fill, in place of any other."""
+        self._programs[storage] = program
+        for end in _ends(storage):
+            ctypes.memmove(end, _MARK, len(_MARK))
+
+    def discard(self, storage: UntypedStorage) -> None:
+        self._programs.pop(storage, None)
+
+    def run(self, storage: UntypedStorage | None) -> None:
+        program = self.program_of(storage)
+        if storage is None or program is None:
+            return
+        try:
+            program.run(storage)
+        except BaseException:  # such as Ctrl-C: the next flush starts over
+            self.postpone(storage, program)
+            raise
+        self.discard(storage)

@@ -1,0 +1,267 @@
+"""Running a constructor on real memory, but leaving its fills for later.
+
+Each random fill takes one number from the global generator as its own seed. Its values therefore
+do not depend on when it runs, or on which other fills run at all.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+
+from trainprep._compat.torch import no_torch_function
+from trainprep.core._construct.deferred import MIN_BYTES, Deferred, Place, Program
+from trainprep.core._construct.watcher import (
+    FACTORIES,
+    FILLS,
+    RANDOM_FILLS,
+    Args,
+    Factory,
+    Kwargs,
+    Watcher,
+    aten,
+    covers,
+    factory_of,
+    patched,
+    storage_of,
+    tensors_in,
+    unwatched,
+)
+
+Write = Callable[[Tensor], object]
+
+# Arithmetic with plain numbers, and its in-place form.
+_ARITHMETIC = {
+    getattr(aten, name).Tensor: getattr(aten, f"{name}_").Tensor
+    for name in ("add", "sub", "mul", "div")
+}
+_EDITS = frozenset({*_ARITHMETIC.values(), aten.erfinv_.default, aten.clamp_.default})
+_CONVERSIONS = frozenset({aten.clone.default, aten._to_copy.default})
+_METADATA = frozenset({aten._has_compatible_shallow_copy_type.default, aten.is_pinned.default})
+# These reach a tensor's memory without an op that a dispatch mode would see.
+_ESCAPES = frozenset(
+    {
+        *("__array__", "numpy", "tolist", "__dlpack__", "data_ptr", "const_data_ptr"),
+        *("storage", "untyped_storage", "share_memory_", "__deepcopy__", "__reduce_ex__"),
+        *("__repr__", "__format__", "apply_", "map_", "map2_"),
+        *("tensor", "as_tensor", "asarray", "new_tensor", "new"),
+        *("item", "__bool__", "__complex__", "__float__", "__index__", "__int__"),
+    }
+)
+# The ways to hand work to another thread, which no mode follows. Queues and events use `notify`.
+_HANDOVERS = (
+    (threading.Thread, "start"),
+    (threading.Condition, "notify"),
+    (ThreadPoolExecutor, "submit"),
+)
+
+
+@contextmanager
+def postponing() -> Iterator[Deferred]:
+    """Postpone the block's fills. Nothing stays active after it, and an error runs them all."""
+    mode = _Postponer()
+    try:
+        with ExitStack() as stack:
+            for owner, name in _HANDOVERS:
+                stack.enter_context(patched(owner, name, mode.stopping(getattr(owner, name))))
+            # This one reads its own draw to reject outliers, so it is postponed as one step.
+            name = "_no_grad_trunc_normal_"
+            whole = mode.truncated_normal(getattr(torch.nn.init, name))
+            stack.enter_context(patched(torch.nn.init, name, whole))
+            stack.enter_context(mode)
+            stack.enter_context(_Escapes(mode))
+            yield mode.deferred
+    except BaseException:
+        mode.deferred.flush()
+        raise
+    finally:
+        mode.thread = None
+
+
+def _seeded(draw: Callable[..., object], *args: Any, **kwargs: Any) -> Write:
+    with unwatched():
+        seed = int(torch.randint(1 << 32, (), device="cpu"))
+
+    def write(tensor: Tensor) -> object:
+        return draw(tensor, *args, **{**kwargs, "generator": torch.Generator().manual_seed(seed)})
+
+    return write
+
+
+class _Postponer(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.deferred = Deferred()
+        #: The constructor's thread, while it runs.
+        self.thread: int | None = threading.get_ident()
+        #: Storages that were allocated in sight, and that nothing has read or reached since.
+        self._private: WeakSet[UntypedStorage] = WeakSet()
+        self._stopped = False
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if factory := factory_of(func, args, kwargs):
+            return self._make(func, factory, args, kwargs)
+        tensors = tensors_in(*args, *kwargs.values())
+        if func in FACTORIES or func in _METADATA:
+            return func(*args, **kwargs)
+        if any(type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__ for t in tensors):
+            self.lose_sight()
+        elif (result := self._postponed(func, tensors, args, kwargs)) is not None:
+            return result
+        for value in (*map(storage_of, tensors), *args):
+            if isinstance(value, UntypedStorage):
+                self.release(value)
+        return func(*args, **kwargs)
+
+    def lose_sight(self) -> None:
+        self.deferred.flush()
+        self._private.clear()
+
+    def release(self, storage: UntypedStorage | None) -> None:
+        """Give a storage its values, and run its later fills at once."""
+        if storage is not None:
+            self.deferred.run(storage)
+            self._private.discard(storage)
+
+    def stopping(self, hand_over: Callable[..., Any]) -> Callable[..., Any]:
+        def stop_first(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == self.thread and not self._stopped:
+                self._stopped = True
+                self.lose_sight()
+            return hand_over(*args, **kwargs)
+
+        return stop_first
+
+    def truncated_normal(self, draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def postponed(tensor: Tensor, *args: Any, generator: Any = None) -> Tensor:
+            if threading.get_ident() != self.thread or generator is not None or not tensor.is_cpu:
+                return draw(tensor, *args, generator=generator)
+            write = _seeded(draw, *args)
+            with torch.no_grad():
+                tensor.zero_()  # so that autograd and the other modes see a write
+            if self.deferred.is_pending(tensor):
+                self._record(tensor, write, overwrites=True, random=True)
+            else:
+                write(tensor)
+            return tensor
+
+        return postponed
+
+    def _postponed(
+        self, func: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs
+    ) -> Any | None:
+        """The result of an op that needs no values yet, or None."""
+        if func is aten.copy_.default and len(tensors) == 2:
+            return self._copy(*tensors)
+        if len(tensors) != 1 or not args or tensors[0] is not args[0] or not args[0].is_cpu:
+            return None
+        tensor, storage = args[0], storage_of(args[0])
+        if func in FILLS and storage is not None and kwargs.get("generator") is None:
+            return self._edit(func, tensor, args[1:], kwargs)
+        if storage is None or storage not in self._private:
+            return None
+        if func.is_view:
+            # Under inference mode `reshape` and `to` arrive as views, and may copy.
+            result = func(*args, **kwargs)
+            return result if all(storage_of(t) is storage for t in tensors_in(result)) else None
+        if not self.deferred.is_pending(tensor) or not tensor.is_floating_point():
+            return None
+        if func in _EDITS:
+            return self._edit(func, tensor, args[1:], kwargs)
+        if func in _CONVERSIONS:
+            return self._converted(tensor, kwargs)
+        if func in _ARITHMETIC and isinstance(args[1], (int, float)):
+            if (result := self._converted(tensor, {})) is not None:
+                self._edit(_ARITHMETIC[func], result, args[1:], kwargs)
+            return result
+        return None
+
+    def _make(self, func: Any, factory: Factory, args: Args, kwargs: Kwargs) -> Any:
+        tensor = factory.allocate(*args[: factory.taken], **kwargs)
+        storage = storage_of(tensor)
+        if storage is None or not tensor.is_cpu or tensor.is_quantized:
+            return tensor if factory.fill is None else func(*args, **kwargs)
+        if not self._stopped and storage.nbytes() >= MIN_BYTES and not tensor.is_complex():
+            self._private.add(storage)
+        if factory.fill is not None:
+            self._edit(factory.fill, tensor, (*factory.values, *args[factory.taken :]), {})
+        return tensor
+
+    def _edit(self, func: Any, tensor: Tensor, args: Args, kwargs: Kwargs) -> Tensor:
+        def write(target: Tensor) -> object:
+            return func(target, *args, **kwargs)
+
+        random = func in RANDOM_FILLS
+        step = _seeded(func, *args, **kwargs) if random else write
+        self._record(tensor, step, overwrites=func in FILLS, random=random)
+        return tensor
+
+    def _record(self, tensor: Tensor, write: Write, *, overwrites: bool, random: bool) -> None:
+        storage = storage_of(tensor)
+        with no_torch_function():
+            whole, place = covers(tensor), Place.of(tensor)
+        earlier = Program(()) if whole and overwrites else self.deferred.program_of(storage)
+        if storage is None or storage not in self._private or earlier is None:
+            write(tensor)
+            return
+        with unwatched():
+            # Trying the write on one element raises its errors here, where they belong.
+            known = earlier.constant_as(place.dtype)
+            sample = (
+                torch.zeros(1, dtype=place.dtype, device="cpu") if known is None else known.clone()
+            )
+            write(sample)
+        constant = sample if whole and not random and (overwrites or known is not None) else None
+        self.deferred.postpone(storage, Program((*earlier.steps, (place, write)), constant))
+
+    def _converted(self, tensor: Tensor, kwargs: Kwargs) -> Tensor | None:
+        options = {name: value for name, value in kwargs.items() if name != "non_blocking"}
+        factory = FACTORIES[aten.empty_like.default]
+        return self._copy(self._make(factory.allocate, factory, (tensor,), options), tensor)
+
+    def _copy(self, target: Tensor, source: Tensor) -> Tensor | None:
+        """Copy a pending fill, which then gives both tensors the same values."""
+        storage, origin = storage_of(target), storage_of(source)
+        if storage is None or origin is None or storage is origin:
+            return None
+        if storage not in self._private or target.shape != source.shape or not covers(target):
+            return None
+        program = self.deferred.program_of(origin)
+        if program is None or not covers(source):
+            self.release(origin)
+            target.copy_(source)
+            self.deferred.discard(storage)
+            return target
+        place, size = Place.of(source), origin.nbytes()
+
+        def write(tensor: Tensor) -> None:
+            scratch = UntypedStorage(size, device="cpu")
+            program.run(scratch)
+            tensor.copy_(place.on(scratch))
+
+        known = program.constant_as(source.dtype)
+        constant = None if known is None else known.to(target.dtype)
+        self.deferred.postpone(storage, Program(((Place.of(target), write),), constant))
+        return target
+
+
+class _Escapes(TorchFunctionMode):
+    def __init__(self, postponer: _Postponer) -> None:
+        super().__init__()
+        self._postponer = postponer
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in _ESCAPES:
+            # `new` and `new_tensor` take only the dtype and device of their first argument.
+            reached = args[1:] if func.__name__.startswith("new") else args
+            for tensor in tensors_in(*reached, *(kwargs or {}).values()):
+                self._postponer.release(storage_of(tensor))
+        return func(*args, **(kwargs or {}))

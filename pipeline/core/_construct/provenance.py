@@ -1,0 +1,116 @@
+"""Finding out which tensors a constructor took from a checkpoint.
+
+Values count as loaded if they lie in memory that a file reader handed over, were copied in by
+`load_state_dict`, or were computed from such values. Overwriting a whole tensor ends that.
+"""
+
+import sys
+from enum import IntEnum
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from trainprep.core._construct.watcher import (
+    FACTORIES,
+    FILLS,
+    Args,
+    Kwargs,
+    Watcher,
+    aten,
+    covers,
+    storage_of,
+    tensors_in,
+)
+from trainprep.core._walk import Tree
+
+# The functions inside which an op is known to handle a checkpoint: torch's `load_state_dict` and
+# `load`, and timm's readers of NumPy archives.
+_LOADERS = {
+    aten.copy_.default: {"_load_from_state_dict", "load_pretrained"},
+    aten.set_.source_Storage_storage_offset: {"_rebuild_tensor", "_rebuild_tensor_v3"},
+}
+_OVERWRITES = FILLS | {aten.copy_.default, aten.fill_.Tensor}
+
+
+class _Origin(IntEnum):
+    MADE = 0
+    #: Made before the constructor ran, or on another thread.
+    UNSEEN = 1
+    LOADED = 2
+
+
+class Provenance(Watcher):
+    """Follows where each storage's values came from. It changes no op."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._origins: WeakKeyDictionary[UntypedStorage, _Origin] = WeakKeyDictionary()
+        self._top: FrameType | None = None
+
+    def __enter__(self) -> "Provenance":
+        self._top = sys._getframe(1)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._top = None
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def is_loaded(self, tensor: Tensor) -> bool:
+        return self._origin(tensor) is _Origin.LOADED
+
+    def mark_loaded(self, tensor: Tensor) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self._origins[storage] = _Origin.LOADED
+
+    def loaded_paths(self, model: nn.Module) -> set[str]:
+        """Every alias of the model's loaded tensors."""
+        loaded = [n for n in Tree(model).tensors if not n.dropped and self.is_loaded(n.value)]
+        return {alias for node in loaded for alias in node.aliases}
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        origin = max(map(self._origin, self._sources(func, args, kwargs)), default=_Origin.MADE)
+        # Updating a model's own state_dict and loading it copies the new head onto itself.
+        storages = map(storage_of, tensors_in(*args))
+        onto_itself = func is aten.copy_.default and next(storages) is next(storages, None)
+        if func in _LOADERS and not onto_itself and self._called_from(_LOADERS[func]):
+            origin = _Origin.LOADED
+        elif func.overloadpacket is aten.set_:  # the storage keeps its own history
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        for tensor in tensors_in(result):
+            if (storage := storage_of(tensor)) is not None:
+                self._origins[storage] = origin
+        return result
+
+    def _sources(self, func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        if func is aten.lift_fresh.default:  # Python's or NumPy's numbers, or a file's raw bytes
+            return [args[0]] if (args[0].dtype, args[0].ndim) == (torch.uint8, 1) else []
+        if func in FACTORIES:
+            return []
+        overwritten = func in _OVERWRITES and covers(args[0])
+        return tensors_in(*args[overwritten:], *kwargs.values())
+
+    def _origin(self, tensor: Tensor) -> _Origin:
+        storage = storage_of(tensor)
+        if storage is None or storage.device.type == "meta" or not storage.nbytes():
+            return _Origin.MADE
+        # torch.load and safetensors give memory that torch cannot resize. transformers converts
+        # dtypes on threads of its own, but marks what it loaded.
+        origin = self._origins.get(storage, _Origin.UNSEEN)
+        if origin is _Origin.UNSEEN and (
+            not storage.resizable() or tensor.__dict__.get("_is_hf_initialized")
+        ):
+            origin = self._origins[storage] = _Origin.LOADED
+        return origin
+
+    def _called_from(self, names: set[str]) -> bool:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._top:
+            if frame.f_code.co_name in names:
+                return True
+            frame = frame.f_back
+        return False

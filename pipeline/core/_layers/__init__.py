@@ -1,0 +1,1 @@
+"""What is known of layers: their activations, their fans, and the libraries' conventions."""

@@ -1,0 +1,1 @@
+"""Watching a forward, and running one that leaves no trace."""

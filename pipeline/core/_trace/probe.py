@@ -1,0 +1,146 @@
+"""A forward, or a backward, that leaves no trace on the model or the process."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
+
+from trainprep._compat.torch import copy_on_write, eager, has_values, step_hooks
+from trainprep.core._random import isolated_rng
+from trainprep.core._trace.snapshot import kept_attributes
+from trainprep.core._walk import Node, Tree
+
+# A parameter that cannot be copied lazily is copied outright up to this size. Larger ones are
+# mapped checkpoints, where a copy would double the model's memory.
+_COPY_LIMIT = 1 << 22
+
+
+@contextmanager
+def probe(
+    model: nn.Module,
+    *,
+    seed: int = 0,
+    training: bool | None = None,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    stay_lazy: bool = False,
+) -> Iterator[Tree]:
+    """Let the block run `model` freely, then undo it all, also after an error.
+
+    Undone are writes to parameters, buffers and `.grad`, attributes and hooks set on modules,
+    modes, and the random state, with that of generators which modules hold. Tensors keep their
+    identity but get other storage inside the block. Compiled modules run eagerly, so that hooks
+    fire and nothing is compiled. SyncBatchNorm waits for no other rank.
+
+    Args:
+        seed: the random state that the block starts from.
+        training: the mode to call `model.train` with; None keeps each module's own.
+        device, dtype: where the tensors are, and the floats' type, inside the block.
+        stay_lazy: also undo the first forward of lazy layers, which otherwise constructs them.
+    """
+    tree = Tree(model)
+    with ExitStack() as undo:
+        # Autocast keeps its casts of the weights for as long as a caller's own block is open.
+        torch.clear_autocast_cache()
+        undo.callback(torch.clear_autocast_cache)
+        modules = [node.value for node in tree.modules]
+        free = set() if stay_lazy else {m for m in modules if isinstance(m, LazyModuleMixin)}
+        undo.enter_context(kept_attributes(m for m in modules if m not in free))
+        for module in free:
+            undo.callback(setattr, module, "training", module.training)
+        with torch.inference_mode(False):
+            for node in tree.tensors:
+                if node.dropped:
+                    _move_placeholder(node, device, dtype)
+                elif is_lazy(node.value):
+                    if stay_lazy:
+                        undo.enter_context(_kept_lazy(node.value, device, dtype))
+                elif has_values(node.value) and node.value.is_leaf:
+                    undo.enter_context(_scratch_data(node, device, dtype))
+        # After the move, which may be what starts CUDA and its generators.
+        undo.enter_context(isolated_rng(seed))
+        undo.enter_context(eager())
+        if training is not None:
+            tree.root.value.train(training)
+        for node in tree.modules:
+            _run_alone(node.value)
+        yield tree
+
+
+def _move_placeholder(node: Node, device: torch.device | None, dtype: torch.dtype | None) -> None:
+    """A placeholder is a plain attribute, so the old one comes back with its module's others."""
+    moved = node.value.to(device, dtype if node.value.is_floating_point() else None)
+    vars(moved).update({**vars(node.value), **vars(moved)})
+    for owner, name in node.links:
+        if name in vars(owner.value):
+            vars(owner.value)[name] = moved
+
+
+def _run_alone(module: nn.Module) -> None:
+    if isinstance(module, nn.RNNBase):  # cuDNN wants the scratch weights in one block again
+        module.flatten_parameters()
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if distributed and isinstance(module, nn.SyncBatchNorm) and module.training:
+        # Without running statistics, eval mode uses the batch's, but gathers none from others.
+        module.training, module.running_mean, module.running_var = False, None, None
+
+
+@contextmanager
+def _kept_lazy(
+    tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None
+) -> Iterator[None]:
+    cls, data = type(tensor), tensor.data
+    tensor.data = data.to(device, dtype if data.is_floating_point() else None)
+    try:
+        yield
+    finally:
+        if not is_lazy(tensor):
+            tensor.grad = None
+        tensor.data, tensor.__class__ = data, cls
+
+
+def _scratch(node: Node, device: torch.device | None, dtype: torch.dtype | None) -> Tensor:
+    data: Tensor = node.value.data
+    if node.registered:  # as Module.to would
+        moved = data.to(device, dtype if data.is_floating_point() else None)
+        if moved is not data:
+            return moved
+    if node.kind != "parameter":
+        return data.clone()
+    if (lazy := copy_on_write(data)) is not None:
+        return lazy
+    renormed = any(getattr(owner.value, "max_norm", None) for owner, _ in node.links)
+    return data.clone() if renormed or data.numel() <= _COPY_LIMIT else data
+
+
+@contextmanager
+def _scratch_data(
+    node: Node, device: torch.device | None, dtype: torch.dtype | None
+) -> Iterator[None]:
+    tensor = node.value
+    data, grad, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
+    # These hooks step an optimizer during the backward, whose state no probe could put back.
+    hooks = step_hooks(tensor)
+    steps = dict(hooks)
+    tensor.grad, tensor.data = None, _scratch(node, device, dtype)
+    hooks.clear()
+    try:
+        yield
+    finally:
+        hooks.update(steps)
+        tensor.grad = None
+        tensor.data = data
+        tensor.grad = grad
+        if tensor.requires_grad != requires_grad:
+            tensor.requires_grad_(requires_grad)
+
+
+def placement(model: nn.Module) -> tuple[torch.device | None, torch.dtype | None]:
+    """The device of the model's first tensor, and the dtype of its first float."""
+    tree = Tree(model)
+    tensors = [node.value for node in tree.parameters or tree.tensors]
+    device = tensors[0].device if tensors else None
+    return device, next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)

@@ -1,0 +1,139 @@
+"""Finding and replacing the tensors inside a value, such as a batch or a module's output."""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+#: The types that hold nothing. Testing for them first saves most of the time of a search.
+ATOMS = frozenset({int, float, bool, str, type(None)})
+
+_NEVER_OPENED = (nn.Module, type, ModuleType, FunctionType, MethodType, functools.partial)
+_MAX_OBJECT_DEPTH = 3
+
+
+def members_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The entries of a sequence or a dict, or the attributes of an object, each with its key."""
+    if isinstance(value, (list, tuple, deque)):
+        return enumerate(value)
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, _NEVER_OPENED):
+        return ()
+    if isinstance(value, Mapping) and not hasattr(value, "__dict__"):
+        return value.items()
+    cls: type = type(value)
+    slots = [(name, getattr(value, name, None)) for name in _slots(cls)]
+    return [*slots, *_attributes(value).items()]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[str]:
+    declared = (base for base in reversed(cls.__mro__) if "__slots__" in vars(base))
+    members = (member for base in declared for member in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _opens(value: Any, objects: tuple[int, ...], caches: bool) -> bool:
+    """Whether to search an object that is no container. `objects` are the ids of those around it.
+
+    A key-value cache passes through every block of a model, and is the value of none of them.
+    """
+    if len(objects) >= _MAX_OBJECT_DEPTH or id(value) in objects:
+        return False
+    return caches or not type(value).__name__.endswith("Cache")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested sequences, mappings, dataclasses and other objects, in order.
+
+    Modules and key-value caches are not searched, nor are objects nested more than three deep.
+    """
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    _collect(value, found, (), ())
+    return found
+
+
+def _collect(
+    value: Any, found: list[Tensor], containers: tuple[int, ...], objects: tuple[int, ...]
+) -> None:
+    members: Iterable[Any]
+    if isinstance(value, (list, tuple, deque, dict)):
+        if id(value) in containers:
+            return
+        members = value.values() if isinstance(value, dict) else value
+        containers = (*containers, id(value))
+    elif _opens(value, objects, caches=False):
+        members, objects = (member for _, member in members_of(value)), (*objects, id(value))
+    else:
+        return
+    for member in members:
+        if isinstance(member, Tensor):
+            found.append(member)
+        elif type(member) not in ATOMS:
+            _collect(member, found, containers, objects)
+
+
+def map_tensors(fn: Callable[[Tensor], Any], value: Any, *, whole: bool = False) -> Any:
+    """`value` with `fn` applied to each of `tensors_in(value)`. The original stays as it is.
+
+    Containers and objects keep their types, and those without tensors are shared. With `whole`,
+    the result is safe to write to: caches are mapped too, and no outer list or dict is shared.
+    """
+
+    def mapped(value: Any, containers: tuple[int, ...], objects: tuple[int, ...]) -> Any:
+        if isinstance(value, Tensor):
+            return fn(value)
+        if type(value) in ATOMS or id(value) in containers:
+            return value
+        if isinstance(value, (list, tuple, deque, dict)):
+            containers = (*containers, id(value))
+        elif _opens(value, objects, caches=whole):
+            objects = (*objects, id(value))
+        else:
+            return value
+        pairs = ((key, old, mapped(old, containers, objects)) for key, old in members_of(value))
+        changed = {key: new for key, old, new in pairs if new is not old}
+        unshared = whole and not objects and type(value) in (list, dict)
+        return _with_members(value, changed) if changed or unshared else value
+
+    return mapped(value, (), ())
+
+
+def _with_members(value: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple):
+        items = [changed.get(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    is_container = isinstance(value, (list, deque, dict))
+    if isinstance(value, Mapping) and not is_container and not hasattr(value, "__dict__"):
+        return type(value)({**value, **changed})  # type: ignore[call-arg]
+    result = copy.copy(value)
+    for key, new in changed.items():
+        if is_container:
+            result[key] = new
+        elif key in _attributes(result):
+            vars(result)[key] = new
+        else:
+            object.__setattr__(result, key, new)  # a slot, perhaps of a frozen dataclass
+    return result
+
+
+def with_first(value: Any, first: Tensor) -> Any:
+    """`value` with `first` in place of its first tensor."""
+    waiting = [first]
+    return map_tensors(lambda tensor: waiting.pop() if waiting else tensor, value)
+
+
+def copied(value: Any) -> Any:
+    """A copy that later in-place operations cannot reach. Gradients flow through it."""
+    return map_tensors(lambda tensor: tensor.clone(), value)

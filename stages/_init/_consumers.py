@@ -1,0 +1,199 @@
+"""Which activation consumes each weight's output, found by watching one forward."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainprep._compat.torch import tree_leaves
+from trainprep.core._layers.activations import Activation, function_activation, module_activation
+from trainprep.core._walk import Tree
+
+#: Functions that apply a weight, and its position among their arguments; None is any position.
+_LAYERS: dict[str, int | None] = {
+    "linear": 1,
+    **{f"conv{kind}{n}d": 1 for kind in ("", "_transpose") for n in (1, 2, 3)},
+    **dict.fromkeys(("convolution", "embedding", "embedding_bag"), 1),
+    **dict.fromkeys(("matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "addbmm")),
+    **dict.fromkeys(("einsum", "tensordot", "bilinear", "deform_conv2d")),
+    **dict.fromkeys(("grouped_mm", "grouped_mm_fallback")),
+    "multi_head_attention_forward": 11,
+}
+#: Functions whose result is no longer a layer's output, nor an activation with a gain.
+_ENDS = frozenset(
+    {"scaled_dot_product_attention", "softmax", "softmin", "log_softmax", "cross_entropy"}
+    | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+    | {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
+    | {"exp", "log", "sin", "cos", "erf", "abs", "pow", "square", "sqrt", "rsqrt"}
+    | {"var", "std", "norm", "linalg_norm", "linalg_vector_norm"}
+)
+#: Functions that take only a shape or a dtype from their other tensors.
+_FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "getitem"})
+#: `x * gate(x)`, written by hand, is this activation; and so is `x * gate(1.702 * x)`.
+_SELF_GATED = {"sigmoid": ("silu", "quick_gelu"), "hardsigmoid": ("hardswish", "hardswish")}
+
+
+class Consumer(NamedTuple):
+    activation: Activation
+    #: The path of the tensor that holds a PReLU's slope.
+    slope_path: str | None = None
+
+
+class Consumers:
+    """What forwards have shown so far, by the path of the weight."""
+
+    def __init__(self) -> None:
+        #: The first activation that each weight's output reached.
+        self.found: dict[str, Consumer] = {}
+        #: The weights that took part in a forward which ran to its end.
+        self.used: set[str] = set()
+
+    @contextmanager
+    def watching(self, model: nn.Module, weights: Collection[str]) -> Iterator[None]:
+        """Follow the outputs of the weights at these paths through the block's forward.
+
+        Enter it inside `probe` or `fake_forward`. It reads no tensor's values.
+        """
+        tree = Tree(model)
+        watch = _Watch(tree, weights, self.found)
+        with ExitStack() as undo:
+            for module in (node.value for node in tree.modules):
+                if module_activation(module) and not isinstance(module, torch.jit.ScriptModule):
+                    undo.callback(module.register_forward_pre_hook(watch.enter).remove)
+                    undo.callback(module.register_forward_hook(watch.leave).remove)
+            with watch, torch.no_grad():
+                yield
+        self.used |= watch.used
+
+
+class _Gate(NamedTuple):
+    #: The id of the tensor that an activation's result was computed from.
+    source: int
+    #: The id of the tensor that the source is a multiple of.
+    base: int | None
+    #: The weights for which it was the first activation.
+    consumed: frozenset[str]
+
+
+class _Marks(NamedTuple):
+    #: The weights that the tensor is, or is a slice, cast or rescaling of.
+    weights: frozenset[str] = frozenset()
+    #: The weights whose output it carries, with no activation since.
+    outputs: frozenset[str] = frozenset()
+    gate: _Gate | None = None
+    #: The id of the tensor that this one is a multiple of.
+    multiple_of: int | None = None
+
+
+_UNMARKED = _Marks()
+
+
+class _Watch(TorchFunctionMode):
+    """Passes marks from arguments to results. Any function not listed above lets them through."""
+
+    def __init__(self, tree: Tree, weights: Collection[str], found: dict[str, Consumer]) -> None:
+        super().__init__()
+        self.tree, self.found = tree, found
+        self.used: set[str] = set()
+        self.marks = WeakIdKeyDictionary()
+        for path in weights:
+            self.marks[tree[path].value] = _Marks(weights=frozenset([path]))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+        results = _floats(args[0] if name == "setitem" else result)
+        if results:
+            marks = self._marks_after(name, func, args, kwargs, result)
+            for tensor in results[:1] if name in _LAYERS else results:
+                self.marks[tensor] = marks
+        return result
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        """An activation module counts as a whole, whatever functions it is written with."""
+        activation = module_activation(module)
+        assert activation is not None
+        if activation.name not in _ENDS and activation.name not in _SELF_GATED:
+            self._consume(_floats(args[:1]), activation, getattr(module, "weight", None))
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        for tensor in _floats(output):
+            self.marks[tensor] = _Marks(gate=self._of(tensor).gate)
+
+    def _of(self, tensor: Tensor) -> _Marks:
+        marks: _Marks = self.marks.get(tensor, _UNMARKED)
+        return marks
+
+    def _marks_after(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> _Marks:
+        given = _floats(args[:1] if name in _FIRST_ONLY else (args, kwargs))
+        if name.endswith("_like") or name.startswith("new_"):
+            return _UNMARKED
+        if name == "detach":  # what follows, such as matching boxes, is no part of the network
+            return _Marks(self._of(args[0]).weights)
+        if name in _LAYERS or name in _ENDS:
+            self.used.update(*(self._of(tensor).weights for tensor in given))
+            return _UNMARKED if name in _ENDS else self._applied(name, args, kwargs, given)
+        activation = function_activation(func, args, kwargs) or _clamp_at_zero(name, args, kwargs)
+        if activation is not None and given:
+            consumed = self._consume(given[:1], activation, given[-1])
+            return _Marks(gate=_Gate(id(given[0]), self._of(given[0]).multiple_of, consumed))
+        if name in ("mul", "rmul", "imul", "multiply"):
+            if len(given) == 1 and given[0] is not result:
+                marks = self._of(given[0])
+                return _Marks(marks.weights, marks.outputs, multiple_of=id(given[0]))
+            if self._is_self_gated(given):
+                return _UNMARKED
+        return self._merged(given)
+
+    def _merged(self, given: list[Tensor]) -> _Marks:
+        marks = [self._of(tensor) for tensor in given]
+        outputs = frozenset().union(*(each.outputs for each in marks))
+        weights = frozenset().union(*(each.weights for each in marks))
+        if outputs and weights:  # such as a table of positions, added to the signal
+            self.used |= weights
+            return _Marks(outputs=outputs | weights)
+        return _Marks(weights, outputs)
+
+    def _applied(self, name: str, args: Any, kwargs: Any, given: list[Tensor]) -> _Marks:
+        if (position := _LAYERS[name]) is not None:
+            given = _floats(args[position] if position < len(args) else kwargs.get("weight"))
+        return _Marks(outputs=frozenset().union(*(self._of(tensor).weights for tensor in given)))
+
+    def _consume(self, given: list[Tensor], activation: Activation, slope: Any) -> frozenset[str]:
+        """Give the activation to the weights that have none yet, and return those."""
+        fresh = frozenset(p for t in given for p in self._of(t).outputs if p not in self.found)
+        holder = self.tree.find(slope) if activation.name == "prelu" else None
+        consumer = Consumer(activation, holder.path if holder else None)
+        self.found.update(dict.fromkeys(fresh, consumer))
+        return fresh
+
+    def _is_self_gated(self, given: list[Tensor]) -> bool:
+        for signal, other in zip(given, reversed(given), strict=True):
+            gate = self._of(other).gate
+            if gate is not None and id(signal) in (gate.source, gate.base) and signal is not other:
+                for path in gate.consumed:
+                    if names := _SELF_GATED.get(self.found[path].activation.name):
+                        self.found[path] = Consumer(Activation(names[id(signal) != gate.source]))
+                return True
+        return False
+
+
+def _clamp_at_zero(name: str, args: Any, kwargs: Any) -> Activation | None:
+    if name not in ("clamp", "clip", "clamp_min"):
+        return None
+    low = args[1] if len(args) > 1 else kwargs.get("min")
+    high = args[2] if len(args) > 2 else kwargs.get("max")
+    is_relu = isinstance(low, (int, float)) and low == 0 and high is None
+    return Activation("relu") if is_relu else None
+
+
+def _floats(value: Any) -> list[Tensor]:
+    leaves = [value] if isinstance(value, Tensor) else tree_leaves(value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]

@@ -1,0 +1,235 @@
+"""Statistics of tensors. They stay on the device until all of a batch's are read at once."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainprep._compat.torch import has_values
+
+# Sums run in float32 over one chunk and in float64 across chunks. Small tensors skip float32.
+_CHUNK, _SMALL = 1 << 20, 1 << 14
+_SAMPLE = 512
+# A mask holds its dtype's minimum, perhaps with scores added to it.
+_MASK_SHARE = 0.99
+
+
+@dataclass
+class Moments:
+    """Of the finite values that are no mask; `non_finite` counts the others but for masks."""
+
+    count: float = 0
+    total: float = 0.0
+    squares: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+    non_finite: float = 0
+
+    def merge(self, other: "Moments") -> None:
+        self.count += other.count
+        self.total += other.total
+        self.squares += other.squares
+        self.low, self.high = min(other.low, self.low), max(other.high, self.high)
+        self.non_finite += other.non_finite
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count if self.count else math.nan
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.squares / self.count) if self.count else math.nan
+
+    @property
+    def std(self) -> float:
+        if self.low == self.high:
+            return 0.0
+        return math.sqrt(max(self.rms * self.rms - self.mean * self.mean, 0.0))
+
+    @property
+    def peak(self) -> float:
+        return max(self.high, -self.low) if self.count else math.nan
+
+
+def dense(tensor: Tensor) -> Tensor | None:
+    """A tensor's values as plain floats; None if it has none to read."""
+    if not has_values(tensor):
+        return None
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = torch.cat([part.reshape(-1, part.shape[-1]) for part in tensor.unbind()])
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    elif not tensor.is_floating_point() or tensor.element_size() == 1:
+        tensor = tensor.float()
+    return tensor if tensor.numel() else None
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """All values in memory order, which needs no copy for channels-last or transposed ones."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return tensor.reshape(-1)
+
+
+def _widest(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
+def _sums(flat: Tensor) -> list[Tensor]:
+    if flat.numel() <= _SMALL:
+        flat = flat.to(_widest(flat))
+        return [flat.sum(), flat.dot(flat)]
+    dtype = torch.promote_types(flat.dtype, torch.float32)
+    parts = (part.to(dtype) for part in flat.split(_CHUNK))
+    sums = torch.stack([each for part in parts for each in (part.sum(), part.dot(part))])
+    return list(sums.view(-1, 2).sum(0, dtype=_widest(flat)))
+
+
+def _per_unit(tensor: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Each unit's least and greatest value."""
+    if tensor.ndim < 2:
+        return tensor.amin().view(1), tensor.amax().view(1)
+    if axis == 1 and tensor.is_contiguous() and math.prod(tensor.shape[2:]) < 128:
+        grid = tensor.view(*tensor.shape[:2], -1)  # short inner runs are slow to reduce first
+        return grid.amin(0).amin(1), grid.amax(0).amax(1)
+    others = [dim for dim in range(tensor.ndim) if dim != axis % tensor.ndim]
+    return tensor.amin(others), tensor.amax(others)
+
+
+def _sample(flat: Tensor) -> Tensor:
+    step = flat.numel() // _SAMPLE
+    while step > 1 and math.gcd(step, flat.numel()) > 1:  # or it would visit few of the units
+        step += 1
+    return flat[:: max(step, 1)].to(torch.float32, copy=True)
+
+
+def _exact_part(part: Tensor, floor: float) -> Tensor:
+    part = part.to(_widest(part))
+    finite = part.isfinite()
+    counted = finite & (part > floor)
+    kept = part.where(counted, 0)
+    low, high = part.where(counted, math.inf).amin(), part.where(counted, -math.inf).amax()
+    faulty = ~finite & (part != -math.inf)
+    sums = (counted.sum(), kept.sum(), kept.dot(kept), low, high, faulty.sum(), (~finite).sum())
+    return torch.stack(sums)
+
+
+class Reading:
+    """One tensor's statistics. `read` fills `moments`.
+
+    A quick reading takes four passes, and says when its result is `doubtful`. An `exact` one
+    counts non-finite values, leaves out masks, and sums in float64. Without an `axis`, only the
+    mean and the root mean square are measured.
+    """
+
+    def __init__(self, tensor: Tensor, axis: int | None = None, exact: bool = False) -> None:
+        flat = _flat(tensor)
+        self.size, self.dtype, self.exact = flat.numel(), tensor.dtype, exact
+        self.moments = Moments()
+        #: NaN and +inf, which no mask holds.
+        self.faulty = 0
+        #: Each unit's greatest magnitude, and some of the values.
+        self.peaks: Tensor | None = None
+        self.sample: Tensor | None = None
+        self._floor = torch.finfo(tensor.dtype).min * _MASK_SHARE
+        self.pending = self._exactly(flat) if exact else _sums(flat)
+        if axis is not None:
+            lows, highs = _per_unit(tensor, axis)
+            self.peaks, self.sample = torch.maximum(highs, -lows), _sample(flat)
+            self.pending += [] if exact else [lows.amin(), highs.amax()]
+
+    def _exactly(self, flat: Tensor) -> list[Tensor]:
+        parts = torch.stack([_exact_part(part, self._floor) for part in flat.split(_CHUNK)])
+        sums = parts.sum(0)
+        return [*sums[:3], parts[:, 3].amin(), parts[:, 4].amax(), *sums[5:]]
+
+    def settle(self, numbers: list[float]) -> None:
+        self.pending = []
+        if self.exact:
+            *moments, faulty, non_finite = numbers
+            self.moments, self.faulty = Moments(*moments), int(faulty)
+            self.moments.non_finite = non_finite
+            return
+        self.moments = Moments(self.size, *numbers)
+        if self.peaks is not None:  # at least one, where an extreme shows it
+            self.faulty = int(not self.moments.high < math.inf)
+            self.moments.non_finite = int(self.faulty or self.moments.low == -math.inf)
+
+    @property
+    def doubtful(self) -> bool:
+        """Whether it takes an exact reading to get this tensor's statistics right."""
+        seen = self.moments
+        if self.exact:
+            return False
+        if not math.isfinite(seen.squares) or seen.low <= self._floor:
+            return True
+        rounded = self.size > _SMALL and seen.low != seen.high
+        return rounded and (seen.peak < 1e-15 or seen.std < 0.03 * abs(seen.mean))
+
+
+def count_outside(tensor: Tensor, low: float, high: float) -> Tensor:
+    """How many values are at most `low` or at least `high`."""
+    counts = []
+    for part in _flat(tensor).split(_CHUNK):
+        # Comparing in place keeps the float type, which sums several times faster than bool.
+        counts.append(part.to(torch.float32, copy=True).ge_(high).sum())
+        if low > -math.inf:
+            counts.append(part.to(torch.float32, copy=True).le_(low).sum())
+    return torch.stack(counts).sum(dtype=_widest(tensor))
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Flat CPU copies, in one transfer for each device."""
+    moved = list(tensors)
+    for device in {tensor.device for tensor in tensors}:
+        places = [index for index, tensor in enumerate(tensors) if tensor.device == device]
+        joined = torch.cat([tensors[index].reshape(-1) for index in places]).cpu()
+        parts = joined.split([tensors[index].numel() for index in places])
+        for index, part in zip(places, parts, strict=True):
+            moved[index] = part
+    return moved
+
+
+def numbers(scalars: Sequence[Tensor]) -> list[float]:
+    """The values of 0-dimensional tensors, in one transfer for each device."""
+    values = [0.0] * len(scalars)
+    for device in {scalar.device for scalar in scalars}:
+        places = [index for index, scalar in enumerate(scalars) if scalar.device == device]
+        stacked = torch.stack([scalars[index] for index in places])
+        for index, value in zip(places, stacked.tolist(), strict=True):
+            values[index] = value
+    return values
+
+
+def read(readings: Iterable[Reading]) -> None:
+    waiting = [reading for reading in dict.fromkeys(readings) if reading.pending]
+    values = iter(numbers([scalar for reading in waiting for scalar in reading.pending]))
+    for reading in waiting:
+        reading.settle([next(values) for _ in reading.pending])
+
+
+def measure(tensors: Iterable[Tensor]) -> list[Moments]:
+    """Count, mean, root mean square and non-finite count of each, such as a model's weights."""
+    values = [dense(tensor) for tensor in tensors]
+    quick = {at: Reading(each) for at, each in enumerate(values) if each is not None}
+    read(quick.values())
+    # float32 squares overflow above 1e19 and vanish below 1e-19.
+    exact = {
+        at: Reading(each, exact=True)
+        for at, each in enumerate(values)
+        if each is not None and _out_of_reach(quick[at].moments)
+    }
+    read(exact.values())
+    readings = quick | exact
+    return [readings[at].moments if at in readings else Moments() for at in range(len(values))]
+
+
+def _out_of_reach(seen: Moments) -> bool:
+    return not math.isfinite(seen.squares) or (seen.rms < 1e-17 and seen.total != 0)

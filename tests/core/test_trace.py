@@ -1,0 +1,108 @@
+import pytest
+import torch
+from torch import nn
+
+from trainprep.core import Listener, trace
+
+
+class Log(Listener):
+    def __init__(self):
+        self.events = []
+
+    def enter_module(self, call):
+        self.events.append(f"> {call.path}:{call.number}")
+
+    def leave_module(self, call):
+        self.events.append(f"< {call.path}" + ("" if call.returned else " raised"))
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.fc(self.fc(x).relu())
+
+
+X = torch.ones(3, 2)
+
+
+def test_events_nest_as_the_calls_do():
+    class Everything(Log):
+        def enter_function(self, call):
+            self.events.append(f"{call.name} in {call.parent.path!r}")
+
+        def leave_operator(self, call):
+            if call.function is torch.ops.aten.addmm.default:
+                self.events.append(f"addmm gave {list(call.output.shape)}")
+
+    model, log = Twice(), Everything()
+    with trace(model, log):
+        model(X)
+    layer = ["linear in 'fc'", "addmm gave [3, 2]", "< fc"]
+    assert log.events == ["> :0", "> fc:0", *layer, "relu in ''", "> fc:1", *layer, "< "]
+
+
+def test_a_listener_is_not_traced_and_may_replace_an_output():
+    class Doubling(Log):
+        def leave_module(self, call):
+            if call.path == "fc":
+                call.output = call.module(*call.args) + call.output
+
+        def enter_function(self, call):
+            self.events.append(call.name)
+
+        def enter_operator(self, call):
+            assert call.function is not torch.ops.aten.add.Tensor
+
+    model, log = Twice(), Doubling()
+    expected = 2 * model.fc((2 * model.fc(X)).relu())
+    with trace(model, log):
+        output = model(X)
+    assert torch.equal(output, expected)
+    assert log.events == ["> :0", "> fc:0", "linear", "relu", "> fc:1", "linear"]
+
+
+def test_a_call_surrounds_the_modules_own_hooks():
+    class Arguments(Listener):
+        def enter_module(self, call):
+            seen.append(call.args[0].item())
+
+        enter_forward = enter_module
+
+        def leave_module(self, call):
+            seen.append(call.output.item())
+
+    model, seen = nn.Identity(), []
+    model.register_forward_pre_hook(lambda module, args: args[0] + 1)
+    model.register_forward_hook(lambda module, args, output: output * 10)
+    with trace(model, Arguments()):
+        model(torch.tensor(1))
+    assert seen == [1, 2, 20]
+
+
+def test_an_exception_ends_its_calls_and_no_hook_stays():
+    model, log = Twice(), Log()
+    with trace(model, log):
+        try:
+            model(torch.ones(3, 5))
+        except RuntimeError:
+            model.fc(X)
+    assert log.events == ["> :0", "> fc:0", "< fc raised", "<  raised", "> fc:1", "< fc"]
+    with pytest.raises(RuntimeError), trace(model, log):
+        model(torch.ones(3, 5))
+    log.events.clear()
+    model(X)
+    assert log.events == []
+
+
+def test_scripted_and_compiled_modules_are_seen():
+    def never(graph, inputs):
+        raise AssertionError("compiled")
+
+    scripted = torch.jit.script(nn.Linear(2, 2))
+    model, log = torch.compile(nn.Sequential(scripted, nn.ReLU()), backend=never), Log()
+    with trace(model, log):
+        model(X)
+    assert log.events == ["> :0", "> 0:0", "< 0", "> 1:0", "< 1", "< "]

@@ -1,0 +1,70 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainprep.stages._verify.statistics import Reading, count_outside, dense, measure, read
+
+
+def reading(tensor, axis=-1):
+    quick = Reading(tensor, axis)
+    read([quick])
+    if not quick.doubtful:
+        return quick
+    exact = Reading(tensor, axis, exact=True)
+    read([exact])
+    return exact
+
+
+@given(
+    shape=st.lists(st.sampled_from([1, 2, 7, 16, 33]), max_size=4),
+    dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
+    scale=st.sampled_from([1e-25, 1e-3, 1, 300, 1e25]),
+    shift=st.sampled_from([0, 1, -1000]),
+    flipped=st.booleans(),
+)
+def test_statistics_agree_with_float64(shape, dtype, scale, shift, flipped):
+    torch.manual_seed(0)
+    tensor = ((torch.randn(shape, dtype=torch.float64) + shift) * scale).to(dtype)
+    tensor = tensor.transpose(0, -1) if flipped else tensor
+    seen, values = reading(tensor).moments, tensor.double()[tensor.isfinite()]
+    assert seen.non_finite == tensor.numel() - values.numel()
+    if values.numel():
+        assert (seen.low, seen.high) == (values.min().item(), values.max().item())
+        assert seen.mean == pytest.approx(values.mean().item(), rel=1e-4, abs=1e-4 * scale)
+        assert seen.std == pytest.approx(values.std(correction=0).item(), rel=2e-3, abs=0)
+
+
+def test_non_finite_values_are_counted_exactly_and_masks_are_left_out():
+    tensor = torch.ones(3 << 20)
+    tensor[[5, 1 << 21]], tensor[9] = math.nan, math.inf
+    tensor[10], tensor[11], tensor[-1] = -math.inf, torch.finfo().min, -7
+    seen = reading(tensor)
+    assert (seen.faulty, seen.moments.non_finite) == (3, 4)
+    assert (seen.moments.low, seen.moments.high) == (-7, 1)
+
+
+@pytest.mark.parametrize("side", [3, 16])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_peaks_are_per_channel(side, layout):
+    tensor = torch.randn(2, 5, side, side).contiguous(memory_format=layout)
+    assert reading(tensor, 1).peaks.equal(tensor.abs().amax((0, 2, 3)))
+
+
+def test_the_sample_visits_every_unit():
+    assert len(reading(torch.arange(64.0).repeat(512, 1)).sample.unique()) == 64
+
+
+def test_values_at_the_limits_count_as_outside():
+    assert count_outside(torch.arange(10.0), 1, 7) == 5
+    assert count_outside(torch.arange(10.0), -math.inf, 7) == 3
+
+
+def test_unusual_tensors_are_read_or_passed_over():
+    eye = torch.eye(3)
+    tensors = [eye.to_sparse(), eye * 1j, eye.long(), eye.to(torch.float8_e4m3fn), eye * 1e-30]
+    assert [each.total for each in measure(tensors)] == pytest.approx([3, 3, 3, 3, 3e-30])
+    assert measure(tensors)[-1].squares == pytest.approx(3e-60, rel=1e-6, abs=0)
+    assert dense(eye.to("meta")) is None and dense(eye[:0]) is None
