@@ -252,7 +252,7 @@ def test_nothing_branches_on_the_text_of_an_error():
     """Where a library tells its errors apart by their text alone, its compat file reads that."""
 
     def is_text(node):
-        return bool(re.match(r"str\((error|mistake|problem)", ast.unparse(node)))
+        return bool(re.match(r"str\((error|mistake|problem)\b", ast.unparse(node)))
 
     def branches(node):
         if isinstance(node, ast.Compare):

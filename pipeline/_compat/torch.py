@@ -163,3 +163,47 @@ def running_node_number() -> int | None:
     """The number of the autograd node whose backward is running, if one is."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_saved(module: nn.Module, name: str) -> bool:
+    """Whether `name` is a parameter or a persistent buffer of `module`."""
+    held = name in module._parameters or name in module._buffers
+    return held and name not in module._non_persistent_buffers_set
+
+
+#: The methods through which `.to()` converts a module's tensors, and DataParallel copies it.
+CONVERT, REPLICATE = "_apply", "_replicate_for_data_parallel"
+
+#: torch's own parametrizations, by the name of their class.
+PARAMETRIZATIONS = {"_WeightNorm": "weight_norm", "_SpectralNorm": "spectral_norm"}
+singular_vectors: Callable[[Any], tuple[Tensor, Tensor]] = attrgetter("_u", "_v")
+pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
+
+
+def set_padding_copy(conv: ConvBase, sides: list[int]) -> None:
+    """Convolutions that pad with anything but zeros read this copy, last axis first."""
+    conv._reversed_padding_repeated_twice = sides
+
+
+# torch raises a plain RuntimeError for each of these, so only its text tells them apart.
+
+
+def refused_saved_tensor_hooks(error: BaseException | None) -> bool:
+    """Whether torch.func met the hooks of `saved_tensors_hooks`."""
+    return isinstance(error, RuntimeError) and "saved tensor hooks" in str(error)
+
+
+def lacked_a_graph(error: BaseException | None) -> bool:
+    """Whether a gradient was asked of a tensor that was computed without a graph."""
+    return isinstance(error, RuntimeError) and "require grad" in str(error)
+
+
+def overwrote_a_saved_tensor(error: BaseException | None) -> bool:
+    """Whether a backward found that an in-place operation had changed a tensor that it needs."""
+    return isinstance(error, RuntimeError) and "inplace" in str(error)
+
+
+def meta_kernel_lacks_values(error: BaseException | None) -> bool:
+    """Whether an operator failed on meta tensors for want of values, and not for their shapes."""
+    worded = any(word in str(error).lower() for word in ("meta", "fake", "data-dependent"))
+    return worded or isinstance(error, NotImplementedError)
