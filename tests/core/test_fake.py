@@ -94,6 +94,8 @@ def test_weightless_zoo_models_are_complete_and_run(name):
             Batch(kwargs=ZOO[name].batch()).map(fake).run(model)
     except RecipeError as error:
         assert name == "fasterrcnn" and needs_values(error)
+    else:
+        assert name != "fasterrcnn"
 
 
 class Vast(nn.Module):

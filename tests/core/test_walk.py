@@ -136,11 +136,11 @@ def test_five_thousand_levels():
 def test_wrappers_add_nothing_to_paths(tmp_path):
     model = Tiny()
     expected = paths(walk(model))
-    model.stem = torch.compile(model.stem)
+    model.stem = torch.compile(model.stem, backend="eager")
     store = f"file://{tmp_path / 'store'}"
     torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
     try:
-        wrapped = torch.compile(nn.parallel.DistributedDataParallel(model))
+        wrapped = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
         assert paths(walk(wrapped)) == expected
         assert trainprep.path_of(wrapped, model.stem) == "stem"
     finally:

@@ -272,8 +272,10 @@ def test_a_second_name_for_a_replaced_layer_is_reported(caplog):
 
 
 def test_weight_averaging_copies_the_prepared_network():
-    module, _ = fit(more=[WeightAveraging()])
-    assert module.net.fc.weight.shape == (3, 8)
+    module, _ = fit(more=[averaging := WeightAveraging()])
+    copied = averaging._average_model.module.net
+    assert copied is not module.net and copied.fc.weight.shape == (3, 8)
+    assert_same(weights(copied), weights(module.net))
 
 
 def test_checks_see_the_network_as_it_is_at_their_place():

@@ -35,7 +35,8 @@ def test_users_stages_run_in_order_on_the_handed_in_model():
 
 def test_prepare_leaves_no_trace(tmp_path, monkeypatch, capfd):
     def states():
-        return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+        _, key, *position = np.random.get_state()
+        return torch.get_rng_state().tolist(), random.getstate(), key.tolist(), position
 
     monkeypatch.chdir(tmp_path)
     before = states()

@@ -45,8 +45,9 @@ def test_no_kind_of_failure_stops_the_other_jobs(run):
     assert result.status == 1
     assert column(result, "status") == ["error"] * 4 + ["passed"]
     assert [result.job(number)["status"] for number in range(5)] == column(result, "status")
-    causes = ["ValueError", "SystemExit", "exited with status 0", "killed by signal 9", ""]
-    assert all(map(str.__contains__, column(result, "finding"), causes))
+    causes = ["ValueError", "SystemExit", "exited with status 0", "killed by signal 9"]
+    *found, last = column(result, "finding")
+    assert all(map(str.__contains__, found, causes)) and last == ""
     assert "[bold]=no[/bold]" in result.output
     assert "how: kill" in (result.directory / "3/recipe.yaml").read_text()
     written = {path.name for path in result.directory.iterdir()}
@@ -168,11 +169,14 @@ def test_summaries_hold_no_formula_markup_or_secret(run, monkeypatch, capfd):
 
 
 def test_two_launches_in_one_second_get_two_directories(tmp_path, monkeypatch):
+    from hydra.core import utils
+
+    frozen = utils.datetime.now()
+    monkeypatch.setattr(utils, "datetime", type("Frozen", (), {"now": lambda: frozen}))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "r.yaml").write_text(yaml.safe_dump(ENDING))
     assert [main(["r.yaml", "-m", "mode=plan"]) for _ in range(2)] == [0, 0]
-    names = [file.parent.name for file in tmp_path.glob("multirun/*/*/summary.csv")]
-    assert len({name.rpartition("-")[2] for name in names}) == 2
+    assert len(list(tmp_path.glob("multirun/*/*/summary.csv"))) == 2
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

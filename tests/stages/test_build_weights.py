@@ -102,7 +102,7 @@ def test_every_form_loads_and_is_kept_by_init(form, trained, tmp_path):
 
 def test_a_handed_in_model_keeps_its_tensors_and_dtype(trained, tmp_path):
     model = Net().double()
-    model.body = torch.compile(model.body)
+    model.body = torch.compile(model.body, backend="eager")
     weight = model.head.weight
     build(model, weights=as_safetensors(trained, tmp_path), strict=True)
     assert model.head.weight is weight and torch.equal(weight, trained.head.weight.double())

@@ -92,7 +92,7 @@ def test_a_batch_that_stochastic_depth_drops_is_no_fault_but_a_rate_of_one_is():
 
 
 def test_half_dead_units_pass_and_mostly_dead_ones_warn():
-    assert found(killed(mlp(), 0, slice(16)), X)[:1] != [("warning", "dead", "1")]
+    assert found(killed(mlp(), 0, slice(16)), X) == [("warning", "bias", "0")]
     assert found(killed(mlp(), 0, slice(28)), X) == [("warning", "dead", "1")]
 
 

@@ -250,7 +250,8 @@ def test_unusual_models_pass(make):
 def test_gradients_are_checked_whatever_the_callers_mode(mode):
     model = mlp()
     with mode():
-        assert all(each["size"] for each in verified(model, X.clone())["details"]["gradients"])
+        gradients = verified(model, X.clone())["details"]["gradients"]
+    assert gradients and all(each["size"] for each in gradients)
 
 
 def test_inputs_inside_a_custom_object_are_followed_from_the_first_layer():

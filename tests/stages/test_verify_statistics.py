@@ -65,6 +65,7 @@ def test_values_at_the_limits_count_as_outside():
 def test_unusual_tensors_are_read_or_passed_over():
     eye = torch.eye(3)
     tensors = [eye.to_sparse(), eye * 1j, eye.long(), eye.to(torch.float8_e4m3fn), eye * 1e-30]
-    assert [each.total for each in measure(tensors)] == pytest.approx([3, 3, 3, 3, 3e-30])
+    totals = [each.total for each in measure(tensors)]
+    assert totals == pytest.approx([3, 3, 3, 3, 3e-30], rel=1e-6, abs=0)
     assert measure(tensors)[-1].squares == pytest.approx(3e-60, rel=1e-6, abs=0)
     assert dense(eye.to("meta")) is None and dense(eye[:0]) is None
