@@ -5,7 +5,7 @@ import io
 import random
 import zlib
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -59,6 +59,10 @@ def reseeded(model):
         yield
 
 
+class _AllSeen(BaseException):
+    """Ends a forward whose rest nobody looks at."""
+
+
 def hooked(model, batch, fetches, feeds=None):
     """What hooks see at `fetches`, while others put `feeds` in place of modules' first outputs."""
     seen, calls = {}, Counter()
@@ -67,6 +71,8 @@ def hooked(model, batch, fetches, feeds=None):
         calls[name] += 1
         if calls[name] - 1 == int(name.partition(":")[2] or 0):
             seen[name] = tree_map_only(torch.Tensor, torch.clone, output)
+            if seen.keys() >= set(fetches):
+                raise _AllSeen
 
     def feed(value, module, args, output):
         return (value.clone(), *output[1:]) if isinstance(output, tuple) else value.clone()
@@ -79,7 +85,7 @@ def hooked(model, batch, fetches, feeds=None):
         for name in filter(None, fetches):
             module = model.get_submodule(name.partition(":")[0])
             hooks.enter_context(module.register_forward_hook(partial(watch, name)))
-        with reseeded(model):
+        with reseeded(model), suppress(_AllSeen):
             seen[None] = model(**copy.deepcopy(batch))
     return [seen[name] for name in fetches]
 

@@ -22,7 +22,7 @@ def readme_recipe():
 
 
 @contextmanager
-def started(*args, cwd, env=None, fresh=False):
+def started(*args, cwd, env=None, fresh=False, interpreter=sys.executable):
     """Start Python in a new process that can import `tests`, and end it after the block.
 
     The process begins with torch, Lightning and Hydra imported. Pass `fresh` to test what gets
@@ -33,10 +33,10 @@ def started(*args, cwd, env=None, fresh=False):
     args = list(map(str, args))
     with tempfile.NamedTemporaryFile("a+") as out, tempfile.NamedTemporaryFile("a+") as err:
         if _CAN_FORK and not fresh and args[0] in ("-c", "-m"):
-            process = Fork(args, Path(cwd).resolve(), env, out.name, err.name)
+            process = Fork(interpreter, args, Path(cwd).resolve(), env, out.name, err.name)
         else:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            process = subprocess.Popen([sys.executable, *args], cwd=cwd, env=env, **streams)
+            process = subprocess.Popen([interpreter, *args], cwd=cwd, env=env, **streams)
         try:
             yield process
         finally:

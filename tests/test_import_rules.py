@@ -29,7 +29,9 @@ def within(name, *packages):
 
 
 def modules(*packages):
-    return [name for name in SOURCES if within(name, *(f"trainprep.{p}" for p in packages))]
+    found = [name for name in SOURCES if within(name, *(f"trainprep.{p}" for p in packages))]
+    assert found or not packages, "a rule about no module holds whatever the source does"
+    return found
 
 
 @cache

@@ -1,6 +1,8 @@
-"""trainprep as users install it: outside the checkout, and without extras."""
+"""trainprep as users install it: outside the checkout, with no extras but those it is asked for."""
 
 import importlib.metadata
+import json
+import math
 import os
 import shutil
 import subprocess
@@ -11,13 +13,16 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
+from safetensors.torch import load_file
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, command, python, readme_recipe, record
 
 pytestmark = pytest.mark.slow
 PLACES = {"pipeline": "trainprep", "stages": "trainprep/stages", "conf": "trainprep/conf"}
 PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
 
 
 def run(*args, cwd):
@@ -27,10 +32,10 @@ def run(*args, cwd):
     return done.stdout
 
 
-@pytest.fixture
-def repository(tmp_path):
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
     """The working tree's package, committed to a repository of its own."""
-    copy = tmp_path / "repository"
+    copy = tmp_path_factory.mktemp("repository")
     for folder in PLACES:
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -64,42 +69,40 @@ def required(name, extras=(), seen=None):
     return seen.values()
 
 
-def bare_environment(folder):
-    """A new environment with links to the required dependencies only: torch is too big to copy."""
-    venv.create(folder)
+def installed(what, folder, extras=()):
+    """The scripts of a new environment. Dependencies are links, as torch is too big to copy."""
+    venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    for distribution in required("trainprep"):
+    for distribution in required("trainprep", extras):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
                 (packages / top).symlink_to(distribution.locate_file(top))
+    run(*PIP, "--python", folder / "bin/python", "install", *OFFLINE, what, cwd=folder)
     return folder / "bin"
 
 
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(*PIP, "wheel", *OFFLINE, repository, cwd=folder)
+    (file,) = folder.glob("*.whl")
+    return file
+
+
+def test_the_wheel_holds_every_source_and_nothing_else(repository, wheel):
+    sources = {
+        f"{package}/{file.relative_to(repository / folder)}"
+        for folder, package in PLACES.items()
+        for file in (repository / folder).rglob("*")
+        if file.is_file()
+    }
+    assert {n for n in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in n} == sources
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_example_runs_after_an_install(repository, tmp_path, source):
-    if source == "wheel":
-        sources = {
-            f"{package}/{file.relative_to(repository / folder)}"
-            for folder, package in PLACES.items()
-            for file in (repository / folder).rglob("*")
-            if file.is_file()
-        }
-        run(*PIP, "wheel", "--no-deps", "--no-build-isolation", repository, cwd=tmp_path)
-        (what,) = tmp_path.glob("*.whl")
-        assert {n for n in zipfile.ZipFile(what).namelist() if ".dist-info/" not in n} == sources
-    else:
-        what = f"git+{repository.as_uri()}"
-    scripts = bare_environment(tmp_path / "environment")
-    run(
-        *PIP,
-        "--python",
-        scripts / "python",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        what,
-        cwd=tmp_path,
-    )
+def test_the_example_runs_after_an_install(repository, wheel, tmp_path, source):
+    what = wheel if source == "wheel" else f"git+{repository.as_uri()}"
+    scripts = installed(what, tmp_path / "environment")
 
     # A user's own `conf`, `stages` and `pipeline` must not get in the way.
     project = tmp_path / "project"
@@ -110,3 +113,74 @@ def test_the_example_runs_after_an_install(repository, tmp_path, source):
     run(scripts / "python", "-c", absent, cwd=project)
     assert "PASSED" in run(scripts / "trainprep", cwd=project)
     assert len(list(project.glob("outputs/*/*/model.safetensors"))) == 1
+
+
+@pytest.fixture(scope="module")
+def with_extras(wheel, tmp_path_factory):
+    """Options for a process that has the wheel and the examples' extras, and not the checkout."""
+    folder = tmp_path_factory.mktemp("environment")
+    scripts = installed(wheel, folder, ["torchvision", "timm", "transformers", "digits"])
+    options = {"interpreter": scripts / "python", "env": {"PYTHONPATH": ""}}
+    done = python("-c", "import trainprep; print(trainprep.__file__)", cwd=folder, **options)
+    assert Path(done.stdout).is_relative_to(folder), done.stderr
+    return options
+
+
+@pytest.fixture
+def trained(with_extras, tmp_path):
+    """Run an example, or the README's recipe, from a copy. `tmp_path` is the run's directory."""
+    copy = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (copy / "readme.yaml").write_text(readme_recipe(), encoding="utf-8")
+
+    def trained(name, *overrides):
+        arguments = [f"examples/{name}.yaml", f"hydra.run.dir={tmp_path}", *overrides]
+        done = command(*arguments, cwd=tmp_path, **with_extras)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return json.loads((tmp_path / "manifest.json").read_text())
+
+    return trained
+
+
+def test_the_readmes_recipe_gives_the_numbers_that_it_shows(trained):
+    counts = trained("readme")["parameters"]
+    shown = "{before:,} parameters before, {after:,} after, {trainable:,} trainable"
+    assert shown.format(**counts) in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_each_example_has_a_test():
+    names = {file.stem for file in ROOT.glob("examples/*.yaml")}
+    assert names and {f"test_{name}" for name in names} <= globals().keys()
+
+
+@pytest.mark.pretrained
+def test_finetune_resnet(trained, tmp_path):
+    import timm
+
+    manifest = trained("finetune_resnet", "data.size=32", "trainer.max_epochs=1")
+    assert [change["path"] for change in record(manifest, "init")["changes"]] == [
+        "fc.weight",
+        "fc.bias",
+    ]
+    assert manifest["metrics"]["val_accuracy"] > 0.6
+    before = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
+    after = load_file(tmp_path / "model.safetensors")
+    unchanged = {key.partition(".")[0] for key in after if torch.equal(before[key], after[key])}
+    assert unchanged == {"conv1", "bn1"}
+    assert torch.equal(before["bn1.running_mean"], after["bn1.running_mean"])
+
+
+def test_gpt2_from_scratch(trained, tmp_path):
+    manifest = trained("gpt2_from_scratch", "trainer.max_steps=12")
+    assert manifest["metrics"]["val_loss"] < 0.7 * math.log(256)
+
+
+@pytest.mark.pretrained
+def test_shorten_distilgpt2(trained, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    trained("shorten_distilgpt2", "trainer.max_steps=2", "trainer.limit_val_batches=1")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "pretrained")
+    assert len(model.transformer.h) == model.config.n_layer == 3
+    saved = load_file(tmp_path / "model.safetensors")
+    assert all(torch.equal(value, saved[key]) for key, value in model.named_parameters())
+    assert model.generate(torch.tensor([[464]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 4)

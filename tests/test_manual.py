@@ -51,7 +51,8 @@ def run_recipe(code):
         Path("block.yaml").write_text(code, encoding="utf-8")
         assert main(["block.yaml"]) == 0, code
     else:
-        assert load_recipe(recipe, handed_in=True).steps
+        written = {name for name, stage in recipe.get("stages", {}).items() if stage is not None}
+        assert written <= {step.name for step in load_recipe(recipe, handed_in=True).steps}, code
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import types
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
@@ -26,11 +27,11 @@ _idle_servers = {}
 class Fork:
     """`python -c ...` or `python -m ...`, with Popen's methods."""
 
-    def __init__(self, args, cwd, env, stdout, stderr):
+    def __init__(self, interpreter, args, cwd, env, stdout, stderr):
         self.args, self.returncode = args, None
         settings = {name: env[name] for name in ("PYTHONPATH", "OMP_NUM_THREADS")}
-        self._idle = _idle_servers.setdefault(tuple(settings.values()), [])
-        self._server = self._idle.pop() if self._idle else _new_server(settings)
+        self._idle = _idle_servers.setdefault((interpreter, *settings.values()), [])
+        self._server = self._idle.pop() if self._idle else _new_server(interpreter, settings)
         self._server.send((args, cwd, env, stdout, stderr))
         self.pid = self._server.recv()
 
@@ -54,11 +55,11 @@ class Fork:
         self.send_signal(signal.SIGKILL)
 
 
-def _new_server(settings):
+def _new_server(interpreter, settings):
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-c", f"import {__name__}; {__name__}.serve({theirs.fileno()})"],
+            [interpreter, __file__, str(theirs.fileno())],
             env=_ENVIRONMENT | settings,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -69,7 +70,7 @@ def _new_server(settings):
     return ours
 
 
-def serve(descriptor):
+def _serve(descriptor):
     """Answer each request with a process id, then with its exit status. Only a fork returns."""
     del sys.path[0]
     gc.disable()
@@ -108,4 +109,9 @@ def _become(args, cwd, env, stdout, stderr):
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
         sys.path.insert(0, "")
-        exec(compile(target, "<string>", "exec"), vars(sys.modules["__main__"]))
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        exec(compile(target, "<string>", "exec"), vars(main))
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))
