@@ -11,7 +11,7 @@ Change = dict[str, Any]
 _WHERE = ("path", "rule", "shape")
 
 
-class Touch(NamedTuple):
+class RuleChanges(NamedTuple):
     """What one rule did."""
 
     rule: str
@@ -35,23 +35,23 @@ def rules_by_path(records: list[Record]) -> dict[str, list[str]]:
     return {path: list(names) for path, names in touched.items()}
 
 
-def by_rule(changes: list[Change]) -> list[Touch]:
+def by_rule(changes: list[Change]) -> list[RuleChanges]:
     rules: dict[str, list[Change]] = {}
     for change in changes:
         rules.setdefault(str(change.get("rule") or ""), []).append(change)
-    return [_touch(rule, own) for rule, own in rules.items()]
+    return [_grouped(rule, own) for rule, own in rules.items()]
 
 
-def _touch(rule: str, changes: list[Change]) -> Touch:
+def _grouped(rule: str, changes: list[Change]) -> RuleChanges:
     paths = [str(change.get("path") or "(the model)") for change in changes]
     groups: dict[str, list[str]] = {}
     for path, change in zip(paths, changes, strict=True):
-        groups.setdefault(_what(change), []).append(path)
+        groups.setdefault(_described(change), []).append(path)
     common = {k: v for k, v in changes[0].items() if all(c.get(k) == v for c in changes)}
-    return Touch(rule, list(dict.fromkeys(paths)), groups, _what(common))
+    return RuleChanges(rule, list(dict.fromkeys(paths)), groups, _described(common))
 
 
-def _what(change: Change) -> str:
+def _described(change: Change) -> str:
     if "old" in change and "new" in change:
         attribute = f"{change['attribute']}: " if "attribute" in change else ""
         return f"{attribute}{text(change['old'])} → {text(change['new'])}"

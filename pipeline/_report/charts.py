@@ -58,6 +58,8 @@ class Spot(NamedTuple):
 
 @dataclass
 class Chart:
+    """One chart: the model's depth from left to right, and a `scale` from bottom to top."""
+
     label: str
     #: The path of each position along the depth.
     paths: Sequence[str]
@@ -108,7 +110,7 @@ class Chart:
             top = self.y(max(values))
             self._draw(style, f"M{self.x(column):g} {top:g}v{self.y(min(values)) - top:.1f}")
 
-    def trace(self, style: str, column: int, value: float) -> None:
+    def line_to(self, style: str, column: int, value: float) -> None:
         pen = "L" if style in self.strokes else "M"
         self._draw(style, f"{pen}{self.x(column):g} {self.y(value):g}")
 

@@ -136,7 +136,7 @@ class Depth:
         for column, group in self._columns(chart, rows, _describe_layer):
             main = _values((row for row in group if row.data.get("main")), "std")
             if any(main):
-                chart.trace("line", column, statistics.median(main))
+                chart.line_to("line", column, statistics.median(main))
             chart.dots(
                 "dot side", column, _values((r for r in group if not r.data.get("main")), "std")
             )

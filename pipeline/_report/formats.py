@@ -1,9 +1,11 @@
-"""A manifest's values, as the pages show them."""
+"""A manifest's values, as the pages and the terminal show them."""
 
 import math
 import re
 from collections.abc import Iterable
 from typing import Any
+
+from trainprep.core import _errors
 
 _INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
 
@@ -13,16 +15,11 @@ def finite(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and math.isfinite(value) else None
 
 
-def number(value: Any) -> str:
+def number(value: Any, absent: str = "") -> str:
+    """A number to four digits. Anything else, such as "nan", stays as it is."""
     if value is None:
-        return ""
-    if type(value) is int:
-        return f"{value:,}"
-    if type(value) is not float:
-        return str(value)
-    if 1000 <= abs(value) < 1e6:
-        return f"{value:,.0f}"
-    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.4g}")
+        return absent
+    return _errors.number(value, 4) if type(value) in (int, float) else str(value)
 
 
 def share(value: Any) -> str:

@@ -3,7 +3,7 @@
 import functools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import jinja2
@@ -12,11 +12,9 @@ from trainprep._report import charts, formats
 from trainprep._report.changes import by_rule, rules_by_path
 from trainprep._report.depth import Depth
 from trainprep._report.overlay import overlays
+from trainprep._report.sweep import JobResult, Sweep
 from trainprep._run.manifest import Manifest
 from trainprep.core._errors import counted
-
-if TYPE_CHECKING:
-    from trainprep._report.sweep import JobResult, Sweep
 
 _COLOURS = 10
 
@@ -46,7 +44,7 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
     )
 
 
-def render_summary(sweep: "Sweep") -> str:
+def render_summary(sweep: Sweep) -> str:
     """The page that compares a sweep's jobs. It holds one job's manifest in memory at a time."""
     manifests = ((job.number, job.manifest()) for job in sweep.jobs)
     return _render(
@@ -64,7 +62,7 @@ def _anchor(depth: Depth | None, found: dict[str, Any]) -> str:
     return rows[0].anchor if rows else ""
 
 
-def _colours(sweep: "Sweep") -> dict[int, int]:
+def _colours(sweep: Sweep) -> dict[int, int]:
     """A colour for each job. Repeats of one setting share theirs, unless there is no other."""
     repeats = sweep.objective.over if sweep.objective else ["seed"]
     keys = [key for key in sweep.keys if key not in repeats] or sweep.keys
@@ -75,7 +73,7 @@ def _colours(sweep: "Sweep") -> dict[int, int]:
     }
 
 
-def _link(sweep: "Sweep", job: "JobResult") -> str:
+def _link(sweep: Sweep, job: JobResult) -> str:
     """The job's report, relative to the summary so that the folder can move; empty without one."""
     report = job.directory / "report.html"
     if not report.is_file():
@@ -105,7 +103,7 @@ def _environment() -> jinja2.Environment:
 
 
 def compile_templates() -> None:
-    """Once in a sweep's process, so that the jobs forked from it need not."""
+    """Once in the process that a sweep's jobs are forked from, so that they need not."""
     for name in _environment().list_templates():
         _environment().get_template(name)
 

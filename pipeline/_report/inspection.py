@@ -11,13 +11,14 @@ from torch import nn
 from trainprep._protocol import Rule
 from trainprep._report.terminal import console, line
 from trainprep._run.runner import Run
-from trainprep.core._errors import RecipeError, counted, listing
+from trainprep.core import Listener, ModuleCall, tensors_in, trace
+from trainprep.core._errors import TrainprepError, counted, listing
 from trainprep.core._families import families_of
 from trainprep.core._trace.fake import fake_forward, needs_values
 from trainprep.core._walk import Node, Tree
-from trainprep.stages._prune.calls import module_calls
 
-Calls = dict[str, list[Any]]
+#: By a module's path, the shapes of each call's outputs. A size that depends on values is None.
+Calls = dict[str, list[list[list[int | None]]]]
 
 
 def show_model(run: Run) -> None:
@@ -40,19 +41,32 @@ def _selected(tree: Tree, rule: Rule) -> set[Node]:
     return layers | {n for n in tree.tensors if any(owner in layers for owner, _ in n.links)}
 
 
+class _OutputShapes(Listener):
+    """Notes the values that a cut can name: the outputs of the Python modules inside the model."""
+
+    def __init__(self) -> None:
+        self.calls: Calls = {}
+
+    def leave_module(self, call: ModuleCall) -> None:
+        if call.returned and call.path and not isinstance(call.module, torch.jit.ScriptModule):
+            sizes = [tensor.shape for tensor in tensors_in(call.output)]
+            shapes = [[size if type(size) is int else None for size in each] for each in sizes]
+            self.calls.setdefault(call.path, []).append(shapes)
+
+
 def _calls(run: Run, model: nn.Module) -> tuple[Calls | None, str]:
     """Each module's calls, where they can be known, and a sentence on reading them."""
     if not run.context.has_batches:
         return None, "Add `inputs` to see the values that a cut can name."
-    batch = run.context.example(model, "inspect")
+    batch, shapes = run.context.example(model, "inspect"), _OutputShapes()
     try:
-        with fake_forward(model) as fake, torch.no_grad():
-            return module_calls(model, batch.map(fake)), "After ->: the value a cut can name there."
-    except Exception as error:
+        with fake_forward(model) as fake, trace(model, shapes), torch.no_grad():
+            batch.map(fake).run(model)
+    except TrainprepError as error:
         if needs_values(error):
             return None, "The values that a cut can name are unknown: the forward needs real data."
-        failure = error if isinstance(error, RecipeError) else batch.failure(model, error)
-        return None, f"The values that a cut can name are unknown.\n{failure}"
+        return None, f"The values that a cut can name are unknown.\n{error}"
+    return shapes.calls, "After ->: the value a cut can name there."
 
 
 def _size(node: Node) -> int:
@@ -60,6 +74,8 @@ def _size(node: Node) -> int:
 
 
 class _Listing:
+    """The shown modules as an indented list, in which equal numbered neighbours share a line."""
+
     def __init__(self, tree: Tree, shown: set[Node], calls: Calls | None) -> None:
         self.tree, self.shown, self.calls = tree, shown, calls
         self.tensors: dict[Node, list[tuple[str, Node]]] = {}

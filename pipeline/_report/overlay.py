@@ -21,6 +21,8 @@ class Curve(NamedTuple):
 
 @dataclass
 class Overlay:
+    """One chart of a sweep's page, with a curve for each job."""
+
     title: str
     note: str
     #: From a verify record's details, the (path, value) of each position along the depth.

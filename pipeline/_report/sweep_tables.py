@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from os.path import relpath
 
 from rich.table import Table
-from rich.text import Text
 
+from trainprep._report.formats import number
 from trainprep._report.sweep import JobResult, Sweep
-from trainprep._report.terminal import STYLES, console, line, printable, shown_path
+from trainprep._report.terminal import STYLES, console, line, shown_path
 from trainprep.core._errors import counted
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE | re.ASCII)
@@ -40,8 +40,11 @@ def as_csv(sweep: Sweep) -> str:
 def _distinct(names: list[str]) -> list[str]:
     """A user's metric may be called `status`; a reader by name would then lose a column."""
     seen: Counter[str] = Counter()
-    numbered = [(name, seen.update([name]) or seen[name]) for name in names]
-    return [name if count == 1 else f"{name}.{count}" for name, count in numbered]
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name}.{seen[name]}")
+    return distinct
 
 
 def _cell(value: object) -> object:
@@ -116,7 +119,7 @@ def _jobs(sweep: Sweep, names: list[str]) -> Table:
             str(job.number),
             *map(line, job.values.values()),
             line((job.status, STYLES.get(job.status, ""))),
-            *map(_number, numbers),
+            *(number(each, "-") for each in numbers),
             line((kind[0], STYLES[kind[1]])) if kind else "see below" if job.finding else "",
         )
     return table
@@ -131,8 +134,8 @@ def _ranking(sweep: Sweep) -> Table:
         table.add_row(
             str(setting.rank or "-"),
             *map(line, setting.values.values()),
-            _number(setting.mean),
-            _number(setting.spread),
+            number(setting.mean, "-"),
+            number(setting.spread, "-"),
             f"{len(setting.scores)} of {len(setting.jobs)}",
         )
     return table
@@ -142,9 +145,3 @@ def _short(keys: list[str]) -> list[str]:
     """`convs.scheme` for `stages.init.rules.convs.scheme`, unless two keys would read alike."""
     short = [".".join(key.split(".")[-2:]) for key in keys]
     return short if len(set(short)) == len(keys) else keys
-
-
-def _number(value: float | None) -> Text:
-    if value is None:
-        return Text("-")
-    return Text(printable(f"{value:,}" if isinstance(value, int) else f"{value:.4g}"))

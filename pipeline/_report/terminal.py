@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from trainprep._report.formats import number
 from trainprep._run.manifest import Manifest, Record
 from trainprep.core._errors import counted, listing
 
@@ -44,7 +45,7 @@ def show_run(manifest: Manifest, directory: Path) -> None:
         for text in _training_lines(manifest.get("training", {})):
             out.print(text)
         if manifest["metrics"]:
-            out.print(line("  ".join(f"{k} {_number(v)}" for k, v in manifest["metrics"].items())))
+            out.print(line("  ".join(f"{k} {number(v)}" for k, v in manifest["metrics"].items())))
         out.print(_verdict(manifest, directory))
     if "error" in manifest:
         sys.stdout.flush()
@@ -94,15 +95,11 @@ def _training_lines(training: dict[str, Any]) -> list[Text]:
     length = f"{counted(training['steps'], 'step')} in {counted(training['epochs'], 'epoch')}"
     lines = [line(("fit", "bold"), f"  {length}")]
     for group in training.get("groups", []):
-        options = ", ".join(f"{name} {_number(v)}" for name, v in group["options"].items())
+        options = ", ".join(f"{name} {number(v)}" for name, v in group["options"].items())
         size = counted(group["parameters"], "parameter")
         lines.append(line("  ", (f"{group['name']}: ", "cyan"), f"{size}; {options}".rstrip("; ")))
     warnings = training.get("warnings", [])
     return lines + [line("  ", ("warning ", "yellow"), str(text)) for text in warnings]
-
-
-def _number(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _parameters(manifest: Manifest) -> str:

@@ -1,6 +1,7 @@
 """The errors that trainprep raises, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -91,6 +92,15 @@ def listing(names: Iterable[str], limit: int = 5) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 layer`, `1,024 layers`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: float, digits: int = 3) -> str:
+    """`12,000`, `0.0123`, `1e-7`. An integer keeps all of its digits."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
 
 
 class Problems:
