@@ -1,15 +1,16 @@
 """What `mode=fit` trains for: a loss and some metrics, from a network's output and its batch."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainprep._compat.torch import tree_leaves
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, did_you_mean, problem
+from trainprep.core._values import members_of, tensors_in
 
 __all__ = ["CausalLM", "Classification", "Regression", "Task"]
 
@@ -36,16 +37,14 @@ class Task(nn.Module):
 
     def prediction(self, output: Any) -> Tensor:
         """What `output` names; else `logits` or the like; else the first tensor but a scalar."""
-        if hasattr(output, "__dataclass_fields__") and not isinstance(output, Mapping):
-            output = vars(output)
+        named = _named_members(output)
         if self.output is not None:
-            output = _member(output, self.output)
-        elif isinstance(output, Mapping):
-            output = next((output[k] for k in _PREDICTIONS if output.get(k) is not None), output)
-        leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
-        for leaf in leaves:
-            if isinstance(leaf, Tensor) and leaf.ndim:
-                return leaf.float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf
+            output = _member(output, self.output, named)
+        else:
+            output = next((named[k] for k in _PREDICTIONS if named.get(k) is not None), output)
+        for each in tensors_in(output):
+            if each.ndim:
+                return each.float() if each.dtype in (torch.float16, torch.bfloat16) else each
         if isinstance(output, Tensor):  # a batch of one, squeezed
             return output[None]
         text = f"the model returned a {type(output).__name__} with no tensor to compare."
@@ -206,15 +205,23 @@ class Regression(Task):
         return prediction, target.reshape(prediction.shape).to(prediction.dtype)
 
 
-def _member(output: Any, name: str | int) -> Any:
-    try:
-        if isinstance(output, Tensor):
-            raise KeyError(name)
-        return getattr(output, name) if name in getattr(output, "_fields", ()) else output[name]  # type: ignore[arg-type]
-    except (KeyError, IndexError, TypeError):
-        hint = did_you_mean(str(name), output) if isinstance(output, Mapping) else ""
-        text = f"the model returned a {type(output).__name__} that has no {name!r}."
-        raise RecipeError(problem("task.output", text, hint)) from None
+def _named_members(output: Any) -> Mapping[Any, Any]:
+    """A mapping's entries, or an object's attributes."""
+    if isinstance(output, Mapping):
+        return output
+    return {} if isinstance(output, (Tensor, list, tuple)) else dict(members_of(output))
+
+
+def _member(output: Any, name: str | int, named: Mapping[Any, Any]) -> Any:
+    if name in named:
+        return named[name]
+    if name in getattr(output, "_fields", ()):
+        return getattr(output, str(name))
+    if not isinstance(output, Tensor):
+        with suppress(KeyError, IndexError, TypeError):
+            return output[name]
+    text = f"the model returned a {type(output).__name__} that has no {name!r}."
+    raise RecipeError(problem("task.output", text, did_you_mean(str(name), map(str, named))))
 
 
 def _mismatch(prediction: Tensor, target: Tensor) -> RecipeError:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from trainprep._report.formats import number
+from trainprep._report.formats import folded, number
 from trainprep._run.manifest import Manifest, Record
 from trainprep.core._errors import counted, listing
 
@@ -63,7 +63,8 @@ def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
             label = "dropped" if "dropped" in change else str(change["rule"] or "changed")
             by_rule.setdefault(label, {})[change.get("path") or "(the model)"] = None
     for label, paths in by_rule.items():
-        touched = _folded(list(paths)) if planned else listing(paths, 3)
+        patterns = (pattern for pattern, _ in folded(paths))
+        touched = listing(patterns, _MAX_PLANNED) if planned else listing(paths, 3)
         lines.append(line("  ", (f"{label}: ", "cyan"), touched))
     lines += [line("  ", text) for text in map(str, record["summary"])]
     if record.get("unknown"):
@@ -78,15 +79,6 @@ def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
     if len(found) > _MAX_FINDINGS:
         lines.append(line(f"  ... and {len(found) - _MAX_FINDINGS} more, in report.html"))
     return lines
-
-
-def _folded(paths: list[str]) -> str:
-    """All of `paths` in short: those that differ only in their indices count as one."""
-    alike: dict[str, list[str]] = {}
-    for path in paths:
-        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", path), []).append(path)
-    names = (f"{form} (x{len(same)})" if same[1:] else same[0] for form, same in alike.items())
-    return listing(names, _MAX_PLANNED)
 
 
 def _training_lines(training: dict[str, Any]) -> list[Text]:

@@ -1,3 +1,6 @@
+import dataclasses
+import types
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -97,3 +100,14 @@ def test_packaged_data_is_the_same_under_any_seed_and_its_splits_are_apart(make)
     train, val = ({x.numpy().tobytes() for x in s.tensors[0]} for s in (first.train, first.val))
     assert len(train & val) < 0.1 * len(val)  # a token sequence without noise may recur
     assert make(val_fraction=0).val is None
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_the_prediction_is_found_by_name_in_any_object(slots):
+    output = dataclasses.make_dataclass("Output", ["hidden", "logits"], slots=slots)
+    hidden, logits = torch.randn(4, 8), torch.randn(4, 3)
+    for value in (output(hidden, logits), types.SimpleNamespace(hidden=hidden, logits=logits)):
+        assert Classification().prediction(value) is logits
+        assert Classification(output="hidden").prediction(value) is hidden
+        with pytest.raises(RecipeError, match="Did you mean 'hidden'"):
+            Classification(output="hiden").prediction(value)
