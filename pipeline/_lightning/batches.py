@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.lightning import overrides
 from trainprep._compat.torch import tree_map_only
-from trainprep._lightning.network import overrides
 from trainprep._run import batches
 from trainprep._run.peek import _restore, _snapshot, peek
 from trainprep._run.runner import Run

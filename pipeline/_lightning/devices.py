@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainprep._compat.lightning import overrides
 from trainprep._compat.torch import BatchNormBase
-from trainprep._lightning.network import overrides
 from trainprep._protocol import Context
 from trainprep._run.ranks import is_distributed
 from trainprep.core._modes import is_pinned

@@ -1,7 +1,5 @@
 """The network inside a LightningModule."""
 
-from typing import Any
-
 from torch import nn
 
 from trainprep.core._errors import RecipeError, did_you_mean, problem
@@ -23,12 +21,3 @@ def network_at(module: nn.Module, root: str) -> nn.Module:
         text = f"{type(module).__name__} has no module at {root!r}."
         raise RecipeError(problem("root", text, near, hint))
     return network
-
-
-def overrides(owner: Any, hook: str) -> bool:
-    """Whether a user's class defines one of Lightning's hooks, in either package."""
-    method = getattr(owner, hook, None)
-    home = getattr(method, "__module__", None) or ""
-    return method is not None and not home.startswith(
-        ("pytorch_lightning.core", "lightning.pytorch.core")
-    )

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainprep._compat.lightning import overrides
 from trainprep._lightning import batches, devices, optimizers, reporting
-from trainprep._lightning.network import find_network, network_at, overrides
+from trainprep._lightning.network import find_network, network_at
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._run import history

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainprep._compat.lightning import overrides
 from trainprep._recipe.targets import locate, targets_in
 from trainprep._resolvers import calc
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
@@ -176,16 +177,10 @@ def may_be_lightning(config: Any) -> bool | None:
     return False if library in _PLAIN_MODELS and config["_target_"] != "torch.compile" else None
 
 
-def brings_data(cls: type) -> bool:
-    """Whether a LightningModule's class has a `train_dataloader` of its own."""
-    home = getattr(getattr(cls, "train_dataloader", None), "__module__", "pytorch_lightning")
-    return home.partition(".")[0] not in ("pytorch_lightning", "lightning")
-
-
 def _may_bring_data(data: dict[str, Any], own: bool | None) -> bool:
     makers = [_made_by(data.get(key)) for key in ("model", "task")]
     unknown = own is None and data.get("task") is None
-    return unknown or any(cls is not None and brings_data(cls) for cls in makers)
+    return unknown or any(cls is not None and overrides(cls, "train_dataloader") for cls in makers)
 
 
 def checkpoint_file(written: str) -> Path:

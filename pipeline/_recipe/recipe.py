@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from omegaconf import Container, DictConfig, OmegaConf
 
+from trainprep._compat.lightning import trainer_arguments
 from trainprep._protocol import validated
 from trainprep._protocol.plain import plain
 from trainprep._recipe.compose import as_config, compose
 from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
 from trainprep._recipe.inputs import parse_inputs
 from trainprep._recipe.resolve import redacted, resolve
-from trainprep._recipe.settings import Settings, trainer_arguments
+from trainprep._recipe.settings import Settings
 from trainprep._recipe.steps import PLACEMENT, Step, ordered, parse_step
 from trainprep._recipe.targets import locate, targets_in
 from trainprep._recipe.training import check_training

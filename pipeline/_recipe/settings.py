@@ -1,9 +1,5 @@
 """The recipe's top-level keys."""
 
-import ast
-import functools
-import importlib.util
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -33,16 +29,3 @@ class Settings(TrainingKeys):
     """The selector that filters `mode=inspect`."""
     vars: dict[str, Any] = {}  # noqa: RUF012
     """Values of your own, for `${vars.name}`."""
-
-
-@functools.cache
-def trainer_arguments() -> list[str]:
-    """The Trainer's argument names, read from its source: importing it takes seconds."""
-    spec = importlib.util.find_spec("pytorch_lightning")
-    assert spec is not None and spec.origin is not None
-    source = Path(spec.origin).parent.joinpath("trainer", "trainer.py").read_bytes()
-    trainer = next(n for n in ast.parse(source).body if getattr(n, "name", "") == "Trainer")
-    init = next(
-        n for n in ast.walk(trainer) if isinstance(n, ast.FunctionDef) and n.name == "__init__"
-    )
-    return [argument.arg for argument in init.args.kwonlyargs]

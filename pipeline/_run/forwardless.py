@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from trainprep._compat.lightning import is_default_hook
 from trainprep.core._walk import Node, Tree
-
-_BASES = ("pytorch_lightning.core", "lightning.pytorch.core")
 
 
 @contextmanager
@@ -33,7 +32,7 @@ def network_as_forward(model: nn.Module) -> Iterator[list[str]]:
 
 
 def _only_network(model: nn.Module) -> Node | None:
-    if not str(getattr(model.forward, "__module__", "")).startswith(_BASES):
+    if not is_default_hook(model, "forward"):
         return None
     tree = Tree(model)
     owners = {node.path.partition(".")[0] for node in tree.parameters}

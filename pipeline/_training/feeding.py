@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from trainprep._compat.lightning import overrides
 from trainprep._recipe.training import BatchLayout
 from trainprep._run.batches import as_splits, is_dataset
 from trainprep._run.runner import Run
@@ -87,9 +88,7 @@ class Delegate(_DataModule):
         self.inner = inner
 
     def _call(self, hook: str, default: Any, *args: Any) -> Any:
-        method = getattr(self.inner, hook, None)
-        home = getattr(method, "__module__", "lightning").partition(".")[0]
-        return default if home in ("lightning", "pytorch_lightning") else method(*args)  # type: ignore[misc]
+        return getattr(self.inner, hook)(*args) if overrides(self.inner, hook) else default
 
     def prepare_data(self) -> None:
         self._call("prepare_data", None)

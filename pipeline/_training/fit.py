@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainprep._compat.lightning import overrides
 from trainprep._lightning import stage_callbacks
 from trainprep._lightning.checkpoints import read_ahead
 from trainprep._recipe.calls import (
     NO_DATA,
     NO_TASK,
     TWO_TASKS,
-    brings_data,
     checkpoint_file,
     may_be_lightning,
 )
@@ -57,7 +57,7 @@ def run_with_trainer(run: Run, directory: Path) -> None:
         if module is None:
             module, root = _packaged_module(run, task, package), "net"
         trainer = make_trainer(run, directory, package, [*extra, *stage_callbacks(run, root)])
-        if fit and data is None and not brings_data(type(module)):
+        if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
         datamodule = datamodule_for(data, run, package)
         resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
@@ -103,12 +103,10 @@ def _packaged_module(run: Run, task: Task | None, package: str) -> Any:
 def _recipe_optimizer(module: nn.Module, root: str, run: Run) -> Iterator[None]:
     """For the block, let the recipe's optimizer stand in for the module's own."""
     settings, module = run.recipe.settings, unwrap(module)
-    home = type(module).configure_optimizers.__module__  # type: ignore[attr-defined]
-    has_own = home.partition(".")[0] not in ("pytorch_lightning", "lightning")
     hook: partial[Any]
     if settings.mode != "fit":
         hook = partial(_no_optimizer)
-    elif settings.optimizer is not None or not has_own:
+    elif settings.optimizer is not None or not overrides(module, "configure_optimizers"):
         hook = partial(configure_optimizers, module, root, settings.optimizer, settings.scheduler)
     elif settings.scheduler is not None:
         text = f"needs the recipe's `optimizer`: {type(module).__name__} configures its own."
