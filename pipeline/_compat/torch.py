@@ -1,13 +1,17 @@
 """torch's private names, stack frames and patches, so that an upgrade has one file to check."""
 
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._mode_utils import no_dispatch as no_dispatch
@@ -183,6 +187,44 @@ pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
 def set_padding_copy(conv: ConvBase, sides: list[int]) -> None:
     """Convolutions that pad with anything but zeros read this copy, last axis first."""
     conv._reversed_padding_repeated_twice = sides
+
+
+def _raising_frame(error: BaseException, function: Any) -> FrameType | None:
+    """The frame that raised `error`, if it is a call of `function`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1] if frames and frames[-1].f_code is function.__code__ else None
+
+
+def lacked_forward(error: BaseException, module: nn.Module) -> bool:
+    """Whether `error` is nn.Module's complaint that this very module defines no forward."""
+    frame = _raising_frame(error, nn.Module.forward)
+    return frame is not None and frame.f_locals["self"] is module
+
+
+# What asks for a fake tensor's memory, or chokes on the symbol that stands for one of its numbers,
+# raises no type of its own. An operator's declaration names symbols too, as in `SymInt[] size`.
+_UNTYPED_WANT_OF_VALUES = re.compile(
+    r"not supported for tensor subclasses|Cannot access data pointer|data is not allocated"
+    r"|no fake impl|symbolic sizes|\A(?!.*Declaration:).*Sym(Int|Float|Bool)",
+    re.DOTALL,
+)
+
+
+def lacked_values(error: BaseException) -> bool:
+    """Whether code failed on fake tensors only because they have no values."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode  # imports SymPy
+
+    typed = (
+        GuardOnDataDependentSymNode,
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+        fake_tensor.UnsupportedFakeTensorException,
+        fake_tensor.UnsupportedOperatorException,
+    )
+    if isinstance(error, typed) or _raising_frame(error, Tensor.__format__):
+        return True
+    untyped = type(error) in (RuntimeError, TypeError, AttributeError)
+    return untyped and _UNTYPED_WANT_OF_VALUES.search(str(error)) is not None
 
 
 # torch raises a plain RuntimeError for each of these, so only its text tells them apart.

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, problem
+from trainprep._compat.torch import lacked_forward
+from trainprep.core._errors import (
+    RecipeError,
+    TrainprepError,
+    did_you_mean,
+    listener_errors,
+    problem,
+)
 from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import unwrap
 
@@ -39,18 +46,32 @@ class Batch:
         return self.map(move)
 
     def run(self, model: nn.Module) -> Any:
-        """Call the model. A failure becomes a RecipeError that names this batch's key."""
+        """Call the model. Its failure becomes a RecipeError that names this batch's key.
+
+        A listener's exception is no fault of the batch. It is raised as it is, also where torch or
+        the model turned it into another.
+        """
+        from_listeners: list[Exception] = []
+        token = listener_errors.set(from_listeners)
         try:
             return model(*self.args, **self.kwargs)
         except (TrainprepError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise self.failure(model, error) from error
+            if not from_listeners:
+                raise self.failure(model, error) from error
+        finally:
+            listener_errors.reset(token)
+        raise from_listeners[0]
 
     def failure(self, model: nn.Module, error: Exception) -> RecipeError:
         """Explain why `model` raised on this batch."""
         model = unwrap(model)
         name = type(model).__name__
+        cause = f"{type(error).__name__}: {error}"
+        if lacked_forward(error, model):
+            text = f"{name} cannot run on a batch, as it has no forward."
+            return RecipeError(problem(self.key, text, cause, code="no_forward"))
         parameters = inspect.signature(model.forward).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             unknown = [
@@ -69,12 +90,6 @@ class Batch:
             f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
             for tensor in self.tensors()
         )
-        return RecipeError(
-            problem(
-                self.key,
-                f"{name} failed on this batch ({shapes}).",
-                f"{type(error).__name__}: {error}",
-                "Check its names, shapes and dtypes against the model's forward.",
-                code="forward_failed",
-            )
-        )
+        text = f"{name} failed on this batch ({shapes})."
+        hint = "Check its names, shapes and dtypes against the model's forward."
+        return RecipeError(problem(self.key, text, cause, hint, code="forward_failed"))

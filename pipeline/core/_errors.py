@@ -4,7 +4,11 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+#: While `Batch.run` calls a model, the list that takes the exceptions of the tracer's listeners.
+listener_errors: ContextVar[list[Exception]] = ContextVar("listener_errors")
 
 
 class TrainprepError(Exception):

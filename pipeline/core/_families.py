@@ -6,18 +6,14 @@ from collections.abc import Callable
 from torch import nn
 
 from trainprep._compat.torch import BatchNormBase, NormBase, child_table
+from trainprep.core._layers.activations import is_library_activation
+from trainprep.core._layers.fans import TRANSPOSED_LINEAR
 
 Member = type | str | Callable[[nn.Module], bool]
 
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DECONV = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_BATCHNORM = BatchNormBase
 _NORM = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_ACTIVATION_HOMES = (
-    "torch.nn.modules.activation",
-    "timm.layers.activations",
-    "transformers.activations",
-)
 _NORM_NAME = re.compile(r"Norm(?![a-z])")
 _DROPOUT_NAME = re.compile(r"Dropout|DropPath|DropBlock|StochasticDepth")
 _ATTENTION_NAME = re.compile(r"(Attention|Attn)(\dd|V\d|Rope|Cl)?$")
@@ -42,7 +38,7 @@ def _is_single_layer(module: nn.Module) -> bool:
         child is None
         or name == "parametrizations"
         or isinstance(child, nn.Identity)
-        or _is_activation(child)
+        or is_library_activation(child)
         or _named_like(child, _DROPOUT_NAME)
         for name, child in child_table(module).items()
     )
@@ -64,13 +60,11 @@ def _is_norm(module: nn.Module) -> bool:
 
 def _is_batchnorm(module: nn.Module) -> bool:
     named = "BatchNorm" in type(module).__name__
-    return isinstance(module, _BATCHNORM) or (named and _is_norm(module))
+    return isinstance(module, BatchNormBase) or (named and _is_norm(module))
 
 
-def _is_activation(module: nn.Module) -> bool:
-    if isinstance(module, nn.MultiheadAttention):
-        return False
-    return any(cls.__module__.startswith(_ACTIVATION_HOMES) for cls in type(module).__mro__)
+def _is_attention(module: nn.Module) -> bool:
+    return _named_like(module, _ATTENTION_NAME)
 
 
 def _is_dropout(module: nn.Module) -> bool:
@@ -81,14 +75,14 @@ _FAMILIES: dict[str, list[Member]] = {
     "conv": [*_CONV],
     "deconv": [*_DECONV],
     "dwconv": [_is_dwconv],
-    "linear": [nn.Linear, "transformers.pytorch_utils.Conv1D"],
+    "linear": [nn.Linear, TRANSPOSED_LINEAR],
     "embedding": [nn.Embedding, nn.EmbeddingBag],
     "norm": [_is_norm],
     "batchnorm": [_is_batchnorm],
-    "activation": [_is_activation],
+    "activation": [is_library_activation],
     "dropout": [_is_dropout],
     "rnn": [nn.RNNBase, nn.RNNCellBase],
-    "attention": [lambda module: _named_like(module, _ATTENTION_NAME)],
+    "attention": [_is_attention],
 }
 _INCLUDES = {"conv": "dwconv", "norm": "batchnorm"}
 
@@ -132,7 +126,7 @@ def family_test(family: str) -> Callable[[nn.Module], bool]:
     """`in_family` for one pass over a model: what a class alone decides is decided once."""
     members = _members(family)
     # These look at the instance only to tell single layers from blocks, or not at all.
-    built_in = {_is_norm, _is_batchnorm, _is_activation, _is_dropout, _FAMILIES["attention"][0]}
+    built_in = {_is_norm, _is_batchnorm, is_library_activation, _is_dropout, _is_attention}
     by_class = [m for m in members if isinstance(m, (type, str)) or m in built_in]
     by_instance = [m for m in members if m not in by_class]
     known: dict[type, bool] = {}

@@ -1,11 +1,14 @@
 """Path patterns: globs over dotted paths, and `re:` expressions."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable
+from functools import cached_property
 
 Matcher = Callable[[str], object]
 
 _TOKEN = re.compile(r"\*+|\?|\[!?[^\]\[.]+\]|.", re.DOTALL)
+_FROM_WILDCARD = re.compile(r"(^|\.)[^.]*[*?\[].*", re.DOTALL)
 
 
 def _token_regex(token: str) -> str:
@@ -43,3 +46,22 @@ def name_matcher(pattern: str) -> Matcher:
     return re.compile(
         pattern[3:] if pattern.startswith("re:") else _segment_regex(pattern)
     ).fullmatch
+
+
+class PathIndex:
+    """Numbered paths. A glob that starts with plain names is tried only on those below them."""
+
+    def __init__(self, paths: list[tuple[str, int]]) -> None:
+        self._paths = paths
+
+    @cached_property
+    def _sorted(self) -> list[tuple[str, int]]:
+        return sorted(self._paths)
+
+    def matching(self, pattern: str) -> set[int]:
+        matches, paths = path_matcher(pattern), self._paths
+        start = "" if pattern.startswith("re:") else _FROM_WILDCARD.sub("", pattern)
+        if start:  # "/" is the character after "."
+            first, end = (bisect_left(self._sorted, (path,)) for path in (start, f"{start}/"))
+            paths = self._sorted[first:end]
+        return {number for path, number in paths if matches(path)}

@@ -5,7 +5,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -13,7 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, nearest, problem
 from trainprep.core._families import families_of, family_names, family_test, has_class
-from trainprep.core._globs import Matcher, name_matcher, path_matcher
+from trainprep.core._globs import PathIndex, name_matcher, path_matcher
 from trainprep.core._walk import Node, Tree, join
 
 _KEYS = ("type", "path", "param", "exclude", "optional")
@@ -88,8 +89,7 @@ class Site(NamedTuple):
         return self.tensor.dropped
 
 
-# A site before it is chosen, as a bare tuple: large models have many.
-_Holding = tuple[Node, Node, str]
+T = TypeVar("T")
 ItemT = TypeVar("ItemT", Node, Site)
 
 
@@ -104,75 +104,112 @@ def _imported_class(dotted: str) -> _Class | None:
     return None
 
 
+class _Index:
+    """What all selections from one tree share, so that a rule costs what it selects."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._modules, self._tensors = tree.modules, tree.tensors
+
+    @cached_property
+    def layer_paths(self) -> PathIndex:
+        layers = enumerate(self._modules)
+        return PathIndex([(path, at) for at, layer in layers for path in layer.aliases])
+
+    @cached_property
+    def layer_numbers(self) -> dict[Node, int]:
+        return {layer: at for at, layer in enumerate(self._modules)}
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        """Every site, in walk order. The other tables hold positions in this list."""
+        sites = []
+        for tensor in self._tensors:
+            for layer, name in tensor.links:
+                if type(layer.value) is ParametrizationList and layer.owner:
+                    layer, name = list(layer.ancestors())[1], layer.name
+                sites.append(Site(tensor, layer, name))
+        return sites
+
+    @cached_property
+    def site_paths(self) -> PathIndex:
+        paths = []
+        for at, (tensor, layer, name, _) in enumerate(self.sites):
+            paths += [(join(alias, name), at) for alias in layer.aliases]
+            if tensor.owner is not layer and len(tensor.links) == 1:  # behind a parametrization
+                paths += [(alias, at) for alias in tensor.aliases]
+        return PathIndex(paths)
+
+    @cached_property
+    def _by_layer(self) -> dict[Node, list[int]]:
+        by_layer: dict[Node, list[int]] = {}
+        for at, site in enumerate(self.sites):
+            by_layer.setdefault(site.layer, []).append(at)
+        return by_layer
+
+    def sites_of(self, layers: Iterable[Node]) -> set[int]:
+        return {at for layer in layers for at in self._by_layer.get(layer, ())}
+
+
 class _Search:
     """One selector's pass over one tree, gathering every entry that matches nothing."""
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, blocks: bool = False) -> None:
+        tree.selection_index = tree.selection_index or _Index(tree)
+        self.index: _Index = tree.selection_index
+        self.tree, self.blocks = tree, blocks
         self.model = type(tree.root.value).__name__
         self.problems = Problems()
-
-    @cached_property
-    def holdings(self) -> list[_Holding]:
-        holdings: list[Any] = []
-        for tensor in self.tree.tensors:
-            holdings.append((tensor, tensor.owner, tensor.name))
-            if tensor._links:
-                holdings += [(tensor, *link) for link in tensor._links]
-        lists = {n for n in self.tree.modules if type(n.value) is ParametrizationList and n.owner}
-        if not lists:
-            return holdings
-        return [
-            (tensor, list(layer.ancestors())[1], layer.name)
-            if layer in lists
-            else (tensor, layer, name)
-            for tensor, layer, name in holdings
-        ]
 
     def layers(self, selector: Selector, key: str, optional: bool) -> list[Node]:
         if selector.param:
             text = "names tensors, but this rule acts on layers."
             self.problems.add(join(key, "param"), text, "Select the layers by `type` or `path`.")
         found = self.tree.modules
+        hits = [self._layers_at(entry, key) for entry in selector.path]
+        if hits:
+            found = hits[0] if len(hits) == 1 else self._in_order(chain(*hits))
         if selector.type:
-            found = self._by_type(selector, key, optional)
-        if selector.path:
-            hits = [self._layers_at(entry, join(key, "path")) for entry in selector.path]
-            for entry, hit in zip(selector.path, hits, strict=True):
-                self._require(hit, join(key, "path"), entry, optional, "layer", self._path_hint)
-            found = _among(found, hits)
+            found = self._of_type(found, selector, key, optional)
+            if self.blocks:
+                found = self._in_order(with_insides(self.tree, found))
+        for entry, hit in zip(selector.path, hits, strict=True):
+            self._require(hit, join(key, "path"), entry, optional, "layer", self._path_hint)
         for inner in selector.exclude:
             excluded = set(self._excluded(self.layers, inner, key, optional))
             found = [node for node in found if node not in excluded]
         return found
 
     def tensors(
-        self, selector: Selector, key: str, optional: bool, blocks: bool = False
+        self, selector: Selector, key: str, optional: bool, excluding: bool = False
     ) -> list[Site]:
-        """With `blocks`, `type` also takes the tensors of the layers inside its matches."""
-        found, named = self.holdings, set[_Holding]()
-        if selector.type:
-            typed = self._by_type(selector, key, optional)
-            layers = with_insides(self.tree, typed) if blocks else set(typed)
-            found = [held for held in found if held[1] in layers]
-        if selector.path:
-            layers = set()
-            for entry in selector.path:
-                whole, direct = self._tensors_at(entry, join(key, "path"), optional)
-                layers |= whole
-                named.update(direct)
-            found = [held for held in found if held[1] in layers or held in named]
+        index, sites = self.index, self.index.sites
+        hits = [self._sites_at(entry, key) for entry in selector.path]
+        layers = [layer for whole, _ in hits for layer in whole] if hits else self.tree.modules
+        named = set[int]().union(*(direct for _, direct in hits))
+        taken = index.sites_of(layers) | named if hits else set(range(len(sites)))
+        if selector.type and excluding and not self.blocks:
+            # Most blocks own no tensor, so to exclude only their own would spare nothing.
+            typed = self._of_type(self.tree.modules, selector, key, optional)
+            taken &= index.sites_of(with_insides(self.tree, typed))
+        elif selector.type:
+            holders = [sites[at].layer for at in named]
+            typed = self._of_type([*layers, *holders], selector, key, optional)
+            taken &= index.sites_of(typed)
+            if self.blocks:
+                taken |= index.sites_of(with_insides(self.tree, set(typed).intersection(layers)))
+        for entry, (whole, direct) in zip(selector.path, hits, strict=True):
+            hit = chain(whole, (sites[at].tensor for at in direct))
+            self._require(hit, join(key, "path"), entry, optional, "path", self._path_hint)
+        found = [Site(*sites[at][:3], True) if at in named else sites[at] for at in sorted(taken)]
         if selector.param:
-            names = {
-                n for e in selector.param for n in self._names(e, join(key, "param"), optional)
-            }
-            found = [held for held in found if held[2] in names or held[0].name in names]
-        # Most blocks own no tensor, so to exclude only their own would spare nothing.
-        within = partial(self.tensors, blocks=True)
-        for inner in selector.exclude:
-            excluded = {site.tensor for site in self._excluded(within, inner, key, optional)}
-            found = [held for held in found if held[0] not in excluded]
-        return [Site(*held, bool(selector.param) or held in named) for held in found]
+            found = self._with_name(found, selector, join(key, "param"), optional)
+        spared = self.spared(selector, key, optional)
+        return [site for site in found if site.tensor not in spared]
+
+    def spared(self, selector: Selector, key: str, optional: bool) -> set[Node]:
+        search = partial(self.tensors, excluding=True)
+        found = (self._excluded(search, inner, key, optional) for inner in selector.exclude)
+        return {site.tensor for sites in found for site in sites}
 
     def _excluded(
         self,
@@ -181,86 +218,90 @@ class _Search:
         key: str,
         optional: bool,
     ) -> list[ItemT]:
-        key, optional, before = (
-            join(key, "exclude"),
-            optional or inner.optional,
-            len(self.problems.found),
-        )
+        key, optional = join(key, "exclude"), optional or inner.optional
+        before = len(self.problems.found)
         found = search(inner, key, optional)
         several_keys = sum(map(bool, (inner.type, inner.path, inner.param, inner.exclude))) > 1
         if several_keys and not found and not optional and len(self.problems.found) == before:
             self.problems.add(key, f"nothing in {self.model} meets all of its keys.", _OPTIONAL)
         return found
 
-    def _compile(self, compiler: Callable[[str], Matcher], entry: str, key: str) -> Matcher:
+    def _in_order(self, layers: Iterable[Node]) -> list[Node]:
+        return sorted(set(layers), key=self.index.layer_numbers.__getitem__)
+
+    def _parsed(self, parse: Callable[[str], T], pattern: str, key: str) -> T:
         try:
-            return compiler(entry)
+            return parse(pattern)
         except re.error as error:
-            self.problems.add(key, f"{entry!r} is not a valid pattern: {error}.")
+            self.problems.add(key, f"{pattern!r} is not a valid pattern: {error}.")
             raise RecipeError(*self.problems.found) from None
 
     def _layers_at(self, entry: str, key: str) -> list[Node]:
-        matches = self._compile(path_matcher, entry, key)
-        return [
-            node
-            for node in self.tree.modules
-            if matches(node.path) or (node._aliases and any(map(matches, node._aliases)))
-        ]
+        numbers = self._parsed(self.index.layer_paths.matching, entry, join(key, "path"))
+        return [self.tree.modules[at] for at in sorted(numbers)]
 
-    def _tensors_at(self, entry: str, key: str, optional: bool) -> tuple[set[Node], list[_Holding]]:
-        """The layers that a path takes whole, and the tensors that it takes by their own path."""
-        layers, matches = set(self._layers_at(entry, key)), path_matcher(entry)
-        direct = [
-            held for held in self.holdings if held[1] not in layers and _held_at(held, matches)
-        ]
-        hit = [*layers, *(tensor for tensor, _, _ in direct)]
-        self._require(hit, key, entry, optional, "path", self._path_hint)
-        return layers, direct
+    def _sites_at(self, entry: str, key: str) -> tuple[list[Node], set[int]]:
+        """The layers that a path takes whole, and the sites that it takes by their own path."""
+        layers = self._layers_at(entry, key)
+        return layers, self.index.site_paths.matching(entry) - self.index.sites_of(layers)
 
-    def _names(self, entry: str, key: str, optional: bool) -> set[str]:
-        matches = self._compile(name_matcher, entry, key)
-        known = {held[2] for held in self.holdings} | {node.name for node in self.tree.tensors}
-        names = {name for name in known if matches(name) or matches(name.rpartition(".")[2])}
-        hit = [tensor for tensor, _, name in self.holdings if name in names or tensor.name in names]
-        self._require(hit, key, entry, optional, "tensor", self._name_hint)
-        return names
+    def _with_name(
+        self, sites: list[Site], selector: Selector, key: str, optional: bool
+    ) -> list[Site]:
+        tests = [self._parsed(_name_test, entry, key) for entry in selector.param]
+        for entry, test in zip(selector.param, tests, strict=True):
+            hit = filter(test, chain(sites, self.index.sites))
+            self._require(hit, key, entry, optional, "tensor", self._name_hint)
+        return [Site(*site[:3], True) for site in sites if any(test(site) for test in tests)]
 
-    def _by_type(self, selector: Selector, key: str, optional: bool) -> list[Node]:
+    def _of_type(
+        self, layers: list[Node], selector: Selector, key: str, optional: bool
+    ) -> list[Node]:
         hits = []
         for entry in selector.type:
-            test = self._type_test(entry)
-            hits.append([node for node in self.tree.modules if test(node.value)])
+            test = self._type_test(entry, layers)
+            hits.append([node for node in layers if test(node.value)])
+            hit = chain(hits[-1], (node for node in self.tree.modules if test(node.value)))
             name = entry if isinstance(entry, str) else entry.__name__
-            self._require(hits[-1], join(key, "type"), name, optional, "layer", self._type_hint)
-        return hits[0] if len(hits) == 1 else _among(self.tree.modules, hits)
+            self._require(hit, join(key, "type"), name, optional, "layer", self._type_hint)
+        return hits[0] if len(hits) == 1 else self._in_order(chain(*hits))
 
-    def _type_test(self, entry: str | _Class) -> Callable[[nn.Module], bool]:
+    def _type_test(self, entry: str | _Class, likely: list[Node]) -> Callable[[nn.Module], bool]:
         if isinstance(entry, str) and entry in family_names():
             return family_test(entry)
         cls = _imported_class(entry) if isinstance(entry, str) else entry
-        samples = {type(node.value): node.value for node in self.tree.modules}
-        if cls is not None:
-            classes = {each for each in samples if issubclass(each, cls)}
-        else:
-            classes = {each for each, sample in samples.items() if has_class(sample, str(entry))}
+        known: dict[_Class, bool] = {}
+
+        def test(module: nn.Module) -> bool:
+            if (own := type(module)) not in known:
+                known[own] = issubclass(own, cls) if cls else has_class(module, str(entry))
+            return known[own]
+
         # `Linear` is a class where the model has one; any other spelling of a family is the family.
-        if not classes and str(entry).lower() in family_names():
-            return family_test(str(entry).lower())
-        return lambda module: type(module) in classes
+        family, layers = str(entry).lower(), chain(likely, self.tree.modules)
+        if family in family_names() and not any(test(node.value) for node in layers):
+            return family_test(family)
+        return test
 
     def _require(
         self,
-        hit: list[ItemT],
+        hit: Iterable[Node | Site],
         key: str,
         entry: str,
         optional: bool,
         noun: str,
         hint: Callable[[str], str],
     ) -> None:
-        if optional or any(not item.dropped for item in hit):
+        """Note a problem unless the entry hit something live. It reads `hit` only that far."""
+        if optional:
             return
-        if hit:
-            self.problems.add(key, f"{entry!r} {_only_dropped(hit)}", _OPTIONAL)
+        dropped = []
+        for item in hit:
+            if not item.dropped:
+                return
+            dropped.append(item)
+        if dropped:
+            self.problems.add(key, f"{entry!r} {_only_dropped(dropped)}", _OPTIONAL)
         else:
             text = f"{entry!r} matches no {noun} of {self.model}."
             self.problems.add(key, text, hint(entry), _OPTIONAL, code="no_match")
@@ -293,7 +334,7 @@ class _Search:
     def _name_hint(self, entry: str) -> str:
         if "." in entry:
             return "`param` takes a tensor's own name, such as 'weight'; give a path in `path`."
-        return did_you_mean(entry, (name for _, _, name in self.holdings))
+        return did_you_mean(entry, (site.name for site in self.index.sites))
 
     def finish(self, found: list[ItemT], selector: Selector, key: str, noun: str) -> list[ItemT]:
         self.problems.raise_any()
@@ -332,29 +373,39 @@ def _only_dropped(hit: Iterable[Node | Site]) -> str:
     return f"matches only what the cut {cuts} dropped."
 
 
-def _among(items: list[ItemT], hits: list[list[ItemT]]) -> list[ItemT]:
-    allowed = set().union(*hits)
-    return [item for item in items if item in allowed]
+def _name_test(pattern: str) -> Callable[[Site], bool]:
+    """Whether `param` takes a site. In a plain container, a name's last part is enough."""
+    matches = name_matcher(pattern)
+    takes = cache(lambda name: bool(matches(name) or matches(name.rpartition(".")[2])))
+    return lambda site: takes(site.name) or takes(site.tensor.name)
 
 
-def _held_at(held: _Holding, matches: Matcher) -> bool:
-    tensor, layer, name = held
-    paths = [join(alias, name) for alias in layer.aliases]
-    if tensor.owner is not layer and not tensor._links:  # behind a parametrization
-        paths += tensor.aliases
-    return any(map(matches, paths))
+def select_layers(
+    tree: Tree, selector: Selector, key: str = "", *, blocks: bool = False
+) -> list[Node]:
+    """The modules that `selector` takes, in walk order. Errors start with the rule's `key`.
 
-
-def select_layers(tree: Tree, selector: Selector, key: str = "") -> list[Node]:
-    """The modules that `selector` takes, in walk order. Errors start with the rule's `key`."""
-    search = _Search(tree)
+    With `blocks`, a block that `type` names takes the layers inside it along, in `exclude` too.
+    """
+    search = _Search(tree, blocks)
     return search.finish(search.layers(selector, key, selector.optional), selector, key, "layer")
 
 
-def select_tensors(tree: Tree, selector: Selector, key: str = "") -> list[Site]:
-    """The tensors that `selector` takes, once for each layer through which it reaches them."""
-    search = _Search(tree)
+def select_tensors(
+    tree: Tree, selector: Selector, key: str = "", *, blocks: bool = False
+) -> list[Site]:
+    """The tensors that `selector` takes, once for each layer through which it reaches them.
+
+    `type` takes a block's own tensors, and with `blocks` also those of the layers inside it. In
+    `exclude` it always spares both.
+    """
+    search = _Search(tree, blocks)
     return search.finish(search.tensors(selector, key, selector.optional), selector, key, "tensor")
+
+
+def excluded_tensors(tree: Tree, selector: Selector) -> set[Node]:
+    """The tensors that the selector's `exclude` spares, whether its other keys take them or not."""
+    return _Search(tree).spared(selector, "", optional=True)
 
 
 def select(

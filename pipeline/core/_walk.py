@@ -146,6 +146,8 @@ class Tree:
         if not isinstance(model, nn.Module):
             raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
         self._with_tensors, self._recursive = tensors, recursive
+        #: What the first selection from this tree leaves for later ones.
+        self.selection_index: Any = None
         self._by_id: dict[int, Node] = {}
         self._loose: list[tuple[Node, str, Any]] = []
         self._repeats: list[tuple[Node, str, Node, bool]] = []

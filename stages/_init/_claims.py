@@ -10,7 +10,7 @@ from torch import nn
 from trainprep.core._errors import Problems, RecipeError, listing, problem
 from trainprep.core._families import in_family
 from trainprep.core._globs import name_matcher, path_matcher
-from trainprep.core._select import Selector, Site, select_tensors
+from trainprep.core._select import Site, excluded_tensors, select_tensors
 from trainprep.core._walk import Node, join
 from trainprep.stages._init._options import InitRule, Prior
 from trainprep.stages._init._schemes import CONSTANTS, needs_matrix
@@ -129,9 +129,8 @@ class RuleClaims:
         beside = [s for layer in layers for s in self.slots.by_layer.get(layer, ())]
         beside = [slot for slot in beside if slot not in found and self.slots.is_bias(slot)]
         if beside and self.rule.exclude:
-            rest = Selector(exclude=self.rule.selector.exclude, optional=True)
-            allowed = {site.tensor for site in select_tensors(self.slots.tree, rest)}
-            beside = [slot for slot in beside if slot.node in allowed]
+            spared = excluded_tensors(self.slots.tree, self.rule.selector)
+            beside = [slot for slot in beside if slot.node not in spared]
         return [*found, *beside]
 
     def _why(self, picked: dict[Slot, bool]) -> list[str]:

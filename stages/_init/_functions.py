@@ -61,7 +61,7 @@ def _wanted(function: Callable[..., Any]) -> list[str]:
 def fill_with(function: Callable[..., Any], slot: Slot, seed: int) -> None:
     """Call `function` on the tensor. It writes in place, or returns the values."""
     tensor, layout = slot.tensor, slot.layout
-    fans = layout.fans(layout.outputs) if len(layout.single) > 1 else (None, None)
+    fans = layout.fans() if len(layout.single) > 1 else (None, None)
     offered = dict(zip(_OFFERED, (slot.layer.value, slot.path, *fans), strict=True))
     with isolated_rng(derive_seed(seed, "init", slot.path)):
         result = function(tensor, **{name: offered[name] for name in _wanted(function)})

@@ -17,7 +17,7 @@ from pydantic import (
 
 from trainprep._protocol import Number, Options, Rule, Rules, Target, one_of
 from trainprep.core._errors import did_you_mean
-from trainprep.core._layers.gains import GAINS, SLOPES
+from trainprep.core._layers.activations import ACTIVATIONS, SPELLINGS, traits_of
 
 _GAIN = ("activation", "negative_slope", "gain")
 _BY_FAN = (*_GAIN, "fan_mode", "splits", "scale")
@@ -49,12 +49,6 @@ _SCHEME_SPELLINGS = {
     "identity": "eye",
     "zero": "zeros",
     "one": "ones",
-}
-_ACTIVATION_SPELLINGS = {
-    **{f"conv{kind}{n}d": "linear" for kind in ("", "_transpose") for n in (1, 2, 3)},
-    **dict.fromkeys(("identity", "none"), "linear"),
-    **dict.fromkeys(("gelu_new", "gelu_tanh", "gelu_pytorch_tanh"), "gelu"),
-    "swish": "silu",
 }
 #: torch.nn.init's names for our keys.
 _TORCH_KEYS = {"nonlinearity": "activation", "mode": "fan_mode", "val": "value", "b": "high"}
@@ -153,8 +147,8 @@ class Settings(Options):
         | None
     ) = None
     """A scheme's name, or the `_target_` of a function that fills the tensor it is given."""
-    activation: Annotated[str, _named(("auto", *GAINS, *SLOPES), _ACTIVATION_SPELLINGS)] | None = (
-        Field(None, validation_alias=AliasChoices("activation", "nonlinearity"))
+    activation: Annotated[str, _named(("auto", "linear", *ACTIVATIONS), SPELLINGS)] | None = Field(
+        None, validation_alias=AliasChoices("activation", "nonlinearity")
     )
     """What the gain is for; `auto` traces the model. Default: relu for kaiming, else linear."""
     fan_mode: Annotated[str, _named(("fan_in", "fan_out", "fan_avg"), {})] = Field(
@@ -255,8 +249,8 @@ class Settings(Options):
         activation, slope = self.activation, self.negative_slope
         if activation is None and str(self.scheme).startswith("kaiming"):
             activation = "leaky_relu" if slope else "relu"
-        if activation in SLOPES:
-            slope = SLOPES[activation] if slope is None else slope
+        if (default := traits_of(activation).slope) is not None:
+            slope = default if slope is None else slope
             return {"activation": activation, "negative_slope": slope}
         return {"activation": activation or "linear"}
 

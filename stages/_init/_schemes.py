@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from trainprep.core._layers.activations import Activation
 from trainprep.core._layers.fans import Layout
-from trainprep.core._layers.gains import gain_of
 from trainprep.stages._init._draws import Draw
 from trainprep.stages._init._options import SCHEMES
 
@@ -124,7 +124,7 @@ def _shaped_draw(settings: dict[str, Any], layout: Layout, outputs: int) -> Draw
 def _gain(settings: dict[str, Any]) -> float:
     if "gain" in settings:
         return float(settings["gain"])
-    return gain_of(settings["activation"], settings.get("negative_slope"))
+    return Activation(settings["activation"], settings.get("negative_slope")).gain
 
 
 def _std(settings: dict[str, Any], fan_in: float, fan_out: float) -> float:

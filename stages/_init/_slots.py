@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from trainprep.core._families import in_family
-from trainprep.core._layers.fans import Layout, layout_of
+from trainprep.core._layers.fans import Layout, layout_of, stacks_experts
 from trainprep.core._select import Selector, Site, select_tensors
 from trainprep.core._walk import Node, Tree, join
 from trainprep.stages._init._reparam import Reparam, reparams_of
@@ -129,7 +129,7 @@ class Slots:
         if not _BIAS.fullmatch(slot.name):
             return False
         # Unlike a table of attention biases, a layer's bias has one value for each output.
-        stacked = hasattr(slot.layer.value, "num_experts")
+        stacked = stacks_experts(slot.layer.value)
         return nn.parameter.is_lazy(slot.tensor) or slot.tensor.ndim <= 1 + stacked
 
 

@@ -28,9 +28,13 @@ class Restless(nn.Module):
         return self.rnn(self.norm(self.fc(x)) + torch.randn(4))[0]
 
 
-class Branching(nn.Module):
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        return self.function(x)
 
 
 def test_forward_and_backward_leave_no_trace():
@@ -67,8 +71,28 @@ def test_lazy_layers_stay_lazy():
     assert model(torch.randn(4, 7)).isfinite().all()
 
 
-@pytest.mark.parametrize(("model", "unknown"), [(Branching(), True), (nn.Linear(3, 3), False)])
-def test_failures_are_told_apart_and_print_nothing(model, unknown, capfd):
+NEED_VALUES = [
+    lambda x: x if x.sum() > 0 else -x,
+    lambda x: torch.equal(x, x),
+    lambda x: x.numpy(),
+    lambda x: f"{x.sum():.2f}",
+    lambda x: f"{x.sum().item():.2f}",
+    lambda x: {x.long().sum().item(): 1},
+    lambda x: nn.functional.interpolate(x[None], size=x.long().sum().item()),
+    lambda x: torch.nested.as_nested_tensor([x, x[:1]]),
+]
+MISTAKES = [
+    nn.Linear(3, 3),
+    lambda x: x.pixel_values,
+    lambda x: x + "a",
+    lambda x: nn.functional.conv2d(x, None),
+    lambda x: torch.ops.aten.view.default(x, "a"),
+]
+
+
+@pytest.mark.parametrize("function", NEED_VALUES + MISTAKES)
+def test_failures_are_told_apart_and_print_nothing(function, capfd):
+    model, unknown = Calling(function), function in NEED_VALUES
     batch = Batch((torch.ones(2, 4),))
     with pytest.raises(RecipeError) as caught, fake_forward(model) as fake:
         batch.map(fake).run(model)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from trainprep import TrainprepError, output_range
-from trainprep.core._layers.ranges import _RANGES
+from trainprep.core._layers.activations import LAYER_RANGES
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_known_ranges(layer, expected):
     assert output_range(layer) == expected
 
 
-@pytest.mark.parametrize("cls", [cls for cls in _RANGES if isinstance(cls, type)])
+@pytest.mark.parametrize("cls", [cls for cls in LAYER_RANGES if isinstance(cls, type)])
 def test_no_output_leaves_its_range(cls):
     arguments = {nn.Threshold: (0.5, -3), nn.Softmax: (0,), nn.Softmin: (0,), nn.LogSoftmax: (0,)}
     layer = cls(*arguments.get(cls, ()))

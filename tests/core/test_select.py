@@ -8,7 +8,7 @@ from torch import nn
 from tests.core.trees import Tiny, holder, models, paths
 from tests.zoo import ZOO
 from trainprep import RecipeError, Tree, select, walk
-from trainprep.core import Selector, select_tensors
+from trainprep.core import Selector, select_layers, select_tensors
 from trainprep.core._walk import DROPPED
 
 CONVS = ["stem", "blocks.0.conv", "blocks.1.conv"]
@@ -170,3 +170,25 @@ def test_excluding_a_block_by_type_spares_the_tensors_inside_it():
 def test_a_block_without_tensors_of_its_own_says_how_to_reach_inside(selector):
     with pytest.raises(RecipeError, match=r"such as 'blocks\.0' hold their tensors in inner"):
         select(Tiny(), param="weight", **selector)
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        ({"type": "Block", "path": "re:blocks.1"}, BLOCK),
+        ({"path": "re:blocks.1"}, ["blocks.1"]),
+        ({"type": "Block", "exclude": ["blocks.0", {"type": "norm"}]}, [*BLOCK[:2], BLOCK[3]]),
+        ({"type": "conv", "exclude": {"type": "Block"}}, ["stem"]),
+    ],
+)
+def test_a_block_can_take_its_layers_and_their_tensors_along(selector, expected):
+    tree, selector = Tree(Tiny()), Selector.of({**selector, "optional": True})
+    assert paths(select_layers(tree, selector, blocks=True)) == expected
+    inside = [node for node in tree.tensors if node.owner.path in expected]
+    assert [site.tensor for site in select_tensors(tree, selector, blocks=True)] == inside
+
+
+def test_param_picks_among_the_tensors_that_a_block_takes_along():
+    selector = Selector.of({"type": "Block", "param": "running_var"})
+    found = select_tensors(Tree(Tiny()), selector, blocks=True)
+    assert paths(found) == ["blocks.0.bn.running_var", "blocks.1.bn.running_var"]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainprep.core import Listener, trace
+from trainprep.core import Batch, Listener, RecipeError, trace
 
 
 class Log(Listener):
@@ -106,3 +106,31 @@ def test_scripted_and_compiled_modules_are_seen():
     with trace(model, log):
         model(X)
     assert log.events == ["> :0", "> 0:0", "< 0", "> 1:0", "< 1", "< "]
+
+
+@pytest.mark.parametrize("event", [name for name in vars(Listener) if not name.startswith("_")])
+def test_a_listeners_exception_is_not_blamed_on_the_batch(event):
+    class Halving(nn.Module):
+        def forward(self, x):
+            return x // 2  # torch turns a TypeError in here into "unsupported operand"
+
+    def fail(self, call):
+        raise TypeError("a bug")
+
+    model, listener = Halving(), type("Buggy", (Listener,), {event: fail})()
+    with pytest.raises(TypeError, match=r"^a bug$"), trace(model, listener):
+        Batch((X,)).run(model)
+
+
+@pytest.mark.parametrize(
+    ("model", "code"),
+    [
+        (nn.Linear(5, 5), "forward_failed"),
+        (nn.Module(), "no_forward"),
+        (nn.Sequential(nn.Module()), "forward_failed"),
+    ],
+)
+def test_the_models_own_exception_is_a_problem_with_a_code(model, code):
+    with pytest.raises(RecipeError) as caught, trace(model, Log()):
+        Batch((X,)).run(model)
+    assert [problem.code for problem in caught.value.problems] == [code]

@@ -8,8 +8,7 @@ from torch.nn import functional as F
 
 from tests.stages.init_helpers import assert_follows, assert_normal, assert_orthogonal, run
 from trainprep import RecipeError, init_tensor
-from trainprep.core._layers.activations import NAMES
-from trainprep.core._layers.gains import GAINS, SLOPES
+from trainprep.core._layers.activations import ACTIVATIONS, Activation
 
 CUT = 0.8796256610342398
 
@@ -173,8 +172,10 @@ SMOOTH = {
 def test_gains_keep_the_second_moment(name):
     z = torch.linspace(-10, 10, 20_001, dtype=torch.float64)
     moment = torch.trapezoid(SMOOTH[name](z) ** 2 * torch.exp(-z * z / 2), z) / math.sqrt(math.tau)
-    assert GAINS[name] == pytest.approx(float(moment) ** -0.5, abs=1e-4)
+    assert Activation(name).gain == pytest.approx(float(moment) ** -0.5, abs=1e-4)
 
 
-def test_every_activation_has_a_gain():
-    assert set(NAMES) <= {*GAINS, *SLOPES}
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation_can_be_named_for_its_gain(name):
+    drawn = init_tensor(torch.empty(4, 4), "orthogonal", activation=name, seed=0)
+    assert drawn[0].norm().item() == pytest.approx(Activation(name).gain, rel=1e-5)

@@ -1,4 +1,4 @@
-"""What the axes of a weight mean, which only its layer knows."""
+"""The table of weight layouts: what each axis means, and the fans that follow from that."""
 
 import math
 from dataclasses import dataclass
@@ -7,17 +7,18 @@ from typing import Any
 from torch import nn
 
 from trainprep._compat.torch import ConvBase
-from trainprep.core._families import has_class
 
+#: The linear layer of GPT-2 and its like, whose weight has its inputs first.
+TRANSPOSED_LINEAR = "transformers.pytorch_utils.Conv1D"
 _GATES = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """By default torch's convention: outputs, then inputs, then the kernel."""
+    """The axes of one weight. By default torch's: outputs, then inputs, then the kernel."""
 
     shape: tuple[int, ...]
-    #: Whether inputs come first.
+    #: Whether the inputs, which the forward sums over, come before the outputs.
     transposed: bool = False
     groups: int = 1
     #: How many outputs of a transposed convolution one input position is spread over.
@@ -36,8 +37,14 @@ class Layout:
     def outputs(self) -> int:
         return self.single[self.transposed]
 
-    def fans(self, outputs: int) -> tuple[float, float]:
-        """Fan-in and fan-out of a block that spans `outputs` entries of the output axis."""
+    @property
+    def unit_axis(self) -> int | None:
+        """The axis that runs over the outputs; None if groups of them read different inputs."""
+        return self.stacked + self.transposed if self.groups == 1 else None
+
+    def fans(self, outputs: int | None = None) -> tuple[float, float]:
+        """Fan-in and fan-out of the weight, or of a block of it with this many `outputs`."""
+        outputs = self.outputs if outputs is None else outputs
         kernel = math.prod(self.single[2:])
         if self.transposed:
             return _ratio(self.single[0] // self.groups * kernel, self.stride), outputs * kernel
@@ -46,6 +53,16 @@ class Layout:
 
 def _ratio(count: int, parts: int) -> float:
     return count / parts if count % parts else count // parts
+
+
+def is_transposed_linear(layer: nn.Module) -> bool:
+    """Whether the layer is transformers' Conv1D, or the copy of it in a model's own code."""
+    return any(cls.__name__ == "Conv1D" for cls in type(layer).__mro__) and hasattr(layer, "nf")
+
+
+def stacks_experts(layer: nn.Module) -> bool:
+    """Whether the layer's tensors may have a leading axis with an entry for each expert."""
+    return hasattr(layer, "num_experts")
 
 
 def layout_of(layer: Any, name: str, shape: tuple[int, ...]) -> Layout:
@@ -57,9 +74,9 @@ def layout_of(layer: Any, name: str, shape: tuple[int, ...]) -> Layout:
         return Layout(shape, splits=next((n for c, n in _GATES.items() if isinstance(layer, c)), 1))
     if name == "in_proj_weight" and len(shape) == 2 and shape[0] == 3 * shape[1]:
         return Layout(shape, splits=3)
-    if len(shape) == 3 and getattr(layer, "num_experts", None) == shape[0]:
+    if len(shape) == 3 and stacks_experts(layer) and layer.num_experts == shape[0]:
         return Layout(shape, bool(getattr(layer, "is_transposed", False)), stacked=True)
-    if len(shape) == 2 and has_class(layer, "Conv1D") and getattr(layer, "nf", None) == shape[1]:
+    if len(shape) == 2 and is_transposed_linear(layer) and layer.nf == shape[1]:
         return Layout(shape, transposed=True)
     if name == "weight" and len(shape) > 2 and isinstance(getattr(layer, "groups", None), int):
         return Layout(shape, groups=layer.groups)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainprep._compat.torch import (
     FakeTensor,
     FakeTensorMode,
+    lacked_values,
     no_dispatch,
     no_torch_function,
     tree_map_only,
@@ -117,22 +118,7 @@ def fake_forward(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
 
 def needs_values(error: BaseException | None) -> bool:
     """Whether a fake forward failed for want of values, and not for a mistake in the batch."""
-    while error is not None:
-        names = {cls.__name__ for cls in type(error).__mro__}
-        if names & _VALUE_ERRORS or any(words in str(error) for words in _VALUE_WORDS):
-            return True
-        error = error.__cause__
-    return False
-
-
-_VALUE_ERRORS = {
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
-    "GuardOnDataDependentSymNode",
-    "UnsupportedFakeTensorException",
-    "UnsupportedOperatorException",
-}
-_VALUE_WORDS = ("FakeTensor", "tensor subclasses", "SymInt", "SymFloat", "SymBool", "symbolic size")
+    return error is not None and (lacked_values(error) or needs_values(error.__cause__))
 
 
 def substitute(tree: Tree, stand_ins: dict[int, Tensor]) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from trainprep._compat.torch import EagerDispatchMode, eager
+from trainprep.core._errors import listener_errors
 from trainprep.core._walk import Node, Tree
 
 
@@ -128,6 +129,9 @@ class _Tracer:
         try:
             for event in events:
                 event(call)
+        except Exception as error:
+            listener_errors.get([]).append(error)
+            raise
         finally:
             self._in_listener = False
 
