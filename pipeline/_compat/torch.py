@@ -33,6 +33,8 @@ parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters
 buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 forward_hooks: Callable[[nn.Module], Any] = attrgetter("_forward_hooks")
 forward_pre_hooks: Callable[[nn.Module], Any] = attrgetter("_forward_pre_hooks")
+load_post_hooks: Callable[[nn.Module], Any] = attrgetter("_load_state_dict_post_hooks")
+state_dict_hooks: Callable[[nn.Module], Any] = attrgetter("_state_dict_hooks")
 load_pre_hooks: Callable[[nn.Module], Any] = attrgetter("_load_state_dict_pre_hooks")
 
 # The base classes of layers in all their dimensions.

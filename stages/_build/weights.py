@@ -101,7 +101,7 @@ def _dropped_keys(tree: Tree) -> set[str]:
     for node in tree.modules:
         for wrapped in load_pre_hooks(node.value).values():
             if isinstance(hook := getattr(wrapped, "hook", wrapped), IgnoreKeys):
-                keys.update(join(alias, name) for alias in node.aliases for name in hook.names)
+                keys.update(join(alias, name) for alias in node.aliases for name in hook.absent)
     return keys
 
 

@@ -12,12 +12,13 @@ import torch
 
 from trainprep._protocol import Context
 from trainprep.core import Batch
-from trainprep.core._cut.arguments import Drawn, Spec, argument_name, fits
+from trainprep.core._cut.arguments import Drawn, argument_name, fits
+from trainprep.core._cut.spec import Cut, Feed
 from trainprep.core._random import derive_seed
 from trainprep.core._values import tensors_in
 
 
-def feed_batches(context: Context, cut: Spec) -> None:
+def feed_batches(context: Context, cut: Cut) -> None:
     """Make the context's batches ones that the cut model accepts."""
     if context.inputs is not None:
         context.inputs = partial(_fed, context.inputs, cut, context.seed)
@@ -25,7 +26,7 @@ def feed_batches(context: Context, cut: Spec) -> None:
         context.data = partial(_fed, context.data, cut, context.seed)
 
 
-def _fed(source: Callable[[], Iterable[Batch]], cut: Spec, seed: int) -> Iterator[Batch]:
+def _fed(source: Callable[[], Iterable[Batch]], cut: Cut, seed: int) -> Iterator[Batch]:
     for index, batch in enumerate(source()):
         drawn = {
             spec["name"]: Drawn(derive_seed(seed, spec["name"], index), **spec.get("like", {}))
@@ -39,7 +40,7 @@ def _fed(source: Callable[[], Iterable[Batch]], cut: Spec, seed: int) -> Iterato
             yield replace(batch, args=tuple(features), kwargs={})
 
 
-def _cached(batch: Batch, feeds: list[Spec]) -> list[torch.Tensor] | None:
+def _cached(batch: Batch, feeds: list[Feed]) -> list[torch.Tensor] | None:
     """The features in a batch that holds them already."""
     given = {**batch.kwargs, **batch.kwargs.get("feed", {})}
     named = [given.get(s["name"], given.get(argument_name(s["name"]))) for s in feeds]
@@ -48,7 +49,7 @@ def _cached(batch: Batch, feeds: list[Spec]) -> list[torch.Tensor] | None:
     return tensors if len(tensors) == len(feeds) and all(fitting) else None
 
 
-def _drawn(batch: Batch, cut: Spec, drawn: dict[str, Drawn]) -> list[torch.Tensor]:
+def _drawn(batch: Batch, cut: Cut, drawn: dict[str, Drawn]) -> list[torch.Tensor]:
     inputs = {**dict(zip(cut["arguments"], batch.args, strict=False)), **batch.kwargs}
 
     def size(example: int, follows: list[str | int] | None) -> int:

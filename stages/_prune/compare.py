@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core._batch import Batch
-from trainprep.core._cut.arguments import Spec, positional_names
+from trainprep.core._cut.arguments import positional_names
+from trainprep.core._cut.spec import Cut
 from trainprep.core._cut.surgery import make_cut
 from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import Tree
@@ -15,7 +16,7 @@ from trainprep.stages._prune.session import Repeatable, graph_only, session
 
 
 def disagreement(
-    model: nn.Module, batch: Batch, cut: Spec, needed: list[str], seen: Recording
+    model: nn.Module, batch: Batch, cut: Cut, needed: list[str], seen: Recording
 ) -> str | None:
     """How the cut model differs from the recorded original, given only the `needed` inputs."""
     with session(model, batch, seen.training) as copy:
@@ -42,7 +43,7 @@ def disagreement(
 
 
 def _arguments(
-    model: nn.Module, batch: Batch, cut: Spec, needed: list[str], seen: Recording
+    model: nn.Module, batch: Batch, cut: Cut, needed: list[str], seen: Recording
 ) -> tuple[Any, dict[str, Any]]:
     feeds = {spec["name"]: seen.fed[spec["path"], spec["call"]] for spec in cut["feeds"]}
     if cut["call"] is not None:

@@ -10,8 +10,9 @@ from torch import nn
 
 from trainprep._protocol import Context
 from trainprep.core import Batch, RecipeError, Tree, select_layers
-from trainprep.core._cut.arguments import Spec, dtype_name
+from trainprep.core._cut.arguments import dtype_name
 from trainprep.core._cut.runtime import open_feeds
+from trainprep.core._cut.spec import Cut
 from trainprep.core._errors import Problems, problem
 from trainprep.core._trace.fake import needs_values
 from trainprep.stages._prune.analysis import Closure, Needs, Verdict, verdict
@@ -31,7 +32,7 @@ class Draft:
 
     needs: Needs
     verdict: Verdict
-    cut: Spec
+    cut: Cut
     needed_inputs: list[str]
 
 
@@ -156,7 +157,7 @@ class Cutter:
                 return f"in {each.mode} mode {found}"
         return None
 
-    def bare_cut(self) -> Spec:
+    def bare_cut(self) -> Cut:
         """The feeds and fetches alone, with nothing dropped."""
         fed = {value.key: value.name for value in self.feeds}
         stops = [list(key) for key in sorted(self.request.fetches)]
@@ -176,7 +177,7 @@ class Cutter:
             "listed": [],
         }
 
-    def _cut(self, needs: Needs, found: Verdict) -> Spec:
+    def _cut(self, needs: Needs, found: Verdict) -> Cut:
         cut, sources, dropped = self.bare_cut(), self.sources, set(found.tensors)
         for spec in cut["feeds"]:
             spec |= self._described(self.seen[-1].fed[spec["path"], spec["call"]])
@@ -209,10 +210,10 @@ class Cutter:
         last = seen.awaited[-1]
         return [list(c.key) for c in seen.awaited if c is last or c.key in self.request.fetches]
 
-    def _described(self, fed: torch.Tensor) -> Spec:
+    def _described(self, fed: torch.Tensor) -> Cut:
         """Enough of a fed value to draw random ones like it, for the stages that follow."""
         shape = [size if type(size) is int else 1 for size in fed.shape]
-        spec: Spec = {"shape": shape, "dtype": dtype_name(fed.dtype), "like": {}}
+        spec: Cut = {"shape": shape, "dtype": dtype_name(fed.dtype), "like": {}}
         if not self.dry and fed.numel() > 1 and not fed.is_complex():
             std, mean = torch.std_mean(values := fed.float())
             numbers = {"mean": mean, "std": std, "low": values.min(), "high": values.max()}
@@ -221,5 +222,5 @@ class Cutter:
         return spec
 
 
-def _spec(value: Value) -> Spec:
+def _spec(value: Value) -> Cut:
     return {"name": value.name, "path": value.path, "call": value.key[1]}

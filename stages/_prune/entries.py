@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from trainprep._compat.torch import child_table
-from trainprep.core._cut.surgery import IgnoreKeys, ignore_keys
+from trainprep._compat.torch import child_table, load_pre_hooks
+from trainprep.core._cut.runtime import add_hook
+from trainprep.core._cut.surgery import IgnoreKeys
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.core._walk import Tree
 
@@ -17,7 +18,7 @@ class IgnoreEntries(IgnoreKeys):
     """Takes the removed entries' tensors out of a checkpoint that is being loaded."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "IgnoreEntries":
-        return self
+        return IgnoreEntries(copy.deepcopy(self.module, memo), self.names)  # type: ignore[arg-type]
 
     def __reduce__(self) -> Any:
         # A pickle of the shortened model must open without trainprep: it gets a hook that takes
@@ -34,7 +35,7 @@ def remove_entries(container: nn.Module, names: list[str]) -> None:
     keys = [key for state in saved for key in state]
     for name in names:
         delattr(container, name)
-    ignore_keys(container, IgnoreEntries(keys))
+    add_hook(load_pre_hooks(container), IgnoreEntries(container, keys))
 
 
 def own_configs(tree: Tree) -> None:

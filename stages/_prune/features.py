@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from trainprep.core import Batch, RecipeError, TrainprepError
-from trainprep.core._cut.arguments import TENSOR, Spec, dtype_name, positional_names
+from trainprep.core._cut.arguments import TENSOR, dtype_name, positional_names
+from trainprep.core._cut.spec import Cut
 from trainprep.core._errors import listing, problem
 from trainprep.core._values import map_tensors, tensors_in
 from trainprep.stages._prune.cutter import Cutter, Draft
@@ -131,7 +132,7 @@ class _Variation:
         unknown = [axis[0] for axis, follows in self.follows.items() if follows is None]
         return list(dict.fromkeys(unknown or self.inputs))
 
-    def describe(self, cut: Spec) -> None:
+    def describe(self, cut: Cut) -> None:
         """Add to `cut` how to call the original forward, and which features it may be given."""
         for feed, (spec, now) in enumerate(zip(cut["feeds"], self._fed(self.seen), strict=True)):
             sizes = zip(spec["shape"], now, strict=False)

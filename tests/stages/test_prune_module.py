@@ -18,7 +18,7 @@ from tests.stages.test_prune import Net, X, chain, owners
 from tests.stages.test_prune_feeds import H
 from tests.zoo import ZOO
 from trainprep.core import Batch, probe
-from trainprep.core._cut import CutError, is_placeholder
+from trainprep.core._cut import CutError, follow_moves, is_placeholder
 from trainprep.stages._prune.calls import module_calls
 
 
@@ -88,6 +88,106 @@ def test_a_fetched_layer_can_be_swapped():
     cut(model := Net(chain), X, fetch="b")
     model.b = nn.Tanh()
     assert torch.equal(model(X), model.a(X).tanh())
+
+
+def wrap(model):
+    model[1][0] = nn.Sequential(model[1][0], nn.Tanh())
+    return {"1.0": "1.0.0"}
+
+
+def wrap_block(model):
+    model[1] = nn.Sequential(model[1], nn.Tanh())
+    return {"1": "1.0"}
+
+
+def insert_unreported(model):
+    model.insert(0, nn.Identity())
+    return {}
+
+
+def move_and_swap(model):
+    model[1][0] = nn.Identity()
+    model.insert(0, nn.Identity())
+    return {"0": "1", "1": "2", "2": "3"}
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (wrap, lambda layer: layer(H).tanh()),
+        (wrap_block, lambda layer: layer(H)),
+        (insert_unreported, lambda layer: layer(H)),
+        (move_and_swap, lambda layer: H),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_cut_follows_its_layers(edit, expected, nested):
+    layer = nn.Linear(8, 8)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(layer, nn.ReLU()), nn.Linear(8, 8))
+    cut(model, X, feed="0", fetch="1.0")
+    moved = edit(model)
+    if nested:
+        moved = {f"net.{old}": f"net.{new}" for old, new in moved.items()}
+    follow_moves(nn.ModuleDict({"net": model}) if nested else model, moved)
+    for each in (model, pickled(model)):
+        assert torch.equal(each(X, feed={"0": H}), expected(layer))
+
+
+def test_a_cut_says_when_its_layer_is_gone():
+    cut(model := Net(chain), X, fetch="b")
+    del model.b
+    with pytest.raises(CutError, match=r"at 'b', which is gone.\n.*`renames`"):
+        follow_moves(model, {})
+
+
+class Packing(nn.Linear):
+    """Saves more than its parameters, and insists on getting that back."""
+
+    def get_extra_state(self):
+        return {"norm": self.weight.norm()}
+
+    def set_extra_state(self, state):
+        pass
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}packed"] = self.weight.T
+
+    def _load_from_state_dict(self, state, prefix, metadata, strict, missing, *rest):
+        found = state.pop(f"{prefix}packed", None)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+        if found is None:
+            missing.append(f"{prefix}packed")
+
+
+def saving_block():
+    def add(module, state, prefix, metadata):
+        state[f"{prefix}0.total"] = module[0].bias.sum()
+
+    block = nn.Sequential(nn.Linear(8, 8))
+    block.register_state_dict_post_hook(add)
+    return block
+
+
+@pytest.mark.parametrize(
+    "make", [torch.ao.quantization.FakeQuantize, partial(Packing, 8, 8), saving_block]
+)
+def test_what_a_dropped_layer_saves_by_itself_is_dropped_too(make):
+    model = nn.Sequential(nn.Linear(8, 8), make())
+    full = model.state_dict()
+    cut(model, X, fetch=0)
+    for each in (copy.deepcopy(model), model if make is saving_block else pickled(model)):
+        assert list(each.state_dict()) == ["0.weight", "0.bias"] and not each[1].state_dict()
+        assert not any(each.load_state_dict(each.state_dict()))
+        assert not any(each.load_state_dict(full))
+
+
+def test_a_parameter_that_takes_a_dropped_ones_place_is_loaded():
+    model = Net(chain)
+    full = model.state_dict()
+    cut(model, X, fetch="b")
+    model.c.bias = nn.Parameter(torch.zeros(8))
+    assert not any(model.load_state_dict(full)) and torch.equal(model.c.bias, full["c.bias"])
 
 
 def test_threads_do_not_see_each_others_values():

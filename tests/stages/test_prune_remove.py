@@ -97,3 +97,17 @@ def test_a_shortened_language_model_trains_generates_and_reloads(name, remove, t
         assert torch.equal(model.generate(**generate), reloaded.generate(**generate))
     model.train()(**batch).logits.square().sum().backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("copy_of", [lambda model: model, copy.deepcopy])
+def test_an_entry_that_takes_a_removed_ones_place_is_loaded(copy_of, tmp_path):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5)))
+    full = copy.deepcopy(model.state_dict())
+    cut(model, None, remove=["3", "4"])
+    model = copy_of(model).append(nn.Linear(8, 8))
+    assert not any(model.load_state_dict(model.state_dict()))
+    assert not any(model.load_state_dict(full)) and torch.equal(model[3].bias, full["3.bias"])
+    nn.init.zeros_(model[3].bias)
+    torch.save(full, file := tmp_path / "full.pt")
+    trainprep.prepare({"stages": {"build": {"weights": str(file), "strict": True}}}, model)
+    assert torch.equal(model[3].bias, full["3.bias"])

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from trainprep.core._cut.placeholder import CutError, placeholder_of
-from trainprep.core._cut.shapes import Shape
+from trainprep.core._cut.shapes import contiguous
 from trainprep.core._errors import did_you_mean, problem
 
-Spec = dict[str, Any]
 #: In a stored call of the original model, the key of a mapping that stands for a tensor.
 TENSOR = "$tensor"
 
@@ -45,14 +44,6 @@ def positional_names(forward: Callable[..., Any], count: int) -> list[str]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def contiguous(size: Any, dtype: torch.dtype) -> Shape:
-    stride, step = [], 1
-    for length in reversed(size):
-        stride.append(step)
-        step *= max(length, 1)
-    return Shape(tuple(size), tuple(reversed(stride)), dtype)
 
 
 def checked_feeds(given: Any, names: list[str], others: list[str], usage: str) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """One call of a cut model: what it was fed, and what it has fetched so far."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainprep._compat.torch import (
     in_autograd_function,
@@ -12,14 +12,13 @@ from trainprep._compat.torch import (
     running_node_number,
     saved_tensors_are_hooked,
 )
-from trainprep.core._cut.arguments import Drawn, Spec
+from trainprep.core._cut.arguments import Drawn
 from trainprep.core._cut.placeholder import CutError, is_placeholder, running, value_needed
+from trainprep.core._cut.spec import Cut, Feed, Point
 from trainprep.core._errors import problem
+from trainprep.core._forwards import WrappedForward
 from trainprep.core._values import copied, tensors_in, with_first
 from trainprep.core._walk import Tree
-
-if TYPE_CHECKING:
-    from trainprep.core._cut.runtime import CutForward
 
 #: Finished calls whose feeds a gradient checkpoint will ask for again, during the backward.
 _REPLAYABLE: "weakref.WeakSet[Frame]" = weakref.WeakSet()
@@ -29,8 +28,18 @@ class Finished(Exception):
     """Ends the model's forward once everything has been fetched."""
 
 
+class CutState(WrappedForward):
+    """The parts of a `Cut` that a call needs. Pickled models hold them under these names."""
+
+    def __init__(self, module: nn.Module, cut: Cut) -> None:
+        super().__init__(module)
+        self.name, self.fetches, self.feeds = cut["name"], cut["fetches"], cut["feeds"]
+        self.single, self.stops, self.call = cut["single"], cut["stops"], cut["call"]
+        self.overwritten, self.earlier = cut["overwritten"], cut["earlier"]
+
+
 class Frame:
-    def __init__(self, cut: "CutForward", feeds: dict[str, Any], arguments: Any) -> None:
+    def __init__(self, cut: CutState, feeds: dict[str, Any], arguments: Any) -> None:
         self.cut, self.feeds, self.arguments = cut, feeds, arguments
         self.outer: Frame | None = getattr(running, "frame", None)
         self.fetched: dict[str, Any] = {}
@@ -58,7 +67,7 @@ class Frame:
                 return self.inject(spec, output)
         return output
 
-    def inject(self, spec: Spec, output: Any) -> Any:
+    def inject(self, spec: Feed, output: Any) -> Any:
         value = self.injected[spec["name"]] = self.feeds[spec["name"]]
         if value is None:  # a later cut has no use for it
             return output
@@ -83,7 +92,7 @@ class Frame:
         for spec in self.cut.fetches:
             if spec["path"] == path and spec["call"] == call:
                 self._refuse_reentrant(spec)
-                if self.injected.get(spec["fed"]) is not None:
+                if spec["fed"] is not None and self.injected.get(spec["fed"]) is not None:
                     self.fetched[spec["name"]] = self.injected[spec["fed"]]
                 else:
                     self.fetched[spec["name"]] = output if finished else copied(output)
@@ -98,9 +107,8 @@ class Frame:
     def result(self, output: Any) -> Any:
         """What the cut model returns, given what its own forward did."""
         cut = self.cut
-        if absent := self.missing() + [
-            s["name"] for s in cut.feeds if s["name"] not in self.injected
-        ]:
+        unfed = [spec["name"] for spec in cut.feeds if spec["name"] not in self.injected]
+        if absent := self.missing() + unfed:
             mode = "train" if cut.module.training else "eval"
             text = f"the cut is at {absent[0]!r}, which this call (in {mode} mode) never ran."
             raise CutError(problem("", text, "Cut at a layer that every call runs."))
@@ -126,6 +134,7 @@ class Frame:
         return id(tensor.untyped_storage()) in self._storages
 
     def _outlive(self, output: Any) -> None:
+        """Keep the feeds as long as the output's graph lives: its backward will ask for them."""
         self.last_node, self.fetched, self.arguments, self.outer = next_node_number(), {}, (), None
         self.feeds = self.injected
         _REPLAYABLE.add(self)
@@ -133,7 +142,7 @@ class Frame:
             if (node := tensor.grad_fn) is not None:
                 cast(Any, node).metadata[f"trainprep {id(self)}"] = self
 
-    def _refuse_reentrant(self, spec: Spec) -> None:
+    def _refuse_reentrant(self, spec: Point) -> None:
         lost = self.grad_enabled and not torch.is_grad_enabled()
         if lost and not torch.compiler.is_compiling() and in_autograd_function():
             text = (
@@ -143,7 +152,7 @@ class Frame:
             raise CutError(problem("", text, "Checkpoint with `use_reentrant=False`."))
 
 
-def current(cut: "CutForward") -> Frame | None:
+def current(cut: CutState) -> Frame | None:
     """The call of `cut` that this thread is in."""
     frame: Frame | None = getattr(running, "frame", None)
     while frame is not None and frame.cut is not cut:
@@ -151,17 +160,17 @@ def current(cut: "CutForward") -> Frame | None:
     return frame
 
 
-def feed_again(cut: "CutForward", path: str, output: Any) -> Any:
+def feed_again(cut: CutState, path: str, output: Any) -> Any:
     """Feed a module that a gradient checkpoint runs a second time, as the first time."""
     node = running_node_number()
-    for frame in list(_REPLAYABLE) if node is not None else ():
-        if frame.cut is cut and frame.first_node <= node < frame.last_node:  # type: ignore[operator]
+    if node is None:
+        return output
+    for frame in list(_REPLAYABLE):
+        if frame.cut is cut and frame.first_node <= node < frame.last_node:
             spec = next(spec for spec in cut.feeds if spec["path"] == path)
             if frame.feed_calls[path] > 1:
-                text = (
-                    f"the feed {spec['name']!r} is one of several calls in a gradient checkpoint."
-                )
-                raise CutError(problem("", text, "Feed a value outside the checkpoint."))
+                text = f"the feed {spec['name']!r} is one of several calls in a gradient checkpoint"
+                raise CutError(problem("", f"{text}.", "Feed a value outside the checkpoint."))
             return frame.inject(spec, output)
     return output
 

@@ -1,7 +1,8 @@
 """The forward of a cut model. Pickled models hold these classes, under these names."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import count
 from typing import Any, NoReturn
 
@@ -10,8 +11,7 @@ from torch import Tensor, nn
 
 from trainprep._compat.torch import forward_hooks, without_dynamo
 from trainprep.core._cut import arguments
-from trainprep.core._cut.arguments import Spec
-from trainprep.core._cut.frame import Finished, Frame, current, feed_again
+from trainprep.core._cut.frame import CutState, Finished, Frame, current, feed_again
 from trainprep.core._cut.placeholder import (
     CutError,
     ValueNeeded,
@@ -19,31 +19,16 @@ from trainprep.core._cut.placeholder import (
     placeholder_of,
     running,
 )
+from trainprep.core._cut.shapes import contiguous
+from trainprep.core._cut.spec import Feed
 from trainprep.core._errors import problem
 from trainprep.core._forwards import WrappedForward
 from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import Tree, unwrap
 
 
-class CutForward(WrappedForward):
+class CutForward(CutState):
     """Runs the model's own forward: injects the feeds, takes the fetches, stops after the last."""
-
-    def __init__(self, module: nn.Module, cut: Spec) -> None:
-        super().__init__(module)
-        self.name: str = cut["name"]
-        #: Each has a `name`, and the `path` and number (`call`) of a module's call.
-        self.fetches: list[Spec] = cut["fetches"]
-        self.feeds: list[Spec] = cut["feeds"]
-        #: Whether the one fetch is returned bare.
-        self.single: bool = cut["single"]
-        #: By mode, the `[path, call]` pairs after all of which the forward ends.
-        self.stops: dict[str, list[list[Any]]] = cut["stops"]
-        #: Inputs that the forward writes to, though their values are not needed.
-        self.overwritten: list[str] = cut["overwritten"]
-        #: The feeds of earlier cuts, and whether this one still needs each.
-        self.earlier: dict[str, bool] = cut["earlier"]
-        #: With `feed_only`, the original arguments in outline.
-        self.call: Spec | None = cut["call"]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -78,9 +63,8 @@ class CutForward(WrappedForward):
 
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = dict.fromkeys(arguments.argument_name(spec["name"]) for spec in self.feeds)
-        vars(forward)["__signature__"] = inspect.Signature(
-            [inspect.Parameter(n, kind) for n in names]
-        )
+        parameters = [inspect.Parameter(name, kind) for name in names]
+        vars(forward)["__signature__"] = inspect.Signature(parameters)
         return forward
 
     def arm(self) -> None:
@@ -92,7 +76,7 @@ class CutForward(WrappedForward):
         paths = [spec["path"] for spec in self.fetches]
         for path in paths + [stop[0] for stops in self.stops.values() for stop in stops]:
             module = self._module_at(path)
-            hooks: Any = forward_hooks(module)
+            hooks = forward_hooks(module)
             ours = [key for key, hook in list(hooks.items()) if isinstance(hook, FetchHook)]
             # A fetch may end the forward: it comes after other hooks, and after later cuts' too.
             added = _hook(module, FetchHook, self, path)
@@ -100,12 +84,34 @@ class CutForward(WrappedForward):
                 for key in ours:
                     hooks.move_to_end(key)
 
+    def follow(self, moved: Mapping[str, str]) -> None:
+        """Bring the cut's paths up to date. Its hooks tell where their modules have gone."""
+        tree = Tree(self.module, tensors=False)
+        hooked = [
+            (node, key, hook.path)
+            for node in tree.modules
+            for key, hook in forward_hooks(node.value).items()
+            if isinstance(hook, _Hook) and hook.cut is self
+        ]
+        new_path = partial(_new_path, tree, {path: node.path for node, _, path in hooked}, moved)
+        self.fetches = [{**spec, "path": new_path(spec["path"])} for spec in self.fetches]
+        self.feeds = [{**spec, "path": new_path(spec["path"])} for spec in self.feeds]
+        self.stops = {
+            mode: [[new_path(path), call] for path, call in stops]
+            for mode, stops in self.stops.items()
+        }
+        for node, key, path in hooked:
+            if node.path != path or new_path(path) != path:
+                del forward_hooks(node.value)[key]
+
     def _module_at(self, path: str) -> nn.Module:
         try:
             return unwrap(self.module.get_submodule(path))
         except AttributeError:
             if (node := Tree(self.module, tensors=False).get(path)) is None:
-                raise CutError(f"the cut {self.name!r} is at {path!r}, which is gone.") from None
+                text = f"the cut {self.name!r} is at {path!r}, which is gone."
+                hint = "A stage that puts a new layer at another path lists that in `renames`."
+                raise CutError(problem("", text, hint)) from None
             return node.value  # type: ignore[no-any-return]
 
     def _split(self, args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
@@ -141,7 +147,18 @@ class CutForward(WrappedForward):
         return list(map(converted, names, args)), {k: converted(k, v) for k, v in kwargs.items()}
 
 
-def _feature(spec: Spec, value: Any) -> Tensor:
+def _new_path(tree: Tree, found: dict[str, str], moved: Mapping[str, str], old: str) -> str:
+    """Where the value at `old` is made. A wrapper in a layer's place makes it for the layer."""
+    stems = sorted(stem for stem in moved if f"{old}.".startswith(f"{stem}."))
+    new = found.get(old, moved[stems[-1]] + old.removeprefix(stems[-1]) if stems else old)
+    if new.startswith(f"{old}.") and stems in ([], [old]):
+        wrapper = tree.get(old)
+        if wrapper is not None and type(wrapper.value).forward is not nn.Module.forward:
+            return old
+    return new
+
+
+def _feature(spec: Feed, value: Any) -> Tensor:
     """The first tensor of a `feed_only` argument, if it can be the value that it stands for."""
     tensors = tensors_in(value)
     if tensors and arguments.fits(tensors[0].shape, spec["sizes"]):
@@ -152,10 +169,12 @@ def _feature(spec: Spec, value: Any) -> Tensor:
     raise CutError(problem("", text, "With `feed_only` the model takes features, not its inputs."))
 
 
-class FeedHook:
+class _Hook:
     def __init__(self, cut: CutForward, path: str) -> None:
         self.cut, self.path = cut, path
 
+
+class FeedHook(_Hook):
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         frame = current(self.cut)
         if frame is None:
@@ -163,10 +182,7 @@ class FeedHook:
         return frame.feed(self.path, output)
 
 
-class FetchHook:
-    def __init__(self, cut: CutForward, path: str) -> None:
-        self.cut, self.path = cut, path
-
+class FetchHook(_Hook):
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if (frame := current(self.cut)) is not None:
             frame.watch(self.path, output)
@@ -209,20 +225,21 @@ class SkippedForward(WrappedForward):
             return tuple(self._built(item, given) for item in outline)
         if outline == "fed":
             like = next((t for t in given if t.is_floating_point()), torch.empty(()))
-            return placeholder_of(
-                arguments.contiguous((), like.dtype), given[0].device, self.origin
-            )
+            return placeholder_of(contiguous((), like.dtype), given[0].device, self.origin)
         return None if outline is None else placeholder_like(given[outline], self.origin)
 
 
-def _hook(module: nn.Module, kind: Any, cut: CutForward, path: str) -> bool:
+def add_hook(hooks: dict[Any, Any], hook: object) -> None:
+    """Add to a module's table of hooks. torch's own keys start again in each new process."""
+    hooks[next(key for number in count() if (key := f"trainprep {number}") not in hooks)] = hook
+
+
+def _hook(module: nn.Module, kind: type[_Hook], cut: CutForward, path: str) -> bool:
     """Add a hook of this kind, and say whether it was missing."""
-    hooks: Any = forward_hooks(module)
+    hooks = forward_hooks(module)
     if any(type(h) is kind and h.cut is cut and h.path == path for h in list(hooks.values())):
         return False
-    # Not register_forward_hook: its numbers start again in the process that unpickles the model.
-    key = next(key for number in count() if (key := f"trainprep {number}") not in hooks)
-    hooks[key] = kind(cut, path)
+    add_hook(hooks, kind(cut, path))
     if "forward" not in vars(module):
         vars(module)["forward"] = HookedForward(module)
     return True
@@ -233,12 +250,12 @@ def cuts_of(module: nn.Module) -> Iterator[CutForward]:
     return _cuts_from(vars(module).get("forward"))
 
 
-def open_feeds(module: nn.Module) -> list[Spec]:
+def open_feeds(module: nn.Module) -> list[Feed]:
     """The feeds that a call of `module` must give as `feed`."""
-    feeds: list[Spec] = []
+    feeds: list[Feed] = []
     for cut in reversed(list(cuts_of(module))):
-        feeds = [spec for spec in feeds if cut.earlier.get(spec["name"], True)] + cut.feeds
-        feeds = feeds if cut.call is None else []
+        earlier = [spec for spec in feeds if cut.earlier.get(spec["name"], True)]
+        feeds = earlier + cut.feeds if cut.call is None else []
     return feeds
 
 

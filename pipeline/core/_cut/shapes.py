@@ -1,13 +1,12 @@
 """What an operator returns, worked out from shapes alone."""
 
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainprep._compat.torch import without_modes, written_arguments
+from trainprep._compat.torch import meta_kernel_lacks_values, without_modes, written_arguments
 
 aten = torch.ops.aten
 
@@ -43,7 +42,7 @@ class Shape(NamedTuple):
 
 
 class Same(NamedTuple):
-    """An output that is the operator's own tensor argument number `index`, now of `shape`."""
+    """An output that is the operator's tensor argument of this `number`, with a new `shape`."""
 
     number: int
     shape: Shape
@@ -53,8 +52,16 @@ def shape_of(tensor: Tensor) -> Shape:
     return Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
+def contiguous(size: Any, dtype: torch.dtype) -> Shape:
+    stride, step = [], 1
+    for length in reversed(size):
+        stride.append(step)
+        step *= max(length, 1)
+    return Shape(tuple(size), tuple(reversed(stride)), dtype)
+
+
 def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """An operator's tensor arguments, in order."""
+    """An operator's tensor arguments. Unlike `tensors_in`, this opens no symbolic size."""
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
@@ -109,14 +116,12 @@ def _described(output: Any, targets: dict[int, int]) -> Any:
         shape = shape_of(output)
         return Same(targets[id(output)], shape) if id(output) in targets else shape
     if isinstance(output, (list, tuple)):
-        items: Iterator[Any] = (_described(item, targets) for item in output)
-        return list(items) if isinstance(output, list) else tuple(items)
+        items = [_described(item, targets) for item in output]
+        return items if isinstance(output, list) else tuple(items)
     return output
 
 
-@lru_cache(
-    maxsize=1 << 14
-)  # meta kernels are written in Python, and cost more than small real ones
+@lru_cache(maxsize=1 << 14)  # meta kernels are in Python, and cost more than small real ones
 def outcome(op: Any, call: Any) -> Any:
     """The output of `op` for a `signature`, with a Shape or a Same for each tensor.
 
@@ -132,11 +137,11 @@ def outcome(op: Any, call: Any) -> Any:
 
 def is_about_values(op: Any, error: Exception) -> bool:
     """Whether `outcome` failed for want of values, and not for shapes that do not fit."""
-    worded = any(word in str(error).lower() for word in ("meta", "fake", "data-dependent"))
-    return worded or isinstance(error, NotImplementedError) or not READING.isdisjoint(op.tags)
+    return meta_kernel_lacks_values(error) or not READING.isdisjoint(op.tags)
 
 
 def needs_no_values(op: Any, call: Any) -> bool:
+    """Whether `op` runs on placeholders, given a `signature`, `HARMLESS`, or None for no."""
     if call is None or call == HARMLESS:
         return call is not None
     try:

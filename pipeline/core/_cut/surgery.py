@@ -1,33 +1,64 @@
 """Making a cut, from its plan alone. Pickled models hold these classes, under these names."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import buffer_table, load_pre_hooks, parameter_table
-from trainprep.core._cut.arguments import Spec, contiguous
-from trainprep.core._cut.placeholder import Placeholder, running
-from trainprep.core._cut.runtime import CutForward, SkippedForward, cuts_of, refuse_replicas
-from trainprep.core._cut.shapes import shape_of
+from trainprep._compat import torch as compat
+from trainprep.core._cut.placeholder import Placeholder, is_placeholder, running
+from trainprep.core._cut.runtime import (
+    CutForward,
+    SkippedForward,
+    add_hook,
+    cuts_of,
+    refuse_replicas,
+)
+from trainprep.core._cut.shapes import contiguous, shape_of
+from trainprep.core._cut.spec import Cut
+from trainprep.core._values import tensors_in
 from trainprep.core._walk import DROPPED, Node, Tree
 
 
 class IgnoreKeys:
-    """Takes what was dropped out of a checkpoint that is being loaded."""
+    """Takes what `module` has lost out of a checkpoint that is being loaded."""
 
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
+    #: None in the pickles of release 0.1.0.
+    module: nn.Module | None = None
+
+    def __init__(self, module: nn.Module, names: list[str]) -> None:
+        self.module, self.names = module, names
+
+    @property
+    def absent(self) -> list[str]:
+        """The names under which the module has not been given a new tensor or layer since."""
+        if self.module is None:
+            return self.names
+        tables = (compat.child_table, compat.parameter_table, compat.buffer_table)
+        held = {name for table in tables for name in table(self.module)}
+        return [name for name in self.names if name.partition(".")[0] not in held]
 
     def __call__(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        keys = {prefix + name for name in self.names}
+        keys = {prefix + name for name in self.absent}
         for key in keys:
             state.pop(key, None)
         # The older spectral_norm has a hook of its own that asks for its tensors.
-        missing, asked = rest[2], keys | {key.removesuffix("_orig") for key in keys}
-        missing[:] = [key for key in missing if key not in asked]
+        self.excused = keys | {key.removesuffix("_orig") for key in keys}
+        self.excuse(self.module, rest[2:])
+
+    def excuse(self, module: nn.Module | None, outcome: Any) -> None:
+        """Take the ignored keys off the list of missing ones, with which `outcome` starts."""
+        outcome[0][:] = [key for key in outcome[0] if key not in self.excused]
+
+
+def omit_placeholders(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Take placeholders out of a state dict. The module's own entries are the last so far."""
+    for key in list(itertools.takewhile(lambda key: key.startswith(prefix), reversed(state))):
+        if any(map(is_placeholder, tensors_in(state[key]))):
+            del state[key]
 
 
 class ApplyToPlaceholders:
@@ -42,7 +73,7 @@ class ApplyToPlaceholders:
                 if isinstance(held, Placeholder) and (moved := fn(held)) is not held:
                     vars(moved).update(vars(held))
                     vars(self.module)[name] = moved
-        return type(self.module)._apply(self.module, fn, *args, **kwargs)
+        return getattr(type(self.module), compat.CONVERT)(self.module, fn, *args, **kwargs)
 
 
 class ParametersOrPlaceholders:
@@ -60,12 +91,7 @@ class ParametersOrPlaceholders:
         return itertools.chain(own, (value for value in held if isinstance(value, Placeholder)))
 
 
-def ignore_keys(module: nn.Module, hook: IgnoreKeys) -> None:
-    hooks: Any = load_pre_hooks(module)
-    hooks[f"trainprep {len(hooks)}"] = hook
-
-
-def make_cut(model: nn.Module, cut: Spec) -> None:
+def make_cut(model: nn.Module, cut: Cut) -> None:
     """Drop what `cut` lists, and make the model's forward run between its feeds and fetches."""
     tree = Tree(model)
     root = tree.root.value
@@ -77,6 +103,8 @@ def make_cut(model: nn.Module, cut: Spec) -> None:
     cut_at = [tree[spec["path"]] for spec in (*cut["fetches"], *cut["feeds"])]
     cut_at += [tree[path] for stops in cut["stops"].values() for path, _ in stops]
     _drop(tensors, cut["name"])
+    if tensors:
+        _hide_saved_placeholders(tree)
     for module in idle:
         vars(module).setdefault(DROPPED, cut["name"])
     if not tensors and not cut_at:
@@ -90,7 +118,7 @@ def make_cut(model: nn.Module, cut: Spec) -> None:
         if isinstance(node.value, nn.TransformerEncoder):
             node.value.use_nested_tensor = False  # or its layers get nested tensors in eval mode
     forward = vars(root)["forward"] = CutForward(root, cut)
-    vars(root)["_replicate_for_data_parallel"] = refuse_replicas
+    vars(root)[compat.REPLICATE] = refuse_replicas
     forward.arm()
 
 
@@ -111,14 +139,31 @@ def _drop(tensors: list[tuple[Node, list[int]]], cut: str) -> None:
             module = owner.value
             if "." in name:  # held in a plain container, which is the model's own business
                 continue
-            saved = name in parameter_table(module) or name in buffer_table(module)
-            saved &= name not in module._non_persistent_buffers_set
-            keys.setdefault(module, []).extend([name] if saved else [])
+            keys.setdefault(module, []).extend([name] if compat.is_saved(module, name) else [])
             delattr(module, name)
             setattr(module, name, stand_in)
     for module, names in keys.items():
-        vars(module).setdefault("_apply", ApplyToPlaceholders(module))
-        ignore_keys(module, IgnoreKeys(names))
+        vars(module).setdefault(compat.CONVERT, ApplyToPlaceholders(module))
+        add_hook(compat.load_pre_hooks(module), IgnoreKeys(module, names))
+
+
+def _hide_saved_placeholders(tree: Tree) -> None:
+    """A layer may add entries of its own to a state dict, as FakeQuantize does its scale."""
+    state, leaked = {}, dict[Node, list[str]]()
+    with suppress(Exception):  # a model that cannot be saved may still be used
+        state = tree.root.value.state_dict(keep_vars=True)
+    for key, value in state.items():
+        if any(map(is_placeholder, tensors_in(value))):
+            path = key.rpartition(".")[0]
+            while (node := tree.get(path)) is None or node.kind != "module":
+                path = path.rpartition(".")[0]
+            leaked.setdefault(node, []).append(key.removeprefix(f"{path}."))
+    for node, names in leaked.items():
+        add_hook(compat.load_pre_hooks(node.value), hook := IgnoreKeys(node.value, names))
+        add_hook(compat.load_post_hooks(node.value), hook.excuse)
+    # It may be a hook of a module further up that adds the entry.
+    for node in {above for owner in leaked for above in (owner, *owner.ancestors())}:
+        add_hook(compat.state_dict_hooks(node.value), omit_placeholders)
 
 
 def needs_runtime(model: nn.Module) -> bool:
@@ -126,8 +171,16 @@ def needs_runtime(model: nn.Module) -> bool:
     return any(any(cuts_of(node.value)) for node in Tree(model, tensors=False).modules)
 
 
-def rearm(model: nn.Module) -> None:
-    """Hook the layers that were swapped in at a cut's paths. An eager call does this itself."""
-    for node in Tree(model, tensors=False).modules:
-        for cut in cuts_of(node.value):
-            cut.arm()
+def follow_moves(model: nn.Module, moved: Mapping[str, str]) -> None:
+    """Keep the model's cuts working after layers were moved, wrapped or swapped.
+
+    `moved` has new paths by old ones. Raises CutError if a fetched or fed layer is gone.
+    """
+    modules = Tree(model, tensors=False).modules
+    cuts = {cut: node.path for node in modules for cut in cuts_of(node.value)}
+    for cut, path in cuts.items():
+        stem = f"{path}." if path else ""
+        inside = (pair for pair in moved.items() if all(p.startswith(stem) for p in pair))
+        cut.follow({old.removeprefix(stem): new.removeprefix(stem) for old, new in inside})
+    for cut in cuts:
+        cut.arm()
