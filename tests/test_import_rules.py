@@ -191,7 +191,7 @@ def test_a_shared_job_is_not_done_another_way(names, home):
         return name_of(node) in names
 
     # Init builds the states of its own generators.
-    assert places(uses, *home.split(), "stages._init._draws") == []
+    assert places(uses, *home.split(), "stages._init.draws") == []
 
 
 def test_only_the_table_lists_activations():

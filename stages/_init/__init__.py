@@ -19,11 +19,11 @@ from trainprep.core._trace.lazy import (
 )
 from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree
-from trainprep.stages._init._functions import function_of
-from trainprep.stages._init._options import InitOptions
-from trainprep.stages._init._planning import Planner
-from trainprep.stages._init._tensor import init_tensor
-from trainprep.stages._init._writing import Writer
+from trainprep.stages._init.functions import function_of
+from trainprep.stages._init.options import InitOptions
+from trainprep.stages._init.planning import Planner
+from trainprep.stages._init.tensor import init_tensor
+from trainprep.stages._init.writing import Writer
 
 __all__ = ["Init", "init_tensor"]
 

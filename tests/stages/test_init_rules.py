@@ -11,7 +11,7 @@ import trainprep
 from tests.helpers import record
 from tests.stages.init_helpers import assert_normal, changes, checks, differing, run, snapshot
 from trainprep import RecipeError, TrainprepError
-from trainprep.stages._init._options import SCHEMES
+from trainprep.stages._init.options import SCHEMES
 
 
 class Net(nn.Module):

@@ -11,8 +11,8 @@ from torch import nn
 from tests.helpers import python
 from tests.stages.init_helpers import differing, run, snapshot
 from trainprep import init_tensor
-from trainprep.stages._init._draws import BLOCK, stream
-from trainprep.stages._init._pool import _pieces
+from trainprep.stages._init.draws import BLOCK, stream
+from trainprep.stages._init.pool import _pieces
 
 SCHEMES = ["normal", "uniform", "trunc_normal", "kaiming_normal", "orthogonal", "sparse"]
 

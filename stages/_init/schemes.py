@@ -8,8 +8,8 @@ from torch import Tensor
 
 from trainprep.core._layers.activations import Activation
 from trainprep.core._layers.fans import Layout
-from trainprep.stages._init._draws import Draw
-from trainprep.stages._init._options import SCHEMES
+from trainprep.stages._init.draws import Draw
+from trainprep.stages._init.options import SCHEMES
 
 CONSTANTS = ("constant", "zeros", "ones")
 #: The standard deviation of a unit normal that is cut at two.

@@ -12,13 +12,13 @@ from trainprep._protocol import Context, finding
 from trainprep.core._errors import RecipeError, TrainprepError, counted, listing, problem
 from trainprep.core._random import derive_seed
 from trainprep.core._walk import Tree
-from trainprep.stages._init._draws import stream
-from trainprep.stages._init._functions import fill_with
-from trainprep.stages._init._lsuv import Goal, fitted_factors
-from trainprep.stages._init._pool import jobs_for, single_threaded, workers
-from trainprep.stages._init._reparam import adopt, expose, helpers_of, refresh, reparams_of
-from trainprep.stages._init._schemes import parts_of
-from trainprep.stages._init._slots import Slot, Slots
+from trainprep.stages._init.draws import stream
+from trainprep.stages._init.functions import fill_with
+from trainprep.stages._init.lsuv import Goal, fitted_factors
+from trainprep.stages._init.pool import jobs_for, single_threaded, workers
+from trainprep.stages._init.reparam import adopt, expose, helpers_of, refresh, reparams_of
+from trainprep.stages._init.schemes import parts_of
+from trainprep.stages._init.slots import Slot, Slots
 
 _SHOWN = 20
 

@@ -10,7 +10,7 @@ from trainprep.core._families import in_family
 from trainprep.core._layers.fans import Layout, layout_of, stacks_experts
 from trainprep.core._select import Selector, Site, select_tensors
 from trainprep.core._walk import Node, Tree, join
-from trainprep.stages._init._reparam import Reparam, reparams_of
+from trainprep.stages._init.reparam import Reparam, reparams_of
 
 _WEIGHT = re.compile(r"(^|_)weight($|_)")
 _BIAS = re.compile(r"bias(_[ih]h.*)?|.*_bias")

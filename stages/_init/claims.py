@@ -12,9 +12,9 @@ from trainprep.core._families import in_family
 from trainprep.core._globs import name_matcher, path_matcher
 from trainprep.core._select import Site, excluded_tensors, select_tensors
 from trainprep.core._walk import Node, join
-from trainprep.stages._init._options import InitRule, Prior
-from trainprep.stages._init._schemes import CONSTANTS, needs_matrix
-from trainprep.stages._init._slots import Slot, Slots, raw_slot
+from trainprep.stages._init.options import InitRule, Prior
+from trainprep.stages._init.schemes import CONSTANTS, needs_matrix
+from trainprep.stages._init.slots import Slot, Slots, raw_slot
 
 OPTIONAL = "Add `optional: true` if the rule may write nothing."
 _NORMS = "norm and activation layers, which neither `type` nor `param` names"

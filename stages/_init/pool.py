@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from trainprep.stages._init._draws import BLOCK, WHOLE, Draw, draw_block, draw_whole, floats, stream
-from trainprep.stages._init._schemes import Part
+from trainprep.stages._init.draws import BLOCK, WHOLE, Draw, draw_block, draw_whole, floats, stream
+from trainprep.stages._init.schemes import Part
 
 Job = Callable[[], object]
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from trainprep._protocol import validated
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._layers.fans import Layout, layout_of
-from trainprep.stages._init._draws import Draw, draw_block, draw_whole, floats
-from trainprep.stages._init._options import Settings
-from trainprep.stages._init._pool import jobs_for, workers
-from trainprep.stages._init._schemes import CONSTANTS, Misfit, parts_of
+from trainprep.stages._init.draws import Draw, draw_block, draw_whole, floats
+from trainprep.stages._init.options import Settings
+from trainprep.stages._init.pool import jobs_for, workers
+from trainprep.stages._init.schemes import CONSTANTS, Misfit, parts_of
 
 TensorT = TypeVar("TensorT", bound=Tensor)
 

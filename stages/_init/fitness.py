@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from trainprep._protocol import Context
-from trainprep.stages._init._claims import Claim
-from trainprep.stages._init._schemes import CONSTANTS, Misfit, Part, needs_matrix, parts_of
+from trainprep.stages._init.claims import Claim
+from trainprep.stages._init.schemes import CONSTANTS, Misfit, Part, needs_matrix, parts_of
 
 _NARROW = "Narrow the rule with `type` or `exclude`."
 

@@ -12,8 +12,8 @@ from trainprep.core._errors import RecipeError
 from trainprep.core._trace.fake import fake_forward, needs_values
 from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree
-from trainprep.stages._init._consumers import Consumer, Consumers
-from trainprep.stages._init._slots import Slot
+from trainprep.stages._init.consumers import Consumer, Consumers
+from trainprep.stages._init.slots import Slot
 
 
 class Choices:

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainprep._protocol import Context
 from trainprep.core._errors import RecipeError, did_you_mean, problem
 from trainprep.core._random import derive_seed, isolated_rng
-from trainprep.stages._init._slots import Slot
+from trainprep.stages._init.slots import Slot
 
 #: What a function gets besides the tensor, if it has an argument of that name.
 _OFFERED = ("module", "path", "fan_in", "fan_out")

@@ -9,12 +9,12 @@ from torch import nn
 from trainprep._protocol import Context, finding
 from trainprep.core._errors import Problems, counted, listing
 from trainprep.core._walk import Node, Tree
-from trainprep.stages._init._auto import Choices
-from trainprep.stages._init._claims import OPTIONAL, Claim, RuleClaims, leading, winners
-from trainprep.stages._init._fitness import makes_zeros, misfit
-from trainprep.stages._init._options import InitOptions
-from trainprep.stages._init._schemes import described
-from trainprep.stages._init._slots import Slots
+from trainprep.stages._init.auto import Choices
+from trainprep.stages._init.claims import OPTIONAL, Claim, RuleClaims, leading, winners
+from trainprep.stages._init.fitness import makes_zeros, misfit
+from trainprep.stages._init.options import InitOptions
+from trainprep.stages._init.schemes import described
+from trainprep.stages._init.slots import Slots
 
 
 class Planner:
