@@ -5,7 +5,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainprep._lightning import Callback, callbacks, replay
+    from trainprep._lightning.checkpoints import replay
+    from trainprep._lightning.public import Callback, callbacks
     from trainprep._protocol import Change, Context, Options, Plan, Rule, Rules, Stage, finding
     from trainprep._run.prepare import Result, prepare
     from trainprep._storage import load
@@ -59,7 +60,8 @@ __all__ = [
 
 # Names load on first use: `--help` needs no torch, and `prepare` no Lightning. The rest are core's.
 _HOMES = {
-    "_lightning": ("Callback", "callbacks", "replay"),
+    "_lightning.public": ("Callback", "callbacks"),
+    "_lightning.checkpoints": ("replay",),
     "_run.prepare": ("Result", "prepare"),
     "_protocol": ("Change", "Context", "Options", "Plan", "Rule", "Rules", "Stage", "finding"),
     "_storage": ("load",),

@@ -3,12 +3,33 @@
 import ast
 import functools
 import importlib.util
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 #: Where `save_hyperparameters` keeps a module's arguments, and a deep copy of them.
 SAVED_HYPERPARAMETERS = frozenset({"_hparams", "_hparams_initial"})
 
 _CORES = ("pytorch_lightning.core", "lightning.pytorch.core")
+_PACKAGES = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
+_CHATTY_LOGGERS = ("utilities.rank_zero", "utilities.distributed", "accelerators.cuda")
+# Advice about choices that the command makes, and that the user cannot act on.
+_ADVICE = (
+    "does not have many workers",
+    "smaller than the logging interval",
+    "but have no `val_dataloader`",
+    "configure_optimizers` returned `None`",
+    "module\\(s\\) in eval mode",
+    "treespec, LeafSpec",
+    "Total length of `list` across ranks is zero",
+    "exists and is not empty",
+    "The dirpath has changed",
+)
 
 
 def is_default_hook(owner: object, hook: str) -> bool:
@@ -35,3 +56,121 @@ def trainer_arguments() -> list[str]:
         n for n in ast.walk(trainer) if isinstance(n, ast.FunctionDef) and n.name == "__init__"
     )
     return [argument.arg for argument in init.args.kwonlyargs]
+
+
+def has_trainer(module: Any) -> bool:
+    """Whether a Trainer has taken the module. Its `trainer` raises until one has."""
+    return getattr(module, "_trainer", None) is not None
+
+
+def loader_source(trainer: Any) -> Any:
+    """Where the running call gets its loader: an `instance`, and the `name` of the hook on it."""
+    return getattr(trainer, f"{trainer.state.fn.value}_loop")._data_source
+
+
+def transferred(module: Any, batch: Any, device: Any) -> Any:
+    """The batch after the three transfer hooks of the module, or of its DataModule."""
+    return module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch), device)
+
+
+def will_validate(trainer: Any) -> bool:
+    """Whether the fit has validation batches. It makes their loader ahead of time to find out."""
+    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    return bool(trainer.enable_validation and sum(trainer.num_val_batches))
+
+
+def replace_batchnorm_sync(strategy: Any, plugin: object) -> None:
+    """Have `plugin` convert the layers for `sync_batchnorm=True`. A user's own plugin stays."""
+    if type(getattr(strategy, "_layer_sync", None)).__name__ == "TorchSyncBatchNorm":
+        strategy._layer_sync = plugin
+
+
+def spawns_workers(trainer: Any) -> bool:
+    return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
+
+
+def spawning_trainer() -> Any:
+    """The Trainer that waits for its spawned workers further up the stack, if there is one."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    launches = (frame.f_locals for frame in frames if frame.f_code.co_name == "launch")
+    return next((names["trainer"] for names in launches if "trainer" in names), None)
+
+
+def coming_checkpoint_path(trainer: Any) -> Any:
+    """Until the restore, the path is known only to the Trainer's call that is under way."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if "ckpt_path" in frame.f_code.co_varnames and frame.f_locals.get("self") is trainer:
+            return frame.f_locals["ckpt_path"]
+    return None
+
+
+def raised_by_restore(error: BaseException) -> bool:
+    """Whether the Trainer was reading a checkpoint, or loading its weights or optimizers."""
+    names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return not names.isdisjoint({"resume_start", "restore_model", "restore_training_state"})
+
+
+def raised_by_lightning(error: BaseException) -> bool:
+    """Whether Lightning's own code raised the error, and not code that it called."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith(_PACKAGES)
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """Drop Lightning's notices about devices, and its warnings that are only advice."""
+    with ExitStack() as undo, warnings.catch_warnings():
+        for name in (f"{package}.{part}" for package in _PACKAGES for part in _CHATTY_LOGGERS):
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        for text in _ADVICE:
+            warnings.filterwarnings("ignore", message=f"(?s).*{text}")
+        yield
+
+
+# The patches set attributes of one object. They are partials, which pickle with that object and
+# which Lightning accepts as hooks.
+
+
+@contextmanager
+def replaced_hook(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """For the block, `hook` stands in for a method of the owner's class."""
+    vars(owner)[name] = hook
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+
+
+def intercept(owner: object, name: str, handler: Callable[..., Any]) -> None:
+    """Send the next call of a method to `handler`, with the method as its first argument."""
+    vars(owner)[name] = functools.partial(_intercepted, owner, name, vars(owner).get(name), handler)
+
+
+def stop_intercepting(owner: object, name: str) -> None:
+    patch: Any = vars(owner).get(name)
+    if getattr(patch, "func", None) is _intercepted:
+        del vars(owner)[name]
+        if (own := patch.args[2]) is not None:
+            vars(owner)[name] = own
+
+
+def _intercepted(owner: object, name: str, own: Any, handler: Any, /, *args: Any, **kw: Any) -> Any:
+    stop_intercepting(owner, name)
+    return handler(own or getattr(type(owner), name).__get__(owner), *args, **kw)
+
+
+def edit_checkpoints(strategy: Any, edit: Callable[[dict[str, Any]], None]) -> None:
+    """Have `edit` see each checkpoint. Callbacks do not see one that has only weights."""
+    save = strategy.save_checkpoint
+    if isinstance(save, functools.partial) and save.func is _save_edited:
+        save = save.args[0]
+    if getattr(save, "__self__", None) is strategy:  # a bound method would pickle as this wrapper
+        save = functools.partial(save.__func__, strategy)
+    strategy.save_checkpoint = functools.partial(_save_edited, save, edit)
+
+
+def _save_edited(save: Any, edit: Any, checkpoint: dict[str, Any], *args: Any, **kw: Any) -> None:
+    edit(checkpoint)
+    save(checkpoint, *args, **kw)

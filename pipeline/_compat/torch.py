@@ -1,5 +1,6 @@
 """torch's private names, stack frames and patches, so that an upgrade has one file to check."""
 
+import copy
 import re
 import sys
 import traceback
@@ -78,6 +79,13 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
         return torch._lazy_clone(tensor)
     except RuntimeError:
         return None
+
+
+def with_own_worker(loader: T) -> T:
+    """A copy of a DataLoader that shares no persistent worker with it, and starts only one."""
+    twin = copy.copy(loader)
+    vars(twin).update(num_workers=1, persistent_workers=False, _iterator=None)
+    return twin
 
 
 def default_store() -> Any:

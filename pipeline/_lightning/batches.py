@@ -1,26 +1,23 @@
 """Example batches from the loader that a Trainer was given."""
 
 import functools
-import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from trainprep._compat.lightning import overrides
-from trainprep._compat.torch import tree_map_only
+from trainprep._compat.lightning import loader_source, overrides, transferred
+from trainprep._lightning.loaders import early_loader
 from trainprep._run import batches
-from trainprep._run.peek import _restore, _snapshot, peek
+from trainprep._run.peek import peek, rewindable
 from trainprep._run.runner import Run
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, TrainprepError
-from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._random import derive_seed
 from trainprep.core._trace.probe import placement, probe
+from trainprep.core._values import copied
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",
     "transfer_batch_to_device",
@@ -41,13 +38,9 @@ class HostBatches:
     def loader(self) -> Any:
         owner = self._source.instance
         if self._source.is_module():
-            with isolated_rng(derive_seed(self._seed, "loader")), _kept_position(owner):
-                loader = self._source.dataloader()
-            # What is read from a one-shot iterator must still reach training.
-            for name in [name for name, value in vars(owner).items() if value is loader]:
-                loader = vars(owner)[name] = batches.rewindable(loader)
+            loader = early_loader(owner, self._source.name, derive_seed(self._seed, "loader"))
         else:
-            loader = self._source.instance = batches.rewindable(owner)
+            loader = self._source.instance = rewindable(owner)
         if not self._trainer.training and isinstance(loader, (list, tuple)):
             return loader[0] if isinstance(loader[0], torch.utils.data.DataLoader) else loader
         return loader
@@ -61,23 +54,7 @@ class HostBatches:
         owners = (self._module, self._trainer.datamodule)
         if not any(overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS):
             return raw
-        raw = self._module._on_before_batch_transfer(tree_map_only(Tensor, Tensor.clone, raw))
-        return self._module._apply_batch_transfer_handler(raw, self._device)
-
-
-@contextmanager
-def _kept_position(owner: Any) -> Iterator[None]:
-    """`train_dataloader` may count its calls, or draw a split from its owner's generator."""
-    own = {
-        name: value for name, value in vars(owner).items() if name not in ("_trainer", "trainer")
-    }
-    counters = {name: value for name, value in own.items() if type(value) is int}
-    undo = _snapshot([value for value in own.values() if isinstance(value, _GENERATORS)])
-    try:
-        yield
-    finally:
-        _restore(undo)
-        vars(owner).update(counters)
+        return transferred(self._module, copied(raw), self._device)
 
 
 def use_host_batches(trainer: Any, run: Run) -> None:
@@ -86,11 +63,10 @@ def use_host_batches(trainer: Any, run: Run) -> None:
     example = module.example_input_array
     if context.inputs is None and example is not None and run.model is trainer.lightning_module:
         context.inputs = lambda: [batches.handed_batch(example)]
-    source = getattr(trainer, f"{trainer.state.fn.value}_loop")._data_source
+    source = loader_source(trainer)
     if context.data is not None or not source.is_defined():
         return
-    host, inputs, network = HostBatches(trainer, source, run), context.inputs, run.model
-    assert network is not None
+    host, inputs, network = HostBatches(trainer, source, run), context.inputs, run.network
     if trainer.world_size > 1 and trainer.training:
         _ = host.loader  # on every rank, as making it may hold a barrier
     if inputs is None:
@@ -114,14 +90,13 @@ def _fits(network: nn.Module, batches: HostBatches) -> bool:
 
 def explain(error: RecipeError, run: Run, root: str) -> None:
     """Add the remedies that a LightningModule has, where a batch did not fit its network."""
-    text = str(error)
-    if not root and 'missing the required "forward"' in text:
+    if not root and error.has("no_forward"):
         hint = "Give the LightningModule a `forward`, and let its steps call that."
         if run.context.handed_in:
             hint = "Name the network inside the LightningModule: root='net'."
     elif not run.context.handed_in:
         return
-    elif text.startswith(("data:", "data.")) and run.recipe.settings.data is None:
+    elif error.problems[0].key.partition(".")[0] == "data" and run.recipe.settings.data is None:
         hint = (
             "The batch is from the Trainer's loader. If your step converts it first, pass an "
             "example as `inputs=`; to pick its parts, set `batch.inputs` in the recipe."

@@ -22,6 +22,12 @@ def describe_training(context: Context, trainer: Any) -> None:
     context.autocast = trainer.precision_plugin.forward_context
 
 
+def widen_for_restore(trainer: Any) -> None:
+    """Lightning restores a module before it casts it, which would round `64-true` weights."""
+    if str(trainer.precision) == "64-true":
+        trainer.lightning_module.double()
+
+
 def may_shard(trainer: Any) -> bool:
     """Whether the network may be in pieces by the time of `on_fit_start`."""
     if trainer.strategy.restore_checkpoint_after_setup:
@@ -41,15 +47,10 @@ def copy_from_first_rank(network: nn.Module, device: torch.device) -> None:
             tensor.detach().copy_(sent)
 
 
-def keep_layers_in_sync(strategy: Any) -> None:
-    """Have `sync_batchnorm=True` convert layers in place."""
-    if type(getattr(strategy, "_layer_sync", None)).__name__ == "TorchSyncBatchNorm":
-        strategy._layer_sync = _SyncInPlace()
+class SyncInPlace:
+    """Converts layers in place for `sync_batchnorm=True`.
 
-
-class _SyncInPlace:
-    """Lightning would swap in new layers, which have neither the old ones' pins nor their hooks.
-
+    Lightning would swap in new layers, which have neither the old ones' pins nor their hooks.
     Frozen and dropped layers gather no statistics, so they are left as they are.
     """
 

@@ -1,9 +1,11 @@
 """The Trainer's hooks, passed on to a session."""
 
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 
+from trainprep._compat.lightning import edit_checkpoints
 from trainprep._lightning import checkpoints, spawn
 from trainprep._lightning.session import Session
 from trainprep._lightning.window import Window
@@ -33,7 +35,7 @@ class StageCallback(pl.Callback):
         for each in ours:
             stages.setdefault(each.session, set()).update(each.stages)
         self._window = Window(trainer, stages)
-        checkpoints.add_to_every_checkpoint(trainer.strategy, list(stages))
+        edit_checkpoints(trainer.strategy, partial(checkpoints.write, list(stages)))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self.session.start_fit(trainer)
@@ -42,7 +44,7 @@ class StageCallback(pl.Callback):
         self.session.before_step(trainer, optimizer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoints.write(checkpoint, self.session)
+        checkpoints.write([self.session], checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._window is not None and isinstance(exception, TrainprepError):

@@ -26,8 +26,7 @@ def check_optimizers(trainer: Any, run: Run, before: list[Node]) -> None:
     if stale := [node.path for node in before if id(node.value) in gone]:
         text = f"holds parameters that stages removed: {listing(stale)}."
         raise TrainprepError(problem("the optimizer", text, _HINT))
-    assert run.model is not None
-    if held and (idle := [n.path for n in added(run.model, before) if id(n.value) not in held]):
+    if held and (idle := [n.path for n in added(run.network, before) if id(n.value) not in held]):
         message = f"no optimizer holds the new {listing(idle)}, which will not train. {_HINT}"
         run.warn(run.recipe.steps[0], "optimizer", message)
 
@@ -42,8 +41,7 @@ def added(network: nn.Module, before: list[Node]) -> list[Node]:
 
 def check_references(module: nn.Module, run: Run, before: list[Node]) -> None:
     """Warn of layers that left the network, and that the module holds under another name."""
-    assert run.model is not None
-    gone = {id(n.value) for n in before} - {id(n.value) for n in Tree(run.model).parameters}
+    gone = {id(n.value) for n in before} - {id(n.value) for n in Tree(run.network).parameters}
     if stale := [node.path for node in Tree(module).parameters if id(node.value) in gone]:
         message = (
             f"{type(module).__name__} still holds {listing(stale)}, which stages took out of the "

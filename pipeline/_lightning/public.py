@@ -11,6 +11,7 @@ from torch import nn
 from trainprep._lightning.hooks import StageCallback
 from trainprep._lightning.session import Session
 from trainprep._recipe import RecipeLike, load_recipe
+from trainprep._run.lock import exclusive
 from trainprep._run.manifest import Manifest
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import isolated_rng
@@ -52,7 +53,7 @@ class Callback(StageCallback, _Unified):
             )
             hint = "Under Hydra, add `_recursive_: false` beside `_target_: trainprep.Callback`."
             raise RecipeError(problem("recipe", text, hint))
-        with isolated_rng():  # importing a `_target_` may draw or seed
+        with exclusive(), isolated_rng():  # importing a `_target_` may draw or seed
             loaded = load_recipe(recipe, overrides, handed_in=True)
         if loaded.settings.mode in ("plan", "inspect"):
             text = f"`{loaded.settings.mode}` is for the command, and callbacks change the model."

@@ -14,12 +14,13 @@ from torch import nn
 
 from trainprep._compat.lightning import overrides
 from trainprep._lightning import batches, devices, optimizers, reporting
-from trainprep._lightning.network import find_network, network_at
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._run import history
 from trainprep._run.history import Saved
-from trainprep._run.manifest import Manifest
+from trainprep._run.lock import exclusive
+from trainprep._run.manifest import Manifest, passed
+from trainprep._run.network import find_network, network_at
 from trainprep._run.ranks import Group, current_ranks
 from trainprep._run.runner import Run, is_sharded
 from trainprep._run.schedule import Schedule
@@ -59,7 +60,6 @@ class Session:
         self._run: Run | None = None
         self._checks: list[Step] = []
         self._step = 0
-        self._left: Saved | None = None
         self._before: list[Node] = []
         self._prepared: tuple[nn.Module, int] | None = None
         self._until_step: tuple[Run, list[Node]] | None = None
@@ -78,6 +78,7 @@ class Session:
             vars(self).update(state, recipe=pickle.loads(recipe))
 
     def before_user_code(self, module: nn.Module) -> None:
+        """Give every tensor its values, as the module's own hooks may read any."""
         if self.given and (overrides(module, "setup") or overrides(module, "configure_model")):
             self.given.context.settle()
 
@@ -87,6 +88,7 @@ class Session:
         network = find_network(module, self.root)
         return network is not None and bool(Tree(network).parameters)
 
+    @exclusive()
     def enter(
         self, trainer: Any, stages: set[str], checkpoint: dict[str, Any] | None, sharding: bool
     ) -> None:
@@ -105,18 +107,19 @@ class Session:
             self._before = Tree(run.model).parameters
         with self._recording(trainer, run):
             self._checks = schedule.carry_out(checks_wait=not devices.may_shard(trainer))
+            if checkpoint is not None:
+                run.context.loaded = history.paths_of(Tree(run.network).tensors)
             if not self.fitted:
                 run.finish()
-        assert run.model is not None
         if schedule.trained:
-            history.mark_trained(run.model)
-        if self.given is not None and find_network(module, self.root) is not unwrap(run.model):
+            history.mark_trained(run.network)
+        if self.given is not None and find_network(module, self.root) is not unwrap(run.network):
             parent, _, name = self.root.rpartition(".")
             setattr(module.get_submodule(parent), name, run.model)
         if sharding:
-            self._prepared = run.model, _size(run.model)
-            if trainer.world_size > 1 and self.fitted and not is_sharded(run.model):
-                devices.copy_from_first_rank(run.model, trainer.strategy.root_device)
+            self._prepared = run.network, _size(run.network)
+            if trainer.world_size > 1 and self.fitted and not is_sharded(run.network):
+                devices.copy_from_first_rank(run.network, trainer.strategy.root_device)
         if not self.fitted:
             self._forget_call()
 
@@ -159,9 +162,8 @@ class Session:
                     optimizers.check_optimizers(trainer, run, self._before)
                     optimizers.check_references(trainer.lightning_module, run, self._before)
                 run.finish()
-            assert run.model is not None
-            history.mark_trained(run.model)
-            new = optimizers.added(run.model, self._before) if self._before else []
+            history.mark_trained(run.network)
+            new = optimizers.added(run.network, self._before) if self._before else []
         finally:
             self._forget_call()
         if new and not devices.may_shard(trainer):
@@ -201,15 +203,11 @@ class Session:
     def _keep(self, run: Run) -> None:
         if self.fitted or self.manifest is None:
             self.manifest = run.manifest
-        if run.model is None:
-            return
-        self.saved, held = run.saved, history.remembered(run.model)
-        # Another recipe on the same network may have added to what we left there.
-        if self._left is None or self._left is held:
-            trained, loaded = history.is_trained(run.model), run.context.loaded
-            history.remember(run.model, self.saved, trained=trained, loaded=loaded)
-            self._left = history.remembered(run.model)
+        if run.model is not None:
+            self.saved = run.saved
+            run.remember()
 
+    @exclusive()
     def adopt(self, module: nn.Module, saved: Saved, manifest: Manifest, fitted: bool) -> None:
         """Take over what other processes did. After a fit, their weights are loaded next."""
         self.saved, self.manifest = saved, manifest
@@ -217,14 +215,15 @@ class Session:
         if not fitted or network is None or not self.is_built(module):
             return
         run = Run(with_seed(self.recipe, manifest["seed"]), network)
-        stages = {record["name"] for record in manifest["stages"] if record["status"] == "passed"}
+        stages = {record["name"] for record in manifest["stages"] if passed(record)}
         try:
             Schedule(run, stages, False, True, saved).carry_out(checks_wait=False)
         except TrainprepError:
             if overrides(module, "setup") or overrides(module, "configure_model"):
                 return  # only the workers built all of it, and Lightning returns no such weights
             raise
-        history.remember(network, saved, trained=True)
+        history.remember(network, saved, run.context.loaded)
+        history.mark_trained(network)
 
 
 def _size(network: nn.Module) -> int:

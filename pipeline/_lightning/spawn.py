@@ -5,12 +5,12 @@ caller's, which must have the same structure by then, and calls no hook in that 
 reach it first is the Trainer's state, so the run travels in that and acts when it is unpickled.
 """
 
-import inspect
 import pickle
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from trainprep._compat.lightning import spawning_trainer, spawns_workers
 from trainprep._lightning.session import Session
 
 
@@ -28,9 +28,9 @@ class _Parcel:
 
 
 def hand_over(trainer: Any, session: Session) -> None:
-    spawned = type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
     name = f"_trainprep_{session.token}"
-    if not spawned or trainer.local_rank or session.saved is None or vars(trainer.state).get(name):
+    is_sender = spawns_workers(trainer) and not trainer.local_rank
+    if not is_sender or session.saved is None or vars(trainer.state).get(name):
         return
     with tempfile.NamedTemporaryFile(suffix=".pickle", delete=False) as file:
         pickle.dump([session.token, session.saved, session.manifest, session.fitted], file)
@@ -40,12 +40,9 @@ def hand_over(trainer: Any, session: Session) -> None:
 def _arrive(file: str) -> None:
     token, *outcome = pickle.loads(Path(file).read_bytes())
     Path(file).unlink()
-    frame = inspect.currentframe()
-    while frame is not None:
-        trainer: Any = frame.f_locals.get("trainer") if frame.f_code.co_name == "launch" else None
-        for callback in getattr(trainer, "callbacks", ()):
-            session = getattr(callback, "session", None)
-            if isinstance(session, Session) and session.token == token:
-                session.adopt(trainer.lightning_module, *outcome)
-                return
-        frame = frame.f_back
+    trainer = spawning_trainer()
+    for callback in getattr(trainer, "callbacks", ()):
+        session = getattr(callback, "session", None)
+        if isinstance(session, Session) and session.token == token:
+            session.adopt(trainer.lightning_module, *outcome)
+            return

@@ -6,11 +6,11 @@ is the strategy's next step: loading a checkpoint, or else its `setup`. That als
 from a first fit. Where `configure_model` may shard the network, the window comes before it.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from trainprep._compat import lightning
 from trainprep._lightning import checkpoints, devices
 from trainprep._lightning.session import Session
 from trainprep.core._walk import Tree
@@ -19,6 +19,8 @@ _AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
 
 
 class Window:
+    """Has the sessions enter at that moment, in one call of a Trainer."""
+
     def __init__(self, trainer: Any, stages: dict[Session, set[str]]) -> None:
         self.trainer, self._stages, self._waiting = trainer, stages, list(stages)
         self._hooks = ExitStack()
@@ -42,20 +44,8 @@ class Window:
             self._intercept(module, "cpu", lambda cpu: module)
 
     def _intercept(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
-        """Send the next call of a method to `handler`, with the method as its first argument."""
-        method, own = getattr(owner, name), name in vars(owner)
-
-        def remove() -> None:
-            if vars(owner).get(name) is once:
-                del vars(owner)[name]
-                vars(owner).update({name: method} if own else {})
-
-        def once(*args: Any, **kwargs: Any) -> Any:
-            remove()
-            return handler(method, *args, **kwargs)
-
-        vars(owner)[name] = once
-        self._hooks.callback(remove)
+        lightning.intercept(owner, name, handler)
+        self._hooks.callback(lightning.stop_intercepting, owner, name)
 
     def _before_sharding(self, setup: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         setup(*args, **kwargs)
@@ -66,6 +56,7 @@ class Window:
     def _after_loading(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = load(*args, **kwargs)
         self._open(self._waiting, checkpoint)
+        devices.widen_for_restore(self.trainer)
         return checkpoint
 
     def _before_setup(self, setup: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -74,7 +65,7 @@ class Window:
         self._open(self._waiting, self._coming_checkpoint() if late else None)
         for session in self._stages:
             session.check_unchanged(self.trainer.lightning_module)
-        devices.keep_layers_in_sync(self.trainer.strategy)
+        lightning.replace_batchnorm_sync(self.trainer.strategy, devices.SyncInPlace())
         setup(*args, **kwargs)
 
     def _open(
@@ -97,15 +88,5 @@ class Window:
 
     def _coming_checkpoint(self) -> dict[str, Any] | None:
         """What a checkpoint that is restored only later says of its run."""
-        path = _checkpoint_path(self.trainer)
+        path = lightning.coming_checkpoint_path(self.trainer)
         return checkpoints.read_ahead(path) if path else None
-
-
-def _checkpoint_path(trainer: Any) -> Any:
-    """Until the restore, the path is known only to the Trainer's call that is under way."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if "ckpt_path" in frame.f_code.co_varnames and frame.f_locals.get("self") is trainer:
-            return frame.f_locals["ckpt_path"]
-        frame = frame.f_back
-    return None

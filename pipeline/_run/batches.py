@@ -5,24 +5,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from trainprep._compat.torch import tree_leaves
 from trainprep._recipe.training import BatchLayout
 from trainprep._run.peek import peek, rewindable
 from trainprep.core._batch import Batch
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 from trainprep.data import Splits
-
-__all__ = [
-    "TARGET_NAMES",
-    "as_splits",
-    "check_source",
-    "handed_batch",
-    "is_dataset",
-    "loader_batches",
-    "rewindable",
-    "split_batch",
-    "train_loader",
-]
 
 #: The keys of a dict batch that hold the target, where `batch.target` does not say.
 TARGET_NAMES = ("labels", "label", "targets", "target", "y")
@@ -54,9 +41,14 @@ def _target(raw: Any, layout: BatchLayout) -> Any:
     if isinstance(raw, Mapping):
         return next((raw[name] for name in TARGET_NAMES if name in raw), None)
     if isinstance(raw, (list, tuple)):
-        taken = [0] if layout.inputs is None else tree_leaves(layout.inputs)
+        taken = [0] if layout.inputs is None else _picked(layout.inputs)
         return next((item for index, item in enumerate(raw) if index not in taken), None)
     return None
+
+
+def _picked(at: Any) -> list[Any]:
+    """The keys and indices that `batch.inputs` names."""
+    return [key for each in at.values() for key in _picked(each)] if isinstance(at, dict) else [at]
 
 
 def _pick(raw: Any, at: Any, key: str) -> Any:

@@ -2,59 +2,86 @@
 
 from collections.abc import Iterable
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from trainprep._recipe import Recipe, Step
-from trainprep._run.manifest import FORMAT, Manifest, Record
-from trainprep.core._walk import Node, Tree, unwrap
+from trainprep._run.manifest import FORMAT, Manifest, Record, passed
+from trainprep.core._walk import Node, Tree, join, unwrap
 
 #: `format`, `recipe` and `manifest`, as plain data.
 Saved = dict[str, Any]
 
-_RUN, _UNTRAINED = "_trainprep_run", "_trainprep_untrained"
+_RUN = "_trainprep_run"
+# Its absence means trained, which is the safe reading. In pickles of 0.1.0 it lists loaded paths.
+_UNTRAINED = "_trainprep_untrained"
+# Each layer has the names of its own loaded tensors, so that they go where the user takes the
+# layer. They are the lines of one string, as a walk would have to open a list.
+_LOADED = "_trainprep_loaded"
 
 
 def remembered(model: nn.Module) -> Saved | None:
-    saved: Saved | None = unwrap(model).__dict__.get(_RUN)
+    saved: Saved | None = vars(unwrap(model)).get(_RUN)
     return saved
 
 
-def remember(model: nn.Module, saved: Saved, *, trained: bool, loaded: Iterable[str] = ()) -> None:
-    """`loaded` has the paths of an untrained model's tensors that hold loaded weights."""
-    attributes = unwrap(model).__dict__
-    attributes[_RUN] = {key: saved[key] for key in ("format", "recipe", "manifest")}
-    # The flag's absence means trained, which is the safe reading.
-    attributes.pop(_UNTRAINED, None)
-    if not trained:
-        attributes[_UNTRAINED] = sorted(loaded)
+def remember(model: nn.Module, saved: Saved, loaded: set[str]) -> None:
+    """Leave a run on the model, and note which of its tensors hold loaded weights."""
+    tree = Tree(model)
+    if not is_trained(model):
+        vars(tree.root.value)[_UNTRAINED] = []
+    vars(tree.root.value)[_RUN] = {key: saved[key] for key in ("format", "recipe", "manifest")}
+    names: dict[Node, list[str]] = {}
+    for node in tree.tensors:
+        if not loaded.isdisjoint(node.aliases):
+            for layer, name in node.links:
+                names.setdefault(layer, []).append(name)
+    for layer in tree.modules:
+        vars(layer.value).pop(_LOADED, None)
+        if layer in names:
+            vars(layer.value)[_LOADED] = "\n".join(names[layer])
 
 
-def loaded_paths(model: nn.Module) -> set[str]:
-    return set(unwrap(model).__dict__.get(_UNTRAINED, ()))
+def loaded_paths(tree: Tree) -> set[str]:
+    """Every path of the tensors that an earlier run left as loaded, in any part of the model."""
+    paths = list(vars(tree.root.value).get(_UNTRAINED, ()))
+    for layer in tree.modules:
+        names = vars(layer.value).get(_LOADED, "").splitlines()
+        paths += [join(layer.path, name) for name in names]
+    return paths_of(filter(None, map(tree.get, paths)))
+
+
+def trained_paths(tree: Tree) -> set[str]:
+    """Every path of the tensors in those parts of the model that are trained."""
+    parts = {node for node in tree.modules if _RUN in vars(node.value) and is_trained(node.value)}
+    return paths_of(n for n in tree.tensors if parts and not parts.isdisjoint(n.ancestors()))
+
+
+def paths_of(nodes: Iterable[Node]) -> set[str]:
+    return {alias for node in nodes for alias in node.aliases}
 
 
 def mark_trained(model: nn.Module) -> None:
-    unwrap(model).__dict__.pop(_UNTRAINED, None)
-
-
-def trained_tensors(model: nn.Module) -> list[Node]:
-    """The tensors in those parts of `model` that are trained, such as a backbone from `load`."""
-    tree = Tree(model)
-    parts = {node for node in tree.modules if is_trained(node.value)}
-    return [node for node in tree.tensors if parts and not parts.isdisjoint(node.ancestors())]
+    vars(unwrap(model)).pop(_UNTRAINED, None)
 
 
 def is_trained(model: nn.Module) -> bool:
     """Whether trainprep has seen `model` train, or has restored its weights."""
-    attributes = unwrap(model).__dict__
+    attributes = vars(unwrap(model))
     return _RUN in attributes and _UNTRAINED not in attributes
 
 
-def options_of(entry: dict[str, Any]) -> dict[str, Any]:
-    """A stage's entry in a stored recipe, without what does not change its meaning."""
-    return {key: _without_nulls(v) for key, v in entry.items() if key != "kind" and v is not None}
+class Applied(NamedTuple):
+    """What a stage does, whatever its name: its kind and the options that carry meaning."""
+
+    kind: str
+    options: dict[str, Any]
+
+
+def applied(recipe: dict[str, Any], name: str, kind: str) -> Applied:
+    """The stage `name` of a stored recipe."""
+    entry = recipe["stages"][name].items()
+    return Applied(kind, {k: _without_nulls(v) for k, v in entry if k != "kind" and v is not None})
 
 
 def _without_nulls(value: Any) -> Any:
@@ -66,20 +93,23 @@ class Past:
     """The stages of a saved run. Each stands for one equal stage of a recipe, whatever its name."""
 
     def __init__(self, saved: Saved | None) -> None:
-        self._entries = saved["recipe"]["stages"] if saved else {}
         records = saved["manifest"]["stages"] if saved else []
-        #: The records that no step has taken.
-        self.left: list[Record] = [each for each in records if each["effect"] != "check"]
+        #: The stages other than checks, less those that were taken.
+        self.left = [
+            (applied(saved["recipe"], record["name"], record["kind"]), record)
+            for record in records
+            if saved and record["effect"] != "check"
+        ]
 
-    def options(self, record: Record) -> dict[str, Any]:
-        return options_of(self._entries[record["name"]])
+    def take(self, stage: Applied) -> Record | None:
+        """The record of the first equal stage that is left."""
+        index = next((i for i, (each, _) in enumerate(self.left) if each == stage), None)
+        return None if index is None else self.left.pop(index)[1]
 
-    def take(self, step: Step, recipe: Recipe) -> Record | None:
-        wanted = (step.kind, options_of(recipe.stored["stages"][step.name]))
-        equal = (r for r in self.left if (r["kind"], self.options(r)) == wanted)
-        found = next(equal, None)
-        self.left = [record for record in self.left if record is not found]
-        return found
+    def structure(self) -> list[tuple[str, Applied]]:
+        """The structure stages that passed, each with its name."""
+        done = ((stage, record) for stage, record in self.left if passed(record))
+        return [(r["name"], stage) for stage, r in done if r["effect"] == "structure"]
 
 
 def saved_run(
@@ -93,8 +123,8 @@ def saved_run(
         return {"format": FORMAT, "recipe": recipe, "manifest": manifest}
     old_build, *old = _stages(earlier["recipe"], earlier["manifest"])
     build, *new = _stages(recipe, manifest)
-    stages = [build if build[0]["status"] == "passed" else old_build]
-    stages += [(r, entry) for r, entry in old if r["status"] == "passed" and r["effect"] != "check"]
+    stages = [build if passed(build[0]) else old_build]
+    stages += [(r, entry) for r, entry in old if passed(r) and r["effect"] != "check"]
     stages += [(record, entry) for record, entry in new if record["name"] not in repeated]
     entries, records = dict[str, Any](), []
     for record, entry in stages:

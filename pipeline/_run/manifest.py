@@ -1,7 +1,7 @@
 """The manifest: what a run did, as strict JSON."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -62,6 +62,10 @@ def add_to_record(record: Record, outcome: Any) -> None:
 
 def _names_paths(items: list[Any]) -> bool:
     return all(isinstance(item, dict) and "path" in item for item in items)
+
+
+def passed(record: Record | None) -> TypeGuard[Record]:
+    return record is not None and record["status"] == "passed"
 
 
 def errors_of(record: Record) -> list[dict[str, Any]]:

@@ -1,24 +1,22 @@
 """Reading a loader's first batches without changing what it gives afterwards."""
 
-import copy
 import functools
 import inspect
 import itertools
-import operator
-import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
+
+from trainprep._compat.torch import with_own_worker
+from trainprep.core._trace.snapshot import Snapshot
 
 _MAX_DEPTH = 8
 # A longer container is data. Its order is kept, as samplers shuffle in place, but it is not opened.
 _MAX_OPENED = 64
 _END = object()
-Undo = Callable[[], object]
 
 
 class _Stream:
@@ -50,17 +48,15 @@ def peek(loader: Any) -> Iterator[Any]:
         for parts in zip(*(peek(loader[name]) for name in names), strict=False):
             yield dict(zip(names, parts, strict=True)) if isinstance(loader, Mapping) else [*parts]
         return
-    loader = _without_shared_workers(loader)
+    if isinstance(loader, DataLoader) and loader.num_workers:
+        loader = with_own_worker(loader)  # persistent ones would carry our seed into training
     ours, batches = _fork_iterators(loader), None
     while True:
-        theirs = _snapshot(loader)
-        try:
-            _restore(ours)
+        with Snapshot(_reachable(loader)):
+            ours.restore()
             batches = iter(loader) if batches is None else batches
             batch = next(batches, _END)
-            ours = _snapshot(loader)
-        finally:
-            _restore(theirs)
+            ours = Snapshot(_reachable(loader))
         if batch is _END:
             return
         yield batch
@@ -71,15 +67,6 @@ def _holds_loaders(value: Any) -> bool:
         return False
     items = value.values() if isinstance(value, Mapping) else value
     return all(isinstance(item, DataLoader) or _holds_loaders(item) for item in items)
-
-
-def _without_shared_workers(loader: Any) -> Any:
-    """Persistent workers would carry our seed into training. One of our own is enough."""
-    if not isinstance(loader, DataLoader) or not loader.num_workers:
-        return loader
-    twin = copy.copy(loader)
-    vars(twin).update(num_workers=1, persistent_workers=False, _iterator=None)
-    return twin
 
 
 def _reachable(root: Any) -> Iterator[Any]:
@@ -115,51 +102,16 @@ def _members(value: Any) -> list[Any]:
     return [vars(value)] if hasattr(value, "__dict__") else []
 
 
-def _fork_iterators(root: Any) -> list[Undo]:
-    """Split each iterator that cannot be rewound. Returns what puts our branches in place."""
-    ours: list[Undo] = []
-    for held in [each for each in _reachable(root) if type(each) is dict]:
-        for name, value in list(held.items()) if len(held) <= _MAX_OPENED else ():
+def _fork_iterators(root: Any) -> Snapshot:
+    """Split each iterator that cannot be rewound. The snapshot puts our branches in place."""
+    tables = [each for each in _reachable(root) if type(each) is dict and len(each) <= _MAX_OPENED]
+    branches = []
+    for table in tables:
+        for name, value in table.items():
             if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
-                held[name], branch = itertools.tee(value)
-                ours.append(functools.partial(held.__setitem__, name, branch))
-    return ours
-
-
-def _snapshot(root: Any) -> list[Undo]:
-    undo: list[Undo] = []
-    for value in _reachable(root):
-        if isinstance(value, (torch.Generator, np.random.RandomState)):
-            undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
-        elif isinstance(value, np.random.Generator):
-            bits = value.bit_generator
-            undo.append(functools.partial(setattr, bits, "state", bits.state))
-        elif type(value) is random.Random:
-            undo.append(functools.partial(value.setstate, value.getstate()))
-        elif type(value) in (dict, list, deque, set):
-            undo.append(functools.partial(_refill, value, copy.copy(value)))
-        elif type(value) is np.ndarray and _is_order(value):
-            undo.append(functools.partial(np.copyto, value, value.copy()))
-    return undo
-
-
-def _is_order(array: Any) -> bool:
-    return bool(array.ndim == 1 and array.dtype == np.int64 and array.flags.writeable) and (
-        array.size <= 1 << 24
-    )
-
-
-def _refill(held: Any, content: Any) -> None:
-    if len(held) == len(content) and all(map(operator.is_, _flat(held), _flat(content))):
-        return  # an iterator over it may be open
-    held.clear()
-    (held.update if isinstance(held, (dict, set)) else held.extend)(content)
-
-
-def _flat(held: Any) -> Iterable[Any]:
-    return itertools.chain(held, held.values()) if isinstance(held, dict) else iter(held)
-
-
-def _restore(snapshot: list[Undo]) -> None:
-    for undo in snapshot:
-        undo()
+                table[name], branch = itertools.tee(value)
+                branches.append((table, name, branch))
+    with Snapshot(tables):
+        for table, name, branch in branches:
+            table[name] = branch
+        return Snapshot(tables)

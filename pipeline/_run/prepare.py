@@ -9,7 +9,7 @@ from torch import nn
 
 from trainprep._recipe import RecipeLike, load_recipe
 from trainprep._recipe.recipe import with_seed
-from trainprep._run import history
+from trainprep._run.lock import exclusive
 from trainprep._run.ranks import first_ranks_seed
 from trainprep._run.runner import Run
 from trainprep._run.task import make_task
@@ -27,6 +27,7 @@ class Result:
     manifest: dict[str, Any] = field(repr=False)
 
 
+@exclusive()
 def prepare(
     recipe: RecipeLike,
     model: nn.Module | None = None,
@@ -64,23 +65,8 @@ def prepare(
     )
     with loaded.imports(), isolated_rng():
         make_task(run)
-    trained = model is not None and history.is_trained(model)
-    try:
-        for step in loaded.steps:
-            run.execute(step)
-        if seed is None:
-            run.warn(loaded.steps[0], "seed", _OWN_SEED)
-        manifest = run.finish()
-    finally:
-        if run.model is not None and not dry and _changed_model(run):
-            history.remember(run.model, run.saved, trained=trained, loaded=run.context.loaded)
-    assert run.model is not None
-    return Result(run.model, manifest)
-
-
-def _changed_model(run: Run) -> bool:
-    """A run that only looked at a handed-in model leaves no trace on it."""
-    build, *others = run.records.values()
-    if not run.context.handed_in or (build["status"] == "passed" and build["changes"]):
-        return True
-    return any(each["status"] == "passed" and each["effect"] != "check" for each in others)
+    for step in loaded.steps:
+        run.execute(step)
+    if seed is None:
+        run.warn(loaded.steps[0], "seed", _OWN_SEED)
+    return Result(run.network, run.finish())

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from trainprep._recipe.recipe import with_seed
 from trainprep._recipe.resolve import redacted, unredacted
 from trainprep._recipe.targets import instantiate
 from trainprep._run import batches, history
-from trainprep._run.books import keeping_books
-from trainprep._run.forwardless import network_as_forward
+from trainprep._run.books import Books
+from trainprep._run.lock import exclusive
 from trainprep._run.manifest import (
     Manifest,
     Record,
@@ -28,7 +28,9 @@ from trainprep._run.manifest import (
     errors_of,
     new_manifest,
     new_record,
+    passed,
 )
+from trainprep._run.network import network_as_forward
 from trainprep._run.ranks import Ranks
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -42,7 +44,8 @@ class Run:
     """One pass of a recipe over one model, a stage at a time.
 
     Call `execute`, `replay`, `inherit` or `skip` for each of `recipe.steps` in order, then
-    `finish`. The manifest is complete at every moment, also after an error.
+    `finish`. The manifest is complete at every moment, also after an error. The run reads the
+    model's history as it starts, and adds to it as it finishes or fails.
     """
 
     def __init__(
@@ -64,6 +67,8 @@ class Run:
         self._inherited: dict[str, Record] = {}
         self._repeated: set[str] = set()
         self._examined = False
+        #: The history that this run last left on the model.
+        self._left: history.Saved | None = None
         #: None until build has constructed it. A handed-in model keeps its wrappers.
         self.model = model
         self._manifest = new_manifest("plan" if dry else recipe.settings.mode, seed)
@@ -77,7 +82,23 @@ class Run:
         elif recipe.inputs:
             self.context.inputs = lambda: random_batches(recipe.inputs, seed)
         if recipe.settings.data is not None:
-            self.context.data = lambda: batches.loader_batches(self._loader, recipe.settings.batch)
+            self.context.data = lambda: batches.loader_batches(self.loader, recipe.settings.batch)
+        #: Whether all parameters of the handed-in model are trained ones.
+        self.started_trained = False
+        self._trained: set[str] = set()
+        if model is not None:
+            self._read_history(model)
+        self._loaded_at_start = set(self.context.loaded)
+
+    def _read_history(self, model: nn.Module) -> None:
+        """Trained tensors count as loaded too; if they are all there is, once layers change."""
+        tree = Tree(model)
+        self._trained = history.trained_paths(tree)
+        if self._trained:
+            self.started_trained = all(node.path in self._trained for node in tree.parameters)
+        self.context.loaded |= history.loaded_paths(tree)
+        if not self.started_trained:
+            self.context.loaded |= self._trained
 
     @functools.cached_property
     def data(self) -> Any:
@@ -87,8 +108,15 @@ class Run:
             return instantiate(self.recipe.settings.data, "data")
 
     @functools.cached_property
-    def _loader(self) -> Any:
+    def loader(self) -> Any:
+        """The training batches of `data`, from which example batches are read."""
         return batches.train_loader(self.data, self.recipe.settings.batch)
+
+    @property
+    def network(self) -> nn.Module:
+        """`model`, for callers that come after build."""
+        assert self.model is not None
+        return self.model
 
     @property
     def manifest(self) -> Manifest:
@@ -108,10 +136,13 @@ class Run:
         """Plan a stage and apply it. Raises CheckFailed if it finds an error."""
         if self.context.dry and step.effect == "check":
             return self.skip(step, "needs the weights' values")
-        with self._running(step) as (stage, model, record), self._callable(step, model, record):
+        with self._running(step) as (stage, model, record), self._with_forward(step, model, record):
             if not self._examined:
                 _refuse_without_values(model)
                 self._examined = True
+            if step.effect == "structure" and self.started_trained:
+                self.context.loaded |= self._trained
+                self._trained = set()
             plan = self._agreed_plan(stage, model)
             add_to_record(record, plan)
             if step.kind == "verify":
@@ -120,12 +151,17 @@ class Run:
             if step.effect in REPLAYED:
                 record["plan"] = encoded(plan)
             if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
-                _apply(stage, model, plan, record)
+                outcome = _apply(stage, model, plan, record)
+                add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
+                _raise_findings(record)
         return record
 
     @contextmanager
-    def _callable(self, step: Step, model: nn.Module, record: Record) -> Iterator[None]:
-        """A caller can name the network with `root`. A cut or a head needs the real forward."""
+    def _with_forward(self, step: Step, model: nn.Module, record: Record) -> Iterator[None]:
+        """Lend a forward to a LightningModule that the recipe constructed without one.
+
+        A caller who hands one in can name its network, and a cut or a head needs the real forward.
+        """
         if self.context.handed_in or step.effect in REPLAYED:
             yield
             return
@@ -151,8 +187,7 @@ class Run:
         """Apply the plan in a stage's stored record, without planning and without a forward."""
         with self._running(step) as (stage, model, record):
             record.update(stored, name=step.name)
-            with keeping_books(model, self.context):
-                stage.apply(model, _typed(stage, decoded(unredacted(stored["plan"], stage.key))))
+            _apply(stage, model, _stored_plan(stage, stored), record)
         return record
 
     def inherit(self, step: Step, stored: Record, reason: str, *, repeated: bool) -> Record:
@@ -163,7 +198,7 @@ class Run:
             with self.recipe.imports():
                 stage = step.create()
             stage.context = self.context
-            stage.adapt_context(_typed(stage, decoded(unredacted(stored["plan"], stage.key))))
+            stage.adapt_context(_typed(stage, _stored_plan(stage, stored)))
         if repeated:
             self._repeated.add(step.name)
         else:
@@ -183,7 +218,25 @@ class Run:
         self.context.settle()
         self._manifest["status"] = "passed"
         self._count()
+        self._remember_changes()
         return self.manifest
+
+    def remember(self) -> None:
+        """Leave the run so far on the model, unless another run has added to it since we did."""
+        if self.model is None or self.context.dry:
+            return
+        if self._left is None or self._left is history.remembered(self.model):
+            history.remember(self.model, self.saved, self.context.loaded)
+            self._left = history.remembered(self.model)
+
+    def _remember_changes(self) -> None:
+        """A run that only looked at a handed-in model leaves no trace on it."""
+        build, *others = self.records.values()
+        changed = any(passed(record) and record["effect"] != "check" for record in others)
+        changed |= passed(build) and bool(build["changes"])
+        changed |= self.context.loaded != self._loaded_at_start
+        if changed or self._left is not None or not self.context.handed_in:
+            self.remember()
 
     def add_metrics(self, metrics: dict[str, float]) -> None:
         """Record numbers that belong to the whole run, such as training's."""
@@ -202,6 +255,7 @@ class Run:
         if not failed:
             self._manifest["error"] = describe_error(error)
         self._count()
+        self._remember_changes()
         if isinstance(error, TrainprepError):
             error.manifest = self.manifest
 
@@ -209,14 +263,16 @@ class Run:
     def _running(self, step: Step) -> Iterator[tuple[Stage, nn.Module, Record]]:
         record, context, start = self.records[step.name], self.context, time.perf_counter()
         record.update(new_record(step.name, step.kind, step.effect))
+        seed = derive_seed(context.seed, "stage", step.name)
         try:
-            with self.recipe.imports(), isolated_rng(derive_seed(context.seed, "stage", step.name)):
+            with exclusive(), self.recipe.imports(), isolated_rng(seed):
                 if not step.cls.handles_deferred:
                     context.settle()
                 stage = step.create()
                 stage.context = context
                 if self.model is None:
                     self.model = stage.construct(context)  # type: ignore[attr-defined]
+                    context.loaded |= history.loaded_paths(Tree(self.model))
                 yield stage, unwrap(self.model), record
             self.ranks.exchange()
         except BaseException as error:
@@ -287,15 +343,26 @@ def _typed(stage: Stage, plan: Any) -> Any:
     return stage.Plan.model_validate(plan) if stage.Plan and is_typed else plan
 
 
-def _apply(stage: Stage, model: nn.Module, plan: Any, record: Record) -> None:
-    with keeping_books(model, stage.context):
+def _stored_plan(stage: Stage, record: Record) -> Any:
+    return decoded(unredacted(record["plan"], stage.key))
+
+
+def _apply(stage: Stage, model: nn.Module, plan: Any, record: Record) -> object:
+    """Apply a plan, given as plain data, and keep the books."""
+    context = stage.context
+    books = Books(model, context)
+    # A stage that copes with postponed fills writes in place, and must see its own operators.
+    watches = (context.loaded or context.optimizer) and not stage.handles_deferred
+    with books.lineage if watches else nullcontext():
         outcome: object = stage.apply(model, _typed(stage, plan))
     if isinstance(outcome, nn.Module) and outcome is not model:
         hint = "A stage changes the model in place."
         raise TrainprepError(problem(stage.key, "its apply returned another module.", hint))
-    if isinstance(outcome, (dict, Plan)):
-        add_to_record(record, outcome)
-        _raise_findings(record)
+    renames = plan.get("renames") if isinstance(plan, dict) else None
+    if unmet := books.update(renames if isinstance(renames, dict) else {}):
+        message = f"its plan renames {listing(unmet)}, but the old or the new path does not exist."
+        record["findings"] = [*record["findings"], finding("renames", "warning", "", message)]
+    return outcome
 
 
 def _raise_findings(record: Record) -> None:

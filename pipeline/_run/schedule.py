@@ -6,12 +6,10 @@ fit, and never over weights that were trained or are about to be restored.
 
 from trainprep._recipe import Step
 from trainprep._recipe.targets import targets_in
-from trainprep._run import history
-from trainprep._run.history import Past, Saved
-from trainprep._run.manifest import Record
+from trainprep._run.history import Past, Saved, applied
+from trainprep._run.manifest import Record, passed
 from trainprep._run.runner import REPLAYED, Run, is_sharded
 from trainprep.core._errors import RecipeError, listing, problem
-from trainprep.core._walk import Node, Tree
 
 
 class Schedule:
@@ -30,26 +28,23 @@ class Schedule:
         recipe, on_network, self._stored = run.recipe, Past(run.earlier), Past(stored)
         self._has_stored = stored is not None
         self._steps = [s for s in recipe.steps if s.name in stages or s.kind == "build"]
-        self._earlier = {step.name: on_network.take(step, recipe) for step in self._steps}
-        self._saved = {step.name: self._stored.take(step, recipe) for step in self._steps}
-        kept = [] if run.model is None else history.trained_tensors(run.model)
-        run.context.loaded |= {alias for node in kept for alias in node.aliases}
-        if run.model is not None:
-            run.context.loaded |= history.loaded_paths(run.model)
+        wanted = {step.name: applied(recipe.stored, step.name, step.kind) for step in self._steps}
+        self._earlier = {name: on_network.take(stage) for name, stage in wanted.items()}
+        self._saved = {name: self._stored.take(stage) for name, stage in wanted.items()}
         #: Whether all of the network's weights are, or are about to be, trained ones.
-        self.trained = restoring or (bool(kept) and _has_only(run, kept))
+        self.trained = restoring or run.started_trained
         self._grew = False
 
     def carry_out(self, checks_wait: bool) -> list[Step]:
         """Returns the checks that are left for the start of training, if `checks_wait`."""
         run = self.run
         for step in run.recipe.steps:
-            if step not in self._steps:
+            if step.name not in self._earlier:
                 run.skip(step, "its callback is not in the Trainer")
         waiting = []
         for index, step in enumerate(self._steps):
             later = [each for each in self._steps[index + 1 :] if each.effect != "check"]
-            if run.records[step.name]["status"] == "passed":
+            if passed(run.records[step.name]):
                 continue
             if step.effect != "check":
                 self._change(step, later)
@@ -62,16 +57,15 @@ class Schedule:
         return waiting
 
     def _is_done(self, step: Step) -> bool:
-        earlier = self._earlier[step.name]
-        return earlier is not None and earlier["status"] == "passed"
+        return passed(self._earlier[step.name])
 
     def _change(self, step: Step, later: list[Step]) -> None:
         earlier, saved = self._earlier[step.name], self._saved[step.name]
-        if earlier is not None and self._is_done(step):
+        if passed(earlier):
             self.run.inherit(step, earlier, "the network has been through it", repeated=True)
         elif step.effect not in REPLAYED:
             self._write_values(step, later)
-        elif saved is not None and saved["status"] == "passed":
+        elif passed(saved):
             self._replay(step, saved)
         else:
             self.run.execute(step)
@@ -122,30 +116,23 @@ class Schedule:
 
     def _check(self, step: Step, later: list[Step]) -> None:
         run = self.run
-        assert run.model is not None
         if not self._fitting:
             run.skip(step, "checks run only before a fit")
         elif any(map(self._is_done, later)):
             run.skip(step, "later stages have changed the network")
         elif later and self._restoring:
             run.skip(step, "the weights at this point are about to be replaced")
-        elif self._restoring or (run.earlier is not None and is_sharded(run.model)):
+        elif self._restoring or (run.earlier is not None and is_sharded(run.network)):
             run.skip(step, "the weights are in shards")
             run.warn(step, "sharded", "did not run: it cannot read weights that are in shards.")
         else:
             run.execute(step)
 
     def _note_dropped_attributes(self) -> None:
-        on_network = Past(self.run.earlier)
-        kept = [on_network.options(record) for record in on_network.left]
-        for record in self._stored.left:
-            if record["effect"] == "attributes" and self._stored.options(record) not in kept:
+        kept = [stage for stage, _ in Past(self.run.earlier).left]
+        for stage, record in self._stored.left:
+            if record["effect"] == "attributes" and stage not in kept:
                 message = (
                     f"the checkpoint's stage {record['name']!r} is no longer applied as saved."
                 )
                 self.run.warn(self._steps[0], "resume", message)
-
-
-def _has_only(run: Run, tensors: list[Node]) -> bool:
-    assert run.model is not None
-    return {node.path for node in Tree(run.model).parameters} <= {node.path for node in tensors}

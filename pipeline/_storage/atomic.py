@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -9,7 +10,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from trainprep._compat.safetensors import os_error_number
 from trainprep.core._errors import TrainprepError, problem
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
@@ -30,10 +34,11 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.replace(path)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
-        hint = "Free some space, or choose another folder with hydra.run.dir=..."
-        raise TrainprepError(
-            problem(str(path), f"could not be written: {reason}.", hint)
-        ) from error
+        number = error.errno if isinstance(error, OSError) else os_error_number(error)
+        advice = "Free some space, or choose" if number in _DISK_FULL else "Choose"
+        hint = f"{advice} another folder with hydra.run.dir=..." if number else ""
+        text = f"could not be written: {reason}."
+        raise TrainprepError(problem(str(path), text, hint)) from error
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch, ignore_errors=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,17 +12,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._protocol.plain import escaped
+from trainprep._protocol.plain import escaped, map_leaves
 from trainprep._recipe import Recipe, load_recipe
 from trainprep._recipe.compose import as_config
 from trainprep._recipe.files import Document, read_document
 from trainprep._recipe.resolve import resolve, unredacted
 from trainprep._recipe.targets import targets_in
 from trainprep._run import history
-from trainprep._run.manifest import FORMAT, Record
+from trainprep._run.history import Past
+from trainprep._run.lock import exclusive
+from trainprep._run.manifest import FORMAT, Record, passed
+from trainprep._run.network import network_at
 from trainprep._run.runner import REPLAYED, Run
 from trainprep._storage.run_directory import MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
-from trainprep._storage.structures import is_same, not_applied, require_same, structure_of
+from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import isolated_rng
@@ -30,6 +34,9 @@ from trainprep.core._walk import Tree, unwrap
 KEY = "trainprep"
 #: Inside it, the runs of further networks of one LightningModule.
 OTHERS = "others"
+_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(?P<name>\w+)(, *(?P<default>[\w./-]+))?\}")
+#: The start of any interpolation that is neither escaped nor a plain reference to another key.
+_CALL = re.compile(r"(?<!\\)(\\\\)*\$\{(?![\w.\[\] -]+\})")
 
 
 def runs_in(checkpoint: Mapping[str, Any]) -> dict[str, history.Saved]:
@@ -49,6 +56,7 @@ class _Stored:
     unregistered: State = field(default_factory=dict)
 
 
+@exclusive()
 def load(
     run_dir_or_ckpt: str | os.PathLike[str], model: nn.Module | None = None, trust: bool = False
 ) -> nn.Module:
@@ -57,8 +65,8 @@ def load(
     Args:
         model: a freshly constructed original, on which the saved structure and attributes are
             replayed. For a checkpoint it may be the network or the whole LightningModule.
-        trust: allow running the saved recipe's `_target_`s, and unpickling a checkpoint that
-            holds more than plain data. Both can run any code.
+        trust: allow running the saved recipe's `_target_`s and resolvers, and unpickling a
+            checkpoint that holds more than plain data. Each can run any code.
     """
     path = Path(run_dir_or_ckpt).expanduser()
     if path.name in (MANIFEST, WEIGHTS, RECIPE):
@@ -68,7 +76,8 @@ def load(
         _build_layers(unwrap(model), filter(None, stored.runs))
     root, run = next(iter(stored.runs.items()))
     if model is not None and any(stored.runs) and hasattr(unwrap(model), "training_step"):
-        networks = {root: _network_in(unwrap(model), root) for root in stored.runs}
+        hint = "If its `setup` builds the network, call that first. Or pass the network alone."
+        networks = {root: network_at(unwrap(model), root, "model", hint) for root in stored.runs}
         for root, network in networks.items():
             replay(stored.runs[root], network, trust=trust)
         restore_state(model, stored.state, {}, path)
@@ -76,17 +85,6 @@ def load(
     model = replay(run, model, trust=trust)
     restore_state(model, below(stored.state, root), stored.unregistered, path)
     return model
-
-
-def _network_in(module: nn.Module, root: str) -> nn.Module:
-    if not root:
-        return module
-    if (node := Tree(module, tensors=False).get(root)) is None:
-        hint = "If its `setup` builds the network, call that first. Or pass the network alone."
-        text = f"{type(module).__name__} has no module at {root!r}, where the saved network was."
-        raise RecipeError(problem("model", text, hint))
-    network: nn.Module = node.value
-    return network
 
 
 def _build_layers(module: Any, roots: Iterable[str] = ()) -> None:
@@ -101,6 +99,7 @@ def _build_layers(module: Any, roots: Iterable[str] = ()) -> None:
         raise RecipeError(problem("model", f"{type(module).__name__} has no layers yet.", hint))
 
 
+@exclusive()
 def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True) -> nn.Module:
     """Give a model the saved structure and attributes that it lacks. None constructs one."""
     check_format(saved, "the checkpoint")
@@ -117,19 +116,21 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
     for step in recipe.steps[1:]:
         run.replay(step, records[step.name])
     run.context.settle()
-    assert run.model is not None
-    history.remember(run.model, saved, trained=True)
-    return run.model
+    history.remember(run.network, saved, history.paths_of(Tree(run.network).tensors))
+    history.mark_trained(run.network)
+    return run.network
 
 
 def _lacking(saved: history.Saved, model: nn.Module | None) -> list[Record]:
-    earlier = None if model is None else history.remembered(model)
-    have = structure_of(earlier)
-    wanted = structure_of(saved)[: len(have)]
+    """The saved records, less those of stages that the model has been through."""
+    stored, past = Past(saved), Past(None if model is None else history.remembered(model))
+    have = past.structure()
+    wanted = stored.structure()[: len(have)]
     if not is_same(wanted, have) and saved["recipe"].get("model") is not None:
-        return not_applied(saved, None)  # its `model` may have given a prepared one, as `load` does
-    require_same(wanted, have, "model", "this model", "Pass a freshly constructed original.")
-    return not_applied(saved, earlier)
+        past = Past(None)  # its `model` may have given a prepared one, as `load` does
+    else:
+        require_same(wanted, have, "model", "this model", "Pass a freshly constructed original.")
+    return [record for stage, record in stored.left if not passed(past.take(stage))]
 
 
 def _replayed_recipe(
@@ -144,8 +145,12 @@ def _replayed_recipe(
     wanted = ["seed", *([] if handed_in else ["model"]), *(f"stages.{name}" for name in plans)]
     # Only these are resolved: the other keys may need variables that are not set here.
     problems = Problems()
-    resolved = resolve(as_config(Document(saved)), problems).data
-    problems.found = [m for m in problems.found if m.key.startswith(tuple(f"{k}." for k in wanted))]
+    recipe, withheld = (saved, []) if trust else _without_resolvers(saved)
+    resolved = resolve(as_config(Document(recipe)), problems).data
+    stems = tuple(f"{key}." for key in wanted)
+    problems.found = [each for each in problems.found if f"{each.key}.".startswith(stems)]
+    if problems.found and withheld:
+        raise _untrusted("evaluate what the saved recipe holds", withheld, handed_in)
     problems.raise_any()
     defer = {k: v for k, v in resolved["stages"][build].items() if k in ("kind", "defer")}
     data: dict[str, Any] = {key: resolved.get(key) for key in wanted if "." not in key}
@@ -153,14 +158,38 @@ def _replayed_recipe(
     planned = {"stages": {name: unredacted(plan, f"stages.{name}") for name, plan in plans.items()}}
     targets = {str(target): key for key, target in [*targets_in(planned), *targets_in(data)]}
     if targets and not trust:
-        lines = [f"{key}: {target}" for target, key in targets.items()]
-        hint = "Pass trust=True if you trust where it came from"
-        hint += "." if handed_in else ", or model=, a freshly constructed original."
-        raise RecipeError(
-            problem("", "Loading would run code that the saved recipe names:", *lines, hint)
-        )
+        named = [f"{key}: {target}" for target, key in targets.items()]
+        raise _untrusted("run code that the saved recipe names", named, handed_in)
     data["stages"] = {"build": {} if handed_in else {**defer, "kind": "build"}, **data["stages"]}
     return load_recipe(escaped(data), handed_in=handed_in)
+
+
+def _untrusted(action: str, lines: list[str], handed_in: bool) -> RecipeError:
+    hint = "Pass trust=True if you trust where it came from"
+    hint += "." if handed_in else ", or model=, a freshly constructed original."
+    return RecipeError(problem("", f"Loading would {action}:", *lines, hint))
+
+
+def _without_resolvers(saved: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The recipe with `???` for each value that would call a resolver, and those values.
+
+    A variable of the environment is read here, as `oc.env` may be the host's own resolver.
+    """
+    withheld = []
+
+    def variable(match: re.Match[str]) -> str:
+        value = os.environ.get(match["name"], match["default"])
+        return match[0] if value is None else escaped(value)
+
+    def inert(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not _CALL.search(text := _VARIABLE.sub(variable, value)):
+            return text
+        withheld.append(value)
+        return "???"
+
+    return map_leaves(saved, inert), withheld
 
 
 def check_format(data: Any, source: object) -> None:
@@ -184,8 +213,8 @@ def _read_directory(directory: Path) -> _Stored:
     check_format(manifest, file)
     files = manifest.get("files", [])
     if WEIGHTS not in files:
-        passed = manifest.get("status") == "passed"
-        why = "had save.weights=false, or only planned" if passed else "did not pass"
+        failed = manifest.get("status") != "passed"
+        why = "did not pass" if failed else "had save.weights=false, or only planned"
         raise RecipeError(problem(str(directory), f"holds no {WEIGHTS}: that run {why}."))
     recipe = read_document(directory / RECIPE).data
     stages = recipe.get("stages")

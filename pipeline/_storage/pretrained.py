@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from trainprep._compat.torch import tree_leaves
 from trainprep._protocol import Context
 from trainprep._recipe import Recipe
 from trainprep._storage.atomic import replacing
 from trainprep.core._batch import Batch
 from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, listing, problem
+from trainprep.core._trace.compare import difference
 from trainprep.core._trace.probe import placement, probe
+from trainprep.core._values import copied
 from trainprep.core._walk import unwrap
 
 _KEY = "save.format"
@@ -50,7 +51,10 @@ def export(model: nn.Module, context: Context, folder: Path) -> None:
             batch = context.example(network, _KEY)
         else:
             batch = Batch(kwargs=network.dummy_inputs).to(*placement(network))
-        _compare(network, reloaded.to(placement(network)[0]), batch)
+        reloaded.to(placement(network)[0])
+        if found := difference(_outputs(reloaded, batch), _outputs(network, batch)):
+            text = "a reload computes other outputs: a stage changed what no config records."
+            raise RecipeError(problem(_KEY, text, f"Its output {found}.", _OTHERWISE))
 
 
 @contextmanager
@@ -80,16 +84,6 @@ def _reloaded(network: Any, folder: Path) -> Any:
     return reloaded
 
 
-def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
+def _outputs(model: nn.Module, batch: Batch) -> Any:
     with probe(model, training=False), torch.no_grad():
-        leaves = tree_leaves(batch.to().run(model))
-    return [leaf.detach().clone() for leaf in leaves if isinstance(leaf, Tensor)]
-
-
-def _compare(network: nn.Module, reloaded: nn.Module, batch: Batch) -> None:
-    try:
-        torch.testing.assert_close(_outputs(reloaded, batch), _outputs(network, batch))
-    except AssertionError as error:
-        text = "the reloaded model computes other outputs: a stage changed what no config records."
-        detail = next((row for row in str(error).splitlines() if "absolute" in row), "")
-        raise RecipeError(problem(_KEY, text, detail, _OTHERWISE)) from None
+        return copied(batch.to().run(model))

@@ -28,20 +28,19 @@ def check_can_save(recipe: Recipe) -> None:
 
 def save_model(run: Run, directory: Path, files: list[str]) -> None:
     """Write the model as the recipe's `save` asks, adding each name to `files` once it is whole."""
-    assert run.model is not None
     save = run.recipe.settings.save
     _set_aside_earlier_run(directory)
     if save.weights:
-        state = state_of(run.model)
-        stages = [record for record in run.records.values() if record["effect"] == "values"]
+        state = state_of(run.network)
+        stages = [record for record in run.context.records if record["effect"] == "values"]
         written = (change.get("path") for record in stages for change in record["changes"])
-        if unregistered := unregistered_state(run.model, written, state):
+        if unregistered := unregistered_state(run.network, written, state):
             write_state(directory / UNREGISTERED, unregistered)
             files.append(UNREGISTERED)
         write_state(directory / WEIGHTS, state)
         files.append(WEIGHTS)
     if save.format == "pretrained":
-        pretrained.export(run.model, run.context, directory / PRETRAINED)
+        pretrained.export(run.network, run.context, directory / PRETRAINED)
         files.append(PRETRAINED)
 
 

@@ -14,7 +14,7 @@ from trainprep._protocol.plain import decoded, encoded, plain
 from trainprep._storage.atomic import replacing
 from trainprep.core._errors import RecipeError, TrainprepError, listing, problem
 from trainprep.core._trace.lazy import materialise_shapes
-from trainprep.core._walk import Tree, join, unwrap
+from trainprep.core._walk import Tree, unwrap
 
 State = dict[str, Any]
 # One key, as safetensors writes several in random order, and equal runs should give equal bytes.
@@ -141,7 +141,7 @@ def _check_fit(targets: State, saved: State, source: Path, name: str) -> None:
 
 def below(state: State, root: str) -> State:
     """The part of a state dict that belongs to the module at `root`."""
-    stem = join(root, "_")[:-1]
+    stem = f"{root}." if root else ""
     return {
         k.removeprefix(stem): v for k, v in without_wrappers(state).items() if k.startswith(stem)
     }

@@ -26,7 +26,7 @@ def datamodule_for(data: Any, run: Run, package: str) -> Any:
         return bound(Delegate, package)(data)
     splits = as_splits(data)
     # A one-shot iterator is read through the stand-in that example batches come from.
-    train = splits.train if is_dataset(splits.train) else run._loader
+    train = splits.train if is_dataset(splits.train) else run.loader
     for key, part in (("training", train), ("validation", splits.val)):
         if is_dataset(part) and not isinstance(part, IterableDataset) and not len(part):
             raise RecipeError(problem("data", f"has no {key} samples."))

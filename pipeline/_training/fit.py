@@ -1,16 +1,15 @@
 """`mode=prep` and `mode=fit`: a recipe's stages, and its training, under a real Trainer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from trainprep._compat.lightning import overrides
-from trainprep._lightning import stage_callbacks
+from trainprep._compat.lightning import overrides, replaced_hook
 from trainprep._lightning.checkpoints import read_ahead
+from trainprep._lightning.hooks import stage_callbacks
 from trainprep._recipe.calls import (
     NO_DATA,
     NO_TASK,
@@ -36,8 +35,6 @@ from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._walk import Tree, unwrap
 from trainprep.tasks import Task
 
-__all__ = ["run_with_trainer"]
-
 
 def run_with_trainer(run: Run, directory: Path) -> None:
     """Run the stages as callbacks; in `mode=fit`, then train. Writes only under `directory`."""
@@ -54,18 +51,22 @@ def run_with_trainer(run: Run, directory: Path) -> None:
         module, root = _own_module(run, task)
         package = package_for(module, data, settings.trainer)
         extra = [] if module is None else [bound(OwnBatches, package)(run)]
-        if module is None:
-            module, root = _packaged_module(run, task, package), "net"
+        if module is None and fit:
+            module, root = bound(TaskModule, package)(task, settings.batch), "net"
+        elif module is None:
+            module, root = bound(Host, package)(task), "net"
         trainer = make_trainer(run, directory, package, [*extra, *stage_callbacks(run, root)])
         if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
         datamodule = datamodule_for(data, run, package)
         resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
         ignored = _overruled_by(resumed, run) if resumed else []
-        with _recipe_optimizer(module, root, run), blaming_keys(settings):
+        details: dict[str, Any] = {}
+        with _recipe_optimizer(module, root, run, details), blaming_keys(run):
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
     if fit:
-        _record_training(run, trainer, module, directory, ignored)
+        details["warnings"] = [*details.get("warnings", []), *ignored]
+        _record_training(run, trainer, directory, details)
 
 
 def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
@@ -77,48 +78,34 @@ def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
     if task is not None or not (fit or may_be_lightning(settings.model)):
         return None, ""
     run.execute(run.recipe.steps[0])
-    assert run.model is not None
     if wraps and settings.task is not None:
         run.context.settle()
         config = {"_target_": settings.task.target, **settings.task.arguments}
-        module = instantiate(config, "task", run.model)
-        if (node := Tree(module).find(run.model)) is None:
+        module = instantiate(config, "task", run.network)
+        if (node := Tree(module).find(run.network)) is None:
             text = "must keep the network, its first argument, as an attribute."
             raise RecipeError(problem("task._target_", text))
         return module, node.path
-    if not hasattr(unwrap(run.model), "training_step"):
+    if not hasattr(unwrap(run.network), "training_step"):
         raise RecipeError(problem("task", *NO_TASK))
     run.context.settle()  # its hooks are the user's code, and may read any weight
-    return run.model, ""
+    return run.network, ""
 
 
-def _packaged_module(run: Run, task: Task | None, package: str) -> Any:
-    settings = run.recipe.settings
-    if settings.mode == "fit":
-        return bound(TaskModule, package)(task, settings.batch)
-    return bound(Host, package)(task)
-
-
-@contextmanager
-def _recipe_optimizer(module: nn.Module, root: str, run: Run) -> Iterator[None]:
-    """For the block, let the recipe's optimizer stand in for the module's own."""
-    settings, module = run.recipe.settings, unwrap(module)
-    hook: partial[Any]
+def _recipe_optimizer(
+    module: nn.Module, root: str, run: Run, details: dict[str, Any]
+) -> AbstractContextManager[None]:
+    """For a block, let the recipe's optimizer stand in for the module's own."""
+    settings, module, hook = run.recipe.settings, unwrap(module), "configure_optimizers"
     if settings.mode != "fit":
-        hook = partial(_no_optimizer)
-    elif settings.optimizer is not None or not overrides(module, "configure_optimizers"):
-        hook = partial(configure_optimizers, module, root, settings.optimizer, settings.scheduler)
-    elif settings.scheduler is not None:
+        return replaced_hook(module, hook, _no_optimizer)
+    if settings.optimizer is not None or not overrides(module, hook):
+        configure = partial(configure_optimizers, module, root, settings, details)
+        return replaced_hook(module, hook, configure)
+    if settings.scheduler is not None:
         text = f"needs the recipe's `optimizer`: {type(module).__name__} configures its own."
         raise RecipeError(problem("scheduler", text, "Add `optimizer`, which then replaces that."))
-    else:
-        yield
-        return
-    vars(module)["configure_optimizers"] = hook
-    try:
-        yield
-    finally:
-        del vars(module)["configure_optimizers"]
+    return nullcontext()
 
 
 def _no_optimizer() -> None:
@@ -141,13 +128,9 @@ def _overruled_by(checkpoint: Path, run: Run) -> list[str]:
     return warnings
 
 
-def _record_training(
-    run: Run, trainer: Any, module: nn.Module, directory: Path, warnings: list[str]
-) -> None:
+def _record_training(run: Run, trainer: Any, directory: Path, details: dict[str, Any]) -> None:
     logged = trainer.callback_metrics.items()
     run.add_metrics({k: float(v) for k, v in logged if isinstance(v, Tensor) and v.numel() == 1})
-    details = vars(unwrap(module)).pop("_trainprep_training", {})
-    details["warnings"] = [*details.get("warnings", []), *warnings]
     details |= {"steps": trainer.global_step, "epochs": trainer.current_epoch}
     if (directory / "checkpoints" / "last.ckpt").exists():
         details["checkpoint"] = "checkpoints/last.ckpt"

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from trainprep._compat.lightning import will_validate
 from trainprep._recipe.calls import LENGTHS, TOTALS, parameters_of, with_totals
+from trainprep._recipe.settings import Settings
 from trainprep._recipe.targets import instantiate, locate
 from trainprep._recipe.training import OptimizerKeys, SchedulerKeys
 from trainprep._training.groups import parameter_groups, unquoted
@@ -16,10 +18,10 @@ _PER_STEP = {"total_steps", "num_training_steps", "num_warmup_steps", "step_size
 
 
 def configure_optimizers(
-    module: Any, root: str, keys: OptimizerKeys | None, scheduler: SchedulerKeys | None
+    module: Any, root: str, settings: Settings, details: dict[str, Any]
 ) -> dict[str, Any]:
-    """Lightning's hook. It leaves a description for the manifest on `module`."""
-    keys = keys or OptimizerKeys.model_validate({})
+    """Lightning's hook. It adds a description for the manifest to `details`."""
+    keys, scheduler = settings.optimizer or OptimizerKeys.model_validate({}), settings.scheduler
     groups, described = parameter_groups(module, root, keys)
     config = {"_target_": keys.target, **unquoted(keys.arguments)}
     optimizer = instantiate(config, "optimizer", groups)
@@ -30,7 +32,7 @@ def configure_optimizers(
     if scheduler is not None:
         made["lr_scheduler"] = schedule = _schedule(scheduler, optimizer, module.trainer)
         described |= {"scheduler": scheduler.target, "interval": schedule["interval"]}
-    module._trainprep_training = {"optimizer": keys.target, **described}
+    details.update(optimizer=keys.target, **described)
     return made
 
 
@@ -43,8 +45,7 @@ def _schedule(keys: SchedulerKeys, optimizer: Any, trainer: Any) -> dict[str, An
         raise RecipeError(problem("scheduler._target_", text))
     schedule = {"scheduler": scheduler, "interval": interval, "frequency": keys.frequency}
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        trainer.fit_loop.epoch_loop.val_loop.setup_data()
-        validates = trainer.enable_validation and sum(trainer.num_val_batches)
+        validates = will_validate(trainer)
         schedule["monitor"] = keys.monitor or ("val_loss" if validates else "train_loss")
     return schedule
 
@@ -68,9 +69,10 @@ def _scheduler(config: dict[str, Any], key: str, optimizer: Any, total: Any, int
             config[name] = "total_steps" if interval == "step" else "total_epochs"
     made = {"optimizer": optimizer}
     if isinstance(chain := config.get("schedulers"), list):
+        del config["schedulers"]
         made["schedulers"] = [
             _scheduler(each, f"{key}.schedulers.{at}", optimizer, total, interval)
-            for at, each in enumerate(config.pop("schedulers") and chain)
+            for at, each in enumerate(chain)
         ]
     config = {name: with_totals(value, total, f"{key}.{name}") for name, value in config.items()}
     first = () if "optimizer" in parameters else (made.pop("optimizer"),)

@@ -1,9 +1,11 @@
 """Example batches from a user's loader, which must not notice."""
 
+import functools
+
 import pytest
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, random_split
 
 import trainprep
 from tests.pipeline.lightning_parts import (
@@ -118,3 +120,54 @@ def test_the_modules_transfer_hooks_apply():
             return batch[0].mul_(2), batch[1]
 
     assert torch.equal(shown(Normalising()).args[0], dataset()[:4][0] * 2)
+
+
+class Caching(Lit):
+    def construct(self):
+        super().construct()
+        self.cached, self.steps_per_epoch, self.calls, self.parts = None, 0, 0, []
+
+    def make(self):
+        self.parts.append("train")
+        self.steps_per_epoch = len(made := loader(shuffle=True))
+        return made
+
+    def train_dataloader(self):
+        self.calls += 1
+        if self.cached is None:
+            self.cached = self.make()
+        return self.cached
+
+
+class Splitting(Caching):
+    def make(self):
+        self.parts.append("train")
+        self.steps_per_epoch = 3
+        return DataLoader(random_split(dataset(), [12, 4])[0], batch_size=4)
+
+
+class Memoised(Caching):
+    train_dataloader = functools.cache(Caching.make)
+
+
+class Scheduling(Caching):
+    def configure_optimizers(self):
+        self.train_dataloader()
+        return torch.optim.SGD(self.parameters(), 1 / self.steps_per_epoch)
+
+
+@pytest.mark.parametrize("root", ["net", None])
+@pytest.mark.parametrize("cls", [Caching, Splitting, Memoised, Scheduling])
+def test_a_hook_that_caches_its_loader_behaves_as_without_trainprep(cls, root):
+    def train(callbacks):
+        torch.manual_seed(0)
+        module = type("Forward", (cls,), {"forward": lambda self, x: self.net(x)})()
+        trainer(callbacks).fit(module)
+        state = module.steps_per_epoch, module.calls, module.parts, set(vars(module))
+        return *state, torch.cat(module.batches).tolist()
+
+    early = recipe(look=WITNESS, setattr={}, verify={})  # a look before the optimizers are made
+    *plain, names, batches = train([])
+    *checked, more_names, same_batches = train(trainprep.callbacks(early, root=root))
+    assert checked == plain and plain[0] > 0 and same_batches == batches
+    assert all(name.startswith("_trainprep") for name in more_names - names)

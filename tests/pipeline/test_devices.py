@@ -25,7 +25,8 @@ from tests.pipeline.lightning_parts import (
     weights,
 )
 from trainprep._cli import topology
-from trainprep._lightning.devices import keep_layers_in_sync
+from trainprep._compat.lightning import replace_batchnorm_sync
+from trainprep._lightning.devices import SyncInPlace
 
 PARTS = "tests.pipeline.lightning_parts"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -164,7 +165,7 @@ def test_sync_batchnorm_converts_in_place_all_but_frozen_layers():
     net = trainprep.prepare(recipe(freeze=FREEZE), Net()).model
     layer, strategy = net.aux[1], DDPStrategy()
     strategy._layer_sync = TorchSyncBatchNorm()
-    keep_layers_in_sync(strategy)
+    replace_batchnorm_sync(strategy, SyncInPlace())
     strategy._layer_sync.apply(net).train()(torch.randn(4, 4))
     assert net.aux[1] is layer and type(layer) is nn.SyncBatchNorm
     assert (net.norm.num_batches_tracked, layer.num_batches_tracked) == (0, 1)

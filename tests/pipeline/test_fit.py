@@ -103,6 +103,12 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(run, inside):
     assert resumed.job()["training"]["steps"] == 12
 
 
+def test_a_resume_in_double_precision_rounds_nothing(run):
+    recipe = {**NOISY, "trainer": {"max_epochs": 1, "precision": "64-true"}}
+    resumed = run(recipe, "trainer.max_epochs=2", f"ckpt_path={run(recipe).directory}")
+    assert same(resumed.weights(), run(recipe, "trainer.max_epochs=2").weights())
+
+
 def test_a_resume_in_place_keeps_the_log_and_says_that_the_rate_is_the_checkpoints(run):
     first = run(FIT)
     log = (first.directory / "logs/metrics.csv").read_text()

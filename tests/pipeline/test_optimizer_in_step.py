@@ -1,8 +1,18 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch import nn
 
-from trainprep._run.optimizer import optimizer_in_step
+from trainprep import Context
+from trainprep._run.books import Books
+
+
+@contextmanager
+def optimizer_in_step(optimizer, model):
+    books = Books(model, Context(0, {}, None, optimizer=optimizer))
+    yield
+    books.update({})
 
 
 def net():

@@ -2,6 +2,9 @@
 
 import json
 import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import torch
 from torch import nn
 
 import trainprep
-from tests.helpers import findings, record
+from tests.helpers import findings, python, record
 from tests.pipeline.test_recipe import LINEAR
 
 
@@ -106,3 +109,47 @@ def test_faults_of_a_users_stage(broken, error, words):
 def test_a_batch_that_does_not_fit_is_a_recipe_error(inputs, words):
     with pytest.raises(trainprep.RecipeError, match=words):
         trainprep.prepare({"model": LINEAR, "inputs": inputs, "stages": {"verify": {}}})
+
+
+def test_threads_prepare_what_each_would_alone():
+    def weights(seed):
+        init = {"rules": {"convs": {"type": "conv", "scheme": "kaiming_normal"}}}
+        model = {"_target_": "trainprep.models.SmallConvNet", "width": 2}
+        made = trainprep.prepare({"seed": seed, "model": model, "stages": {"init": init}}).model
+        return nn.utils.parameters_to_vector(made.parameters()).tolist()
+
+    def shared():
+        classes = (threading.Thread, ThreadPoolExecutor, torch.Tensor, torch, nn.init)
+        return [dict(vars(each)) for each in classes], torch.get_rng_state().tolist()
+
+    alone, before, interval = list(map(weights, range(4))), shared(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(weights, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert together == alone
+    assert shared() == before
+
+
+@pytest.mark.slow
+def test_a_fork_does_not_wait_for_a_thread_that_it_lacks(tmp_path):
+    script = f"""
+import os, signal, threading, trainprep
+from trainprep._run.lock import exclusive
+held = threading.Event()
+def hold():
+    with exclusive():
+        held.set()
+        threading.Event().wait()
+threading.Thread(target=hold, daemon=True).start()
+held.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    trainprep.prepare({{"model": {LINEAR!r}}})
+    os._exit(0)
+os._exit(os.waitpid(child, 0)[1] != 0)
+"""
+    done = python("-c", script, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

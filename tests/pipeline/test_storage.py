@@ -1,5 +1,6 @@
 """Run directories, `load`, and the folder for transformers."""
 
+import errno
 import json
 import resource
 import shutil
@@ -9,6 +10,8 @@ import time
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
@@ -17,6 +20,7 @@ from tests.helpers import ROOT, python, started
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep._cli import main
+from trainprep._storage.atomic import replacing
 from trainprep.models import SmallConvNet
 
 FIXTURES = ROOT / "tests/fixtures/format-1"
@@ -260,3 +264,60 @@ def test_a_run_that_starts_from_another_runs_model(tmp_path):
     original = trainprep.load(first, trust=True)
     for model in (trainprep.load(second, trust=True), trainprep.load(second, model=original)):
         assert model(torch.ones(2, 3, 16, 16)).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_full"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), True),
+        (SafetensorError(f"I/O error: No space left on device (os error {errno.ENOSPC})"), True),
+        (OSError(errno.EACCES, "Permission denied"), False),
+        (SafetensorError("invalid shape"), False),
+    ],
+)
+def test_only_a_full_disk_is_called_full(tmp_path, error, is_full):
+    failure = pytest.raises(trainprep.TrainprepError, match="could not be written")
+    with failure as caught, replacing(tmp_path / "file"):
+        raise error
+    assert ("Free some space" in str(caught.value)) is is_full
+
+
+@pytest.fixture
+def resolver_calls():
+    calls = []
+    OmegaConf.register_new_resolver("hosts", lambda *args: calls.append(args) or "fc")
+    yield calls
+    OmegaConf.clear_resolver("hosts")
+
+
+FROZEN = {
+    "model": {"_target_": "trainprep.models.SmallConvNet"},
+    "stages": {"setattr": {"rules": {"a": {"path": "fc", "set": {"requires_grad": False}}}}},
+}
+
+
+@pytest.mark.parametrize(
+    "text", ["${hosts:x}", "${${vars.name}:x}", "\\\\${ hosts:x}", "${vars.a}"]
+)
+def test_a_saved_resolver_runs_only_with_trust(tmp_path, resolver_calls, text):
+    file = run(tmp_path, FROZEN) / "recipe.yaml"
+    recipe = {**yaml.safe_load(file.read_text()), "vars": {"name": "hosts", "a": "${hosts:x}"}}
+    file.write_text(yaml.safe_dump(recipe, sort_keys=False))
+    assert not trainprep.load(file, SmallConvNet()).fc.weight.requires_grad  # `vars` is not needed
+    recipe["stages"]["setattr"]["rules"]["a"]["path"] = text
+    file.write_text(yaml.safe_dump(recipe, sort_keys=False))
+    with pytest.raises(RecipeError, match=r"(?s)would evaluate.*hosts:x.*trust=True"):
+        trainprep.load(file, SmallConvNet())
+    assert resolver_calls == []
+    trainprep.load(file, SmallConvNet(), trust=True)
+    assert resolver_calls
+
+
+def test_a_variable_of_the_environment_needs_no_trust(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYER", "fc")
+    directory = run(tmp_path, FROZEN, "stages.setattr.rules.a.path=${oc.env:LAYER}")
+    assert "${oc.env:LAYER}" in (directory / "recipe.yaml").read_text()
+    assert not trainprep.load(directory, SmallConvNet()).fc.weight.requires_grad
+    monkeypatch.delenv("LAYER")
+    with pytest.raises(RecipeError, match="LAYER"):
+        trainprep.load(directory, SmallConvNet())

@@ -4,7 +4,3 @@ from trainprep.core._cut.placeholder import CutError, is_placeholder
 from trainprep.core._cut.surgery import follow_moves, needs_runtime
 
 __all__ = ["CutError", "follow_moves", "is_placeholder", "needs_runtime"]
-
-
-def rearm(model):  # type: ignore[no-untyped-def]
-    follow_moves(model, {})

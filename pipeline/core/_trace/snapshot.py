@@ -50,7 +50,15 @@ def _restorer(value: Any) -> Callable[[], object] | None:
         return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if isinstance(value, torch.Generator) or home == "numpy.random.mtrand":
         return partial(value.set_state, value.get_state())
+    if type(value).__name__ == "ndarray" and _is_order(value):
+        return partial(operator.setitem, value, ..., value.copy())
     return None
+
+
+def _is_order(array: Any) -> bool:
+    """Whether a NumPy array may be a sampler's order, which is shuffled in place."""
+    is_indices = array.ndim == 1 and array.dtype == "int64"
+    return bool(is_indices and array.flags.writeable and array.size <= 1 << 24)
 
 
 def _refill(held: Any, content: Any) -> None:
