@@ -6,8 +6,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from trainprep import stages
+from trainprep._compat.lightning import trainer_arguments
 from trainprep._recipe.inputs import TensorSpec
-from trainprep._recipe.settings import Settings, trainer_arguments
+from trainprep._recipe.settings import Settings
 
 Schema = dict[str, Any]
 # OmegaConf's interpolations and its `???` may stand for any value, and null unsets any key.
