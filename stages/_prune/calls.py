@@ -1,135 +1,87 @@
-"""Following the module calls of one forward."""
+"""Following the module calls of one forward, with random draws that a cut cannot shift."""
 
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
-from trainprep.core._batch import Batch
+from trainprep.core import FunctionCall, Listener, ModuleCall
 from trainprep.core._random import derive_seed, reseed
-from trainprep.core._values import tensors_in
-from trainprep.core._walk import Node, Tree
+
+#: A module's call: its canonical path, and its number from 0.
+Key = tuple[str, int]
+#: In place of an outline: no stand-in can be made for the output.
+NO_OUTLINE = ""
 
 
 @dataclass(eq=False)
-class Call:
+class RecordedCall:
+    """What is kept of a module's call. Unlike a `ModuleCall`, it holds no tensor."""
+
     path: str
-    #: Which call of this module it is, from 0.
     number: int
     #: Its place among all calls, by start. The calls inside it are those up to `end`.
     index: int
-    parent: "Call | None"
+    parent: "RecordedCall | None"
     end: int = 0
     returned: bool = False
     #: How many times it has drawn random numbers or called a module.
     steps: int = 0
-    notes: dict[str, Any] = field(default_factory=dict)
+    returns_tensors: bool = False
+    #: Its output as a `SkippedForward` would make it.
+    outline: Any = NO_OUTLINE
+    #: Whether it ran in a reentrant checkpoint, whose graph appears only during the backward.
+    reentrant: bool = False
 
     @property
-    def key(self) -> tuple[str, int]:
+    def key(self) -> Key:
         return self.path, self.number
 
     def __str__(self) -> str:
         return repr(self.path) if self.path else "the model's own forward"
 
-    def outward(self) -> Iterator["Call"]:
+    def outward(self) -> Iterator["RecordedCall"]:
         """This call, then those around it."""
-        call: Call | None = self
+        call: RecordedCall | None = self
         while call is not None:
             yield call
             call = call.parent
 
 
-class CallLog:
-    """Numbers the calls of a forward. The root's call is there from the start."""
+class Repeatable(Listener):
+    """Reseeds at every module call and every draw, so that a skipped dropout shifts no other."""
 
-    def __init__(self, tree: Tree, seed: int = 0) -> None:
-        self.tree, self.seed = tree, seed
-        self.call = Call("", 0, 0, None)
-        self.calls = [self.call]
-        self._counts: Counter[str] = Counter()
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        #: The innermost call. The model's own is there from the start.
+        self.current = RecordedCall("", 0, 0, None)
+        self.calls = [self.current]
 
-    def entered(self, module: nn.Module) -> None:
-        """`self.call` has just begun."""
+    def enter_module(self, call: ModuleCall) -> None:
+        if is_cuttable(call):
+            self.current = RecordedCall(call.path, call.number, len(self.calls), self.current)
+            self.calls.append(self.current)
+        self._reseed()
 
-    def returning(self, module: nn.Module, arguments: Any, output: Any) -> Any:
-        """`self.call` is about to return `output`. Anything but None is returned instead."""
+    def leave_module(self, call: ModuleCall) -> None:
+        self.current.end = len(self.calls)
+        if is_cuttable(call):
+            self.current.returned = call.returned
+            self.current = self.current.parent or self.current
+        self._reseed()
 
-    def resumed(self) -> None:
-        """`self.call` goes on, after a call that it made."""
+    def enter_operator(self, call: FunctionCall) -> None:
+        if torch.Tag.nondeterministic_seeded in getattr(call.function, "tags", ()):
+            self._reseed()
+            if call.kwargs.get("generator") is not None:
+                call.kwargs = {**call.kwargs, "generator": None}
 
-    def reseed(self) -> None:
-        """Make what is drawn next independent of the draws that a cut skips."""
-        self.call.steps += 1
-        reseed(derive_seed(self.seed, self.call.key, self.call.steps))
-
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for node in self.tree.modules[1:]:
-                if not isinstance(module := node.value, torch.jit.ScriptModule):
-                    before, after = partial(self._before, node), partial(self._after, node)
-                    hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
-                    hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
-            try:
-                yield
-            finally:
-                self._leave_to("")
-                self.call.end = len(self.calls)
-
-    def _before(self, node: Node, module: nn.Module, args: Any) -> None:
-        self.call = Call(node.path, self._counts[node.path], len(self.calls), self.call)
-        self._counts[node.path] += 1
-        self.calls.append(self.call)
-        self.entered(module)
-
-    def _after(self, node: Node, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        self._leave_to(node.path)
-        call = self.call
-        call.end, call.returned = len(self.calls), True
-        output = self.returning(module, (args, kwargs), output)
-        self.call = call.parent or call
-        self.resumed()
-        return output
-
-    def _leave_to(self, path: str) -> None:
-        """Close the calls that an exception ended."""
-        while self.call.path != path and self.call.parent is not None:
-            self.call.end, self.call = len(self.calls), self.call.parent
+    def _reseed(self) -> None:
+        self.current.steps += 1
+        reseed(derive_seed(self.seed, self.current.key, self.current.steps))
 
 
-@contextmanager
-def without_fused_attention() -> Iterator[None]:
-    """In eval mode torch's attention layers may run one fused kernel, and call no module."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-class _Shapes(CallLog):
-    def returning(self, module: nn.Module, arguments: Any, output: Any) -> None:
-        sizes = [tensor.shape for tensor in tensors_in(output)]
-        self.call.notes["shapes"] = [[n if type(n) is int else None for n in s] for s in sizes]
-
-
-def module_calls(model: nn.Module, batch: Batch) -> dict[str, list[list[list[int | None]]]]:
-    """The values that a cut can name: by path, each call's output shapes (None is unknown).
-
-    This runs the model, so call it inside `probe` or `fake_forward`.
-    """
-    log = _Shapes(Tree(model, tensors=False))
-    with log.following(), without_fused_attention(), torch.no_grad():
-        batch.run(model)
-    found: dict[str, list[Any]] = {}
-    for call in log.calls:
-        if call.returned:
-            found.setdefault(call.path, []).append(call.notes["shapes"])
-    return found
+def is_cuttable(call: ModuleCall) -> bool:
+    """False for the model itself, and for a scripted part, which counts as its caller's code."""
+    return bool(call.path) and not isinstance(call.module, torch.jit.ScriptModule)

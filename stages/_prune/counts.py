@@ -5,36 +5,35 @@ import re
 import warnings
 from collections.abc import Iterator
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainprep._protocol import finding
+from trainprep._protocol import Finding, finding
 from trainprep.core import Node, Tree
-from trainprep.stages._prune.entries import is_config
+from trainprep.stages._prune.plan import CountEdit
 
 _COUNT = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|(^|_)(layers|depths?)$")
 #: New values by dotted attribute of a config.
 Settings = dict[str, Any]
 
 
-def count_edits(
-    tree: Tree, lengths: dict[str, int]
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def is_config(value: Any) -> bool:
+    """Whether this is a transformers config."""
+    return hasattr(value, "to_dict") and hasattr(value, "model_type")
+
+
+def count_edits(tree: Tree, lengths: dict[str, int]) -> tuple[list[CountEdit], list[Finding]]:
     """The edits for containers that had these `lengths`, and warnings where none will do."""
     edits, findings = [], []
     holders: dict[Node, dict[str, int]] = {}
     for path, old in lengths.items():
         node, covered = tree[path], set[int]()
-        for name, value in vars(node.parent).items() if node.parent is not None else ():
-            if (
-                type(value) is int
-                and value == old
-                and _COUNT.search(name)
-                and _alone(tree, node, old)
-            ):
-                edits.append(_edit(node.owner, name, len(node.value)))
+        if node.owner is not None and _alone(tree, node.owner, old):
+            own = (name for name, v in vars(node.parent).items() if type(v) is int and v == old)
+            edits += [_edit(node.owner, n, len(node.value)) for n in own if _COUNT.search(n)]
         for above in reversed(list(node.ancestors())):
             config = vars(above.value).get("config")
             if is_config(config) and id(config) not in covered:
@@ -52,15 +51,22 @@ def count_edits(
     return edits, findings
 
 
-def _alone(tree: Tree, container: Node, length: int) -> bool:
-    """Whether no other container of the same module still has this length."""
-    others = (n.value for n in tree.children(container.owner))  # type: ignore[arg-type]
+def _alone(tree: Tree, module: Node, length: int) -> bool:
+    """Whether no container of the module still has this length."""
+    others = (node.value for node in tree.children(module))
     return not any(isinstance(other, nn.ModuleList) and len(other) == length for other in others)
 
 
-def _edit(module: Any, attribute: str, new: Any) -> dict[str, Any]:
-    old = reduce(getattr, attribute.split("."), module.value)
-    return {"module": module.path, "attribute": attribute, "old": old, "new": new}
+def _edit(module: Node, attribute: str, new: Any) -> CountEdit:
+    old = attrgetter(attribute)(module.value)
+    return CountEdit(module=module.path, attribute=attribute, old=old, new=new)
+
+
+def set_dotted(start: Any, attribute: str, value: Any) -> None:
+    """Set a dotted attribute. A tuple stays one, though a plan stores it as a list."""
+    *steps, name = attribute.split(".")
+    holder = reduce(getattr, steps, start)
+    setattr(holder, name, tuple(value) if isinstance(getattr(holder, name), tuple) else value)
 
 
 def _configs_in(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -71,7 +77,10 @@ def _configs_in(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _settings(tree: Tree, holder: Node, lengths: dict[str, int]) -> tuple[Settings, list[str]]:
-    """Names cannot tell an encoder's count from a decoder's, so the constructor tries each."""
+    """The config's new values, and the containers for which there are none.
+
+    Names cannot tell an encoder's count from a decoder's, so the constructor tries each.
+    """
     settings: Settings = {}
     failed: list[str] = []
     wanted = {n.path: len(n.value) for n in tree.modules if isinstance(n.value, nn.ModuleList)}
@@ -80,9 +89,9 @@ def _settings(tree: Tree, holder: Node, lengths: dict[str, int]) -> tuple[Settin
     for path, old in lengths.items():
         waiting.remove(path)
         config = _with(holder.value.config, settings)
-        candidates: list[Settings] = [Settings()] * bool(settings) + list(
-            _candidates(config, old, wanted[path])
-        )
+        candidates = list(_candidates(config, old, wanted[path]))
+        if settings:  # one count may serve several containers
+            candidates.insert(0, {})
         for candidate in candidates:
             built = _lengths(holder, _with(config, candidate))
             if built is None:  # its constructor takes more than a config
@@ -119,8 +128,7 @@ def _candidates(config: Any, old: int, new: int) -> Iterator[Settings]:
 def _with(config: Any, settings: Settings) -> Any:
     config = copy.deepcopy(config)
     for attribute, value in settings.items():
-        *steps, name = attribute.split(".")
-        setattr(reduce(getattr, steps, config), name, value)
+        set_dotted(config, attribute, value)
     return config
 
 

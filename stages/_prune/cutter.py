@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,14 +12,14 @@ from trainprep._protocol import Context
 from trainprep.core import Batch, RecipeError, Tree, select_layers
 from trainprep.core._cut.arguments import dtype_name
 from trainprep.core._cut.runtime import open_feeds
-from trainprep.core._cut.spec import Cut
+from trainprep.core._cut.spec import Cut, Feed, Point
 from trainprep.core._errors import Problems, problem
 from trainprep.core._trace.fake import needs_values
-from trainprep.stages._prune.analysis import Closure, Needs, Verdict, verdict
+from trainprep.stages._prune.analysis import KeepSet, KeepSolver, Verdict, verdict
 from trainprep.stages._prune.compare import disagreement
 from trainprep.stages._prune.options import PruneOptions
 from trainprep.stages._prune.recorder import record
-from trainprep.stages._prune.recording import Recording, Request, Sources, named_inputs
+from trainprep.stages._prune.recording import Recording, Request, Sources, named_inputs, union
 from trainprep.stages._prune.values import Value, check_calls, resolved
 
 #: How often a train-mode forward is recorded while layer drop keeps skipping a named value.
@@ -30,13 +30,15 @@ _ATTEMPTS = 4
 class Draft:
     """One way to make the cut."""
 
-    needs: Needs
+    kept: KeepSet
     verdict: Verdict
     cut: Cut
     needed_inputs: list[str]
 
 
 class Cutter:
+    """Call `observe`, then `accepted`. The model is as it was after each."""
+
     def __init__(
         self, model: nn.Module, options: PruneOptions, context: Context, name: str
     ) -> None:
@@ -78,7 +80,7 @@ class Cutter:
         if not self.feeds or not isinstance(given, dict) or open_feeds(self.model):
             return batch
         kwargs = {name: value for name, value in batch.kwargs.items() if name != "feed"}
-        return Batch(batch.args, kwargs, batch.target, batch.key)
+        return replace(batch, kwargs=kwargs)
 
     def record(self, batch: Batch, training: bool, seed: int = 0) -> Recording:
         return record(
@@ -89,7 +91,7 @@ class Cutter:
         """Record both modes, and check the named values against what ran."""
         seen = [self._record_example(False), self._record_example(True)]
         for seed in range(1, _ATTEMPTS):
-            if self._named_calls(seen[0]) <= self._named_calls(seen[1]):
+            if {*seen[0].fetched, *seen[0].fed} <= {*seen[1].fetched, *seen[1].fed}:
                 break
             seen[1] = self._record_example(True, seed)
         problems = Problems()
@@ -102,10 +104,6 @@ class Cutter:
                 text = f"{value.written!r} does not run in {each.mode} mode."
                 problems.add(value.where, text, "Feed a value that both modes compute.")
         problems.raise_any()
-
-    @staticmethod
-    def _named_calls(seen: Recording) -> set[Any]:
-        return {*seen.fetched, *seen.fed}
 
     def _record_example(self, training: bool, seed: int = 0) -> Recording:
         try:
@@ -127,7 +125,7 @@ class Cutter:
         mismatch = self.mismatch(first, self.batch, self.seen)
         if not mismatch:
             return first, None
-        skips = (True, False) if first.needs.skipped else (True,)
+        skips = (True, False) if first.kept.skipped else (True,)
         # An input may be read in a way that no recording shows.
         lacking = len(first.needed_inputs) < len(self.sources.inputs)
         inputs = (0, self.sources.any_input) if lacking else (0,)
@@ -138,21 +136,23 @@ class Cutter:
         return first, mismatch
 
     def draft(self, skip: bool, given: int = 0) -> Draft:
-        needs = Closure(self.tree, self.request, self.sources, self.seen, skip).solve(given)
+        kept = KeepSolver(self.tree, self.request, self.sources, self.seen, skip).solve(given)
         problems = Problems()
         for value in self.feeds:
-            if not self.sources.feeds[value.key] & needs.sources:
+            if not self.sources.feeds[value.key] & kept.sources:
                 what = "no fetch depends" if self.fetches else "the model's output does not depend"
                 hint = "A feed must come before a fetch, and not before another feed that hides it."
                 problems.add(value.where, f"{what} on {value.written!r}.", hint)
         problems.raise_any()
-        found = verdict(self.tree, self.request, self.sources, self.seen, needs)
-        needed = [name for name, bit in self.sources.inputs.items() if bit & needs.sources]
-        return Draft(needs, found, self._cut(needs, found), needed)
+        found = verdict(self.tree, self.request, self.sources, self.seen, kept)
+        needed = [name for name, bit in self.sources.inputs.items() if bit & kept.sources]
+        return Draft(kept, found, self._cut(kept, found), needed)
 
     def mismatch(self, draft: Draft, batch: Batch, seen: list[Recording]) -> str | None:
         """How the drafted cut differs from the original on `batch`, if it does."""
-        for each in () if self.dry else seen:
+        if self.dry:
+            return None
+        for each in seen:
             if found := disagreement(self.model, batch, draft.cut, draft.needed_inputs, each):
                 return f"in {each.mode} mode {found}"
         return None
@@ -163,8 +163,8 @@ class Cutter:
         stops = [list(key) for key in sorted(self.request.fetches)]
         return {
             "name": self.name,
-            "fetches": [{**_spec(value), "fed": fed.get(value.key)} for value in self.fetches],
-            "feeds": list(map(_spec, self.feeds)),
+            "fetches": [{**_point(value), "fed": fed.get(value.key)} for value in self.fetches],
+            "feeds": [{**_point(value)} for value in self.feeds],
             "single": getattr(self.options.fetch, "single", False),
             "stops": {"eval": stops, "train": stops},
             "call": None,
@@ -177,30 +177,27 @@ class Cutter:
             "listed": [],
         }
 
-    def _cut(self, needs: Needs, found: Verdict) -> Cut:
+    def _cut(self, kept: KeepSet, found: Verdict) -> Cut:
         cut, sources, dropped = self.bare_cut(), self.sources, set(found.tensors)
         for spec in cut["feeds"]:
-            spec |= self._described(self.seen[-1].fed[spec["path"], spec["call"]])
-        written = 0
+            self._describe(spec, self.seen[-1].fed[spec["path"], spec["call"]])
         for each in self.seen:
             cut["stops"][each.mode] = self._stops(each)
-            for time, target in each.writes:
-                written |= target if time <= each.stop else 0
         for spec in open_feeds(self.model):
             cut["earlier"][spec["name"]] = any(
                 call.key == (spec["path"], spec["call"]) and sources.bit_of(call) & bits
-                for each, bits in zip(self.seen, needs.bits, strict=True)
+                for each, bits in zip(self.seen, kept.bits, strict=True)
                 for call in each.calls
             )
         holding = {a.path for n in self.tree.parameters if n not in dropped for a in n.ancestors()}
+        written = union(bits for s in self.seen for time, bits in s.writes if time <= s.stop)
+        overwritten = written & ~kept.sources
         return cut | {
-            "overwritten": [
-                n for n, bit in sources.inputs.items() if bit & written & ~needs.sources
-            ],
+            "overwritten": [name for name, bit in sources.inputs.items() if bit & overwritten],
             "tensors": {node.path: self.seen[0].shapes[node.path] for node in found.tensors},
             "modules": [node.path for node in found.modules],
-            "skipped": needs.skipped,
-            "skippable": needs.skippable,
+            "skipped": kept.skipped,
+            "skippable": kept.skippable,
             "listed": sorted({path for each in self.seen for path in each.listed} - holding),
         }
 
@@ -210,17 +207,16 @@ class Cutter:
         last = seen.awaited[-1]
         return [list(c.key) for c in seen.awaited if c is last or c.key in self.request.fetches]
 
-    def _described(self, fed: torch.Tensor) -> Cut:
-        """Enough of a fed value to draw random ones like it, for the stages that follow."""
-        shape = [size if type(size) is int else 1 for size in fed.shape]
-        spec: Cut = {"shape": shape, "dtype": dtype_name(fed.dtype), "like": {}}
+    def _describe(self, spec: Feed, fed: torch.Tensor) -> None:
+        """Note enough of a fed value to draw random ones like it, for the stages that follow."""
+        spec["shape"] = [size if type(size) is int else 1 for size in fed.shape]
+        spec["dtype"], spec["like"] = dtype_name(fed.dtype), {}
         if not self.dry and fed.numel() > 1 and not fed.is_complex():
             std, mean = torch.std_mean(values := fed.float())
             numbers = {"mean": mean, "std": std, "low": values.min(), "high": values.max()}
             if all(number.isfinite() for number in numbers.values()):
                 spec["like"] = {name: float(f"{number:.6g}") for name, number in numbers.items()}
-        return spec
 
 
-def _spec(value: Value) -> Cut:
+def _point(value: Value) -> Point:
     return {"name": value.name, "path": value.path, "call": value.key[1]}

@@ -27,9 +27,8 @@ _USE_FEED = (
 def make_feed_only(cutter: Cutter, draft: Draft) -> None:
     """Turn the draft into a cut that takes nothing but its feeds, or refuse."""
     if earlier := [name for name, needed in draft.cut["earlier"].items() if needed]:
-        _refuse(
-            cutter, f"the earlier cut's feed {earlier[0]!r} is still needed.", "Feed it here too."
-        )
+        text = f"the earlier cut's feed {earlier[0]!r} is still needed."
+        _refuse(cutter, text, "Feed it here too.")
     if needed := draft.needed_inputs:
         text = f"the values of the input {listing(map(repr, needed))} are still needed."
         _refuse(cutter, text, *(bypass(cutter, draft, name) for name in needed), _USE_FEED)
@@ -38,7 +37,9 @@ def make_feed_only(cutter: Cutter, draft: Draft) -> None:
         text = "the original takes no other batch size or input size, so there is no telling"
         _refuse(cutter, f"{text} whether {listing(map(repr, varied.inputs))} is needed.", _USE_FEED)
     varied.describe(draft.cut)
-    seen = [varied.seen, *filter(None, (varied.run(varied.batch, True) for _ in cutter.seen[1:]))]
+    seen = [varied.seen]
+    if len(cutter.seen) > 1 and (in_training := varied.run(varied.batch, training=True)):
+        seen.append(in_training)
     if found := cutter.mismatch(draft, varied.batch, seen):
         names = listing(map(repr, varied.suspects()))
         text = f"the shape of the input {names} is still needed."

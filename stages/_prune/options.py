@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, WrapValidator, model_validator
 
@@ -16,14 +16,10 @@ class Values(dict[str, str]):
     single = False
 
 
-class Written(NamedTuple):
-    path: str
-    call: int | None
-
-
-def parsed(value: str) -> Written:
+def parsed(value: str) -> tuple[str, int | None]:
+    """The path in `path` or `path:N`, and the call's number if there is one."""
     path, colon, call = value.rpartition(":")
-    return Written(path, int(call)) if colon and call.isdecimal() else Written(value, None)
+    return (path, int(call)) if colon and call.isdecimal() else (value, None)
 
 
 def _exact(value: str) -> str:
@@ -32,9 +28,10 @@ def _exact(value: str) -> str:
             f"{value!r} is a pattern, but a cut names values by exact path.\n"
             "List them one by one. `mode=inspect` shows them all."
         )
-    if not parsed(value).path:
+    path, _ = parsed(value)
+    if not path:
         raise ValueError("is empty.\nLeave `fetch` out for the model's own outputs.")
-    if ":" in parsed(value).path:
+    if ":" in path:
         raise ValueError(f"{value!r} names no call.\nWrite `path:N`, with N counted from 0.")
     return value
 
@@ -79,14 +76,11 @@ class PruneOptions(Options):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.feed_only and not self.feed:
-            raise ValueError(
-                "has `feed_only`, but no `feed`.\nName the value to feed: `feed: layer2`."
-            )
+            hint = "Name the value to feed: `feed: layer2`."
+            raise ValueError(f"has `feed_only`, but no `feed`.\n{hint}")
         return self
 
     @property
     def cuts(self) -> bool:
         """Whether anything but `remove` is asked for."""
-        return bool(
-            self.fetch or self.feed or self.keep or self.unseen == "drop" or not self.remove
-        )
+        return not self.remove or any((self.fetch, self.feed, self.keep, self.unseen == "drop"))

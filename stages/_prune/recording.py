@@ -1,20 +1,22 @@
 """What one forward of the original model showed."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainprep.core._batch import Batch
+from trainprep.core import Batch, Node, Tree, tensors_in
 from trainprep.core._cut.arguments import positional_names
-from trainprep.core._values import tensors_in
-from trainprep.core._walk import Node, Tree
-from trainprep.stages._prune.calls import Call
+from trainprep.stages._prune.calls import Key, RecordedCall
 
-#: A module's call: its canonical path, and its number from 0.
-Key = tuple[str, int]
+
+def union(sets: Iterable[int]) -> int:
+    """The union of sets of bits."""
+    return reduce(operator.or_, sets, 0)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ def named_inputs(model: nn.Module, batch: Batch) -> dict[str, Any]:
     names = positional_names(model.forward, len(batch.args))
     named = {**dict(zip(names, batch.args, strict=True)), **batch.kwargs}
     return {name: value for name, value in named.items() if tensors_in(value)}
+
+
+def size_of(tensor: torch.Tensor) -> list[int]:
+    """A tensor's shape as a plan stores it. A lazy tensor counts as empty."""
+    return [0] if nn.parameter.is_lazy(tensor) else list(tensor.shape)
 
 
 def droppable(node: Node) -> bool:
@@ -60,10 +67,14 @@ class Sources:
         self.count += len(bits)
         return bits
 
-    def bit_of(self, call: Call) -> int:
+    def paths(self, bits: int) -> list[str]:
+        """The paths of the model's tensors among `bits`."""
+        return [path for path, bit in self.tensors.items() if bit & bits]
+
+    def bit_of(self, call: RecordedCall) -> int:
         return 1 << self.count + call.index
 
-    def within(self, call: Call) -> int:
+    def within(self, call: RecordedCall) -> int:
         """The bits of `call` and of every call inside it."""
         return (1 << self.count + max(call.end, call.index + 1)) - self.bit_of(call)
 
@@ -73,7 +84,7 @@ class Use:
     """All calls of one operator within one module call. Its `op` is a string for a Python read."""
 
     op: Any
-    call: Call
+    call: RecordedCall
     #: The number of fetched and kept calls that had returned by then.
     time: int
     #: One call's arguments, to try the operator without values; None if it is known to need them.
@@ -90,8 +101,8 @@ class Recording:
     training: bool
     seed: int
     #: False if the forward needs the tensors that autograd saves.
-    light: bool
-    calls: list[Call] = field(default_factory=list)
+    graph_only: bool
+    calls: list[RecordedCall] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     #: (time, sources written to) -> where the written values came from.
     writes: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -103,14 +114,14 @@ class Recording:
     wanted: int = 0
     replaced: int = 0
     #: The calls that the cut must wait for, in the order in which they returned.
-    awaited: list[Call] = field(default_factory=list)
+    awaited: list[RecordedCall] = field(default_factory=list)
     #: The time of the last operation that the cut model runs.
     stop: int = 0
     #: Copies of the fetched values (None holds the model's own output), and of the fed ones.
     fetched: dict[Key | None, Any] = field(default_factory=dict)
     fed: dict[Key, Any] = field(default_factory=dict)
     #: (call, bits) where a value that came from the inputs alone met one that came from a feed.
-    joins: list[tuple[Call, int]] = field(default_factory=list)
+    joins: list[tuple[RecordedCall, int]] = field(default_factory=list)
     #: The paths of the parameters that a backward from the fetched values reaches.
     differentiated: set[str] = field(default_factory=set)
     #: The paths of the modules whose `parameters()` the forward asked for.
@@ -121,3 +132,7 @@ class Recording:
     @property
     def mode(self) -> str:
         return "train" if self.training else "eval"
+
+    @property
+    def total_flops(self) -> int:
+        return sum(count for _, _, count in self.flops)

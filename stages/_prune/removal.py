@@ -1,21 +1,36 @@
-"""`remove`: shortening a ModuleList or a Sequential."""
+"""`remove`: shortening a ModuleList or a Sequential. What is left is an ordinary model."""
 
-from functools import reduce
+import copy
 from typing import Any
 
 from torch import nn
 
+from trainprep._compat.torch import child_table, load_pre_hooks
 from trainprep._protocol import Rule
 from trainprep.core import Node, Tree, select_layers
+from trainprep.core._cut.runtime import add_hook
+from trainprep.core._cut.surgery import IgnoreKeys
 from trainprep.core._errors import Problems, listing
 from trainprep.core._walk import join
-from trainprep.stages._prune.counts import count_edits
-from trainprep.stages._prune.entries import entry_names, own_configs, remove_entries
+from trainprep.stages._prune.counts import count_edits, is_config, set_dotted
+from trainprep.stages._prune.plan import CountEdit, PruneChange, PrunePlan, Removal
 from trainprep.stages._prune.report import change
 
 
-def plan_removal(model: nn.Module, rules: list[Rule], key: str) -> dict[str, Any]:
-    """Shorten `model`, which the caller will undo, and return the plan that does so again."""
+class IgnoreEntries(IgnoreKeys):
+    """Takes the removed entries' tensors out of a checkpoint that is being loaded."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "IgnoreEntries":
+        return IgnoreEntries(copy.deepcopy(self.module, memo), self.names)
+
+    def __reduce__(self) -> Any:
+        # A pickle of the shortened model must open without trainprep: it gets a hook that takes
+        # any arguments and does nothing.
+        return getattr, ("", "format")
+
+
+def plan_removal(plan: PrunePlan, model: nn.Module, rules: list[Rule], key: str) -> None:
+    """Shorten `model`, which the caller will undo, and add to `plan` how to do so again."""
     tree = Tree(model)
     entries = _entries(tree, rules, key)
     lengths = {path: len(tree[path].value) for path in entries}
@@ -24,44 +39,43 @@ def plan_removal(model: nn.Module, rules: list[Rule], key: str) -> dict[str, Any
     gone = [node for node in tree.tensors if node.registered and after.find(node.value) is None]
     holders = {above for node in gone for above in node.ancestors()}
     removed = (tree[join(path, name)] for path, names in entries.items() for name in names)
-    changes = [
-        change(node, "remove") for node in (*gone, *(n for n in removed if n not in holders))
-    ]
-    edits, findings = count_edits(after, lengths)
+    weightless = (node for node in removed if node not in holders)
+    plan.changes += [change(node, "remove") for node in (*gone, *weightless)]
+    edits, plan.findings = count_edits(after, lengths)
     _set_counts(after, edits)
     for edit in edits:
-        path = join(edit["module"], edit["attribute"])
-        changes.append({"path": path, "rule": "remove", "old": edit["old"], "new": edit["new"]})
-    summary = [
-        f"{path or 'the model'}: {count} entries -> {count - len(entries[path])}"
-        for path, count in lengths.items()
-    ]
-    removal = {"entries": entries, "counts": edits}
-    return {"removal": removal, "changes": changes, "findings": findings, "summary": summary}
+        path = join(edit.module, edit.attribute)
+        plan.changes.append(PruneChange(path=path, rule="remove", old=edit.old, new=edit.new))
+    for path, count in lengths.items():
+        plan.summary.append(f"{path or 'the model'}: {count} entries -> {len(tree[path].value)}")
+    plan.removal = Removal(entries=entries, counts=edits)
 
 
-def remove(model: nn.Module, removal: dict[str, Any]) -> None:
-    tree = Tree(model, tensors=False)
-    _shorten(tree, removal["entries"])
-    _set_counts(Tree(model, tensors=False), removal["counts"])
+def remove(model: nn.Module, removal: Removal) -> None:
+    _shorten(Tree(model, tensors=False), removal.entries)
+    _set_counts(Tree(model, tensors=False), removal.counts)
 
 
 def _shorten(tree: Tree, entries: dict[str, list[str]]) -> None:
-    for path, names in entries.items():
-        for name in names:
-            tree[join(path, name)]  # a plan for another model must fail before it changes any
-    for path, names in entries.items():
-        remove_entries(tree[path].value, names)
+    # All are looked up first, so that a plan for another model changes nothing.
+    found = {path: {n: tree[join(path, n)].value for n in names} for path, names in entries.items()}
+    for path, layers in found.items():
+        container, keys = tree[path].value, list[str]()
+        for name in layers:
+            keys += child_table(container)[name].state_dict(prefix=f"{name}.")
+            delattr(container, name)
+        add_hook(load_pre_hooks(container), IgnoreEntries(container, keys))
 
 
-def _set_counts(tree: Tree, edits: list[dict[str, Any]]) -> None:
-    if edits:
-        own_configs(tree)
+def _set_counts(tree: Tree, edits: list[CountEdit]) -> None:
+    if not edits:
+        return
+    copies: dict[int, Any] = {}
+    for node in tree.modules:  # another model may have been built from the same configs
+        if is_config(config := vars(node.value).get("config")):
+            vars(node.value)["config"] = copy.deepcopy(config, copies)
     for edit in edits:
-        *steps, name = edit["attribute"].split(".")
-        holder = reduce(getattr, steps, tree[edit["module"]].value)
-        is_tuple = isinstance(getattr(holder, name), tuple)
-        setattr(holder, name, tuple(edit["new"]) if is_tuple else edit["new"])
+        set_dotted(tree[edit.module].value, edit.attribute, edit.new)
 
 
 def _entries(tree: Tree, rules: list[Rule], key: str) -> dict[str, list[str]]:
@@ -76,9 +90,8 @@ def _entries(tree: Tree, rules: list[Rule], key: str) -> dict[str, list[str]]:
             continue
         if node.owner is None or not isinstance(node.parent, (nn.ModuleList, nn.Sequential)):
             text = f"{node.path or 'the model'!r} is no entry of a ModuleList or Sequential."
-            problems.add(
-                key, text, "To end the model earlier, use `fetch`; to swap a layer, `replace`."
-            )
+            hint = "To end the model earlier, use `fetch`; to swap a layer, `replace`."
+            problems.add(key, text, hint)
         elif len(node.links) > 1:
             text = f"{node.path!r} is shared: it is also {listing(map(repr, node.aliases[1:]))}."
             problems.add(key, text, "Cut at one of its calls with `fetch`.")
@@ -86,13 +99,12 @@ def _entries(tree: Tree, rules: list[Rule], key: str) -> dict[str, list[str]]:
             chosen.setdefault(node.owner, set()).add(node.name)
     entries = {}
     for container, names in chosen.items():
-        order = entry_names(container.value)
+        order = list(child_table(container.value))
         entries[container.path] = order[len(order) - len(names) :]
         if staying := [name for name in entries[container.path] if name not in names]:
             first = join(container.path, next(name for name in order if name in names))
             text = f"{first!r} is followed by {join(container.path, staying[0])!r}, which stays."
-            problems.add(
-                key, text, "Only the last entries can go, or the others' keys would change."
-            )
+            hint = "Only the last entries can go, or the others' keys would change."
+            problems.add(key, text, hint)
     problems.raise_any()
     return entries

@@ -2,53 +2,50 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from torch import nn
-
-from trainprep._protocol import finding
+from trainprep._protocol import Finding, finding
 from trainprep.core import Node, Tree
-from trainprep.core._errors import counted, listing
-from trainprep.stages._prune.calls import Call
+from trainprep.core._errors import counted, listing, number
+from trainprep.stages._prune.calls import RecordedCall
 from trainprep.stages._prune.cutter import Cutter, Draft
-from trainprep.stages._prune.recording import Recording
+from trainprep.stages._prune.plan import PruneChange, PrunePlan, Total
+from trainprep.stages._prune.recording import Recording, size_of, union
 
 
-def change(node: Node, rule: str, shape: list[int] | None = None) -> dict[str, Any]:
-    entry: dict[str, Any] = {"path": node.path, "rule": rule, "dropped": node.kind}
+def change(node: Node, rule: str, shape: list[int] | None = None) -> PruneChange:
+    entry = PruneChange(path=node.path, rule=rule, dropped=node.kind)
     if node.kind != "module":
-        lazy = nn.parameter.is_lazy(node.value)
-        entry["shape"] = shape or ([0] if lazy else list(node.value.shape))
-    return entry | ({"aliases": list(node.aliases)} if len(node.aliases) > 1 else {})
+        entry.shape = shape or size_of(node.value)
+    if len(node.aliases) > 1:
+        entry.aliases = list(node.aliases)
+    return entry
 
 
-def totals(tree: Tree, changes: list[dict[str, Any]]) -> dict[str, Any]:
-    """The parameters, and the bytes of parameters and buffers, before and after `changes`."""
-    gone = {entry["path"]: entry["shape"] for entry in changes if "shape" in entry}
-    sums = {"parameters": {"before": 0, "after": 0}, "bytes": {"before": 0, "after": 0}}
+def add_totals(plan: PrunePlan, tree: Tree) -> None:
+    """Count the parameters, and the bytes of parameters and buffers, before and after the plan."""
+    gone = {entry.path: entry.shape for entry in plan.changes if entry.shape is not None}
+    plan.parameters, plan.bytes = Total(before=0, after=0), Total(before=0, after=0)
     for node in tree.tensors:
         if node.registered:
-            own = [0] if nn.parameter.is_lazy(node.value) else node.value.shape
-            count = math.prod(gone.get(node.path, own))
-            for when in ("before",) if node.path in gone else ("before", "after"):
-                sums["parameters"][when] += count if node.kind == "parameter" else 0
-                sums["bytes"][when] += count * node.value.dtype.itemsize
-    return sums
-
-
-def total_lines(plan: dict[str, Any]) -> Iterator[str]:
-    for name, label in (("parameters", "parameters"), ("bytes", "bytes"), ("flops", "FLOPs")):
-        if (total := plan.get(name)) and total["before"]:
+            count = math.prod(gone.get(node.path, size_of(node.value)))
+            parameters = count if node.kind == "parameter" else 0
+            memory = count * node.value.dtype.itemsize
+            for total, size in ((plan.parameters, parameters), (plan.bytes, memory)):
+                total["before"] += size
+                total["after"] += 0 if node.path in gone else size
+    totals = {"parameters": plan.parameters, "bytes": plan.bytes, "FLOPs": plan.flops}
+    plan.metrics = {name.lower(): total["after"] for name, total in totals.items() if total}
+    for name, total in totals.items():
+        if total and total["before"]:
             before, after = total["before"], total["after"]
-            yield f"{label}: {before:,} -> {after:,} ({1 - after / before:.0%} dropped)"
+            share = f"{1 - after / before:.0%} dropped"
+            plan.summary.append(f"{name}: {number(before)} -> {number(after)} ({share})")
 
 
-def describe(cutter: Cutter, draft: Draft) -> dict[str, Any]:
-    """The part of a plan that is there to be read."""
-    found, shapes = draft.verdict, cutter.seen[0].shapes
-    upstream, unseen = 0, set(found.unseen)
-    for seen in cutter.seen:
-        upstream |= seen.replaced
+def describe(plan: PrunePlan, cutter: Cutter, draft: Draft) -> None:
+    """Add what is there to be read of an accepted cut."""
+    found, first = draft.verdict, cutter.seen[0]
+    upstream, unseen = union(seen.replaced for seen in cutter.seen), set(found.unseen)
 
     def rule(node: Node) -> str:
         if node in unseen:
@@ -64,38 +61,25 @@ def describe(cutter: Cutter, draft: Draft) -> dict[str, Any]:
         if cutter.sources.bit_of(call) & seen.replaced
     } & set(draft.cut["modules"])
     kept_unseen = [] if cutter.request.drop_unseen else found.unseen
-    without_gradient = _without_gradient(cutter, draft)
-    return {
-        "changes": [change(node, rule(node), shapes[node.path]) for node in found.tensors],
-        "findings": list(_warnings(cutter, draft, kept_unseen, without_gradient)),
-        "summary": list(_summary(cutter, draft)),
-        "flops": _flops(cutter, draft),
-        "needed_inputs": draft.needed_inputs,
-        "no_gradient": without_gradient,
-        "unseen": [node.path for node in found.unseen],
-    }
+    plan.changes += [change(node, rule(node), first.shapes[node.path]) for node in found.tensors]
+    plan.needed_inputs, plan.no_gradient = draft.needed_inputs, _without_gradient(cutter, draft)
+    plan.unseen = [node.path for node in found.unseen]
+    plan.findings += _warnings(cutter, draft, kept_unseen, plan.no_gradient)
+    plan.summary += _summary(cutter, draft)
+    gone = cutter.sources.all & ~draft.kept.sources
+    left = (count for time, bits, count in first.flops if time <= first.stop and not bits & gone)
+    before = plan.flops["before"] if plan.flops else first.total_flops  # `remove` comes first
+    plan.flops = Total(before=before, after=sum(left))
 
 
 def _inside(node: Node, paths: set[str]) -> bool:
     return any(above.path in paths for above in node.ancestors())
 
 
-def _flops(cutter: Cutter, draft: Draft) -> dict[str, int]:
-    seen, gone = cutter.seen[0], cutter.sources.all & ~draft.needs.sources
-    after = sum(count for time, bits, count in seen.flops if time <= seen.stop and not bits & gone)
-    return {"before": flops_in(seen), "after": after}
-
-
-def flops_in(seen: Recording) -> int:
-    return sum(count for _, _, count in seen.flops)
-
-
 def _without_gradient(cutter: Cutter, draft: Draft) -> list[str]:
     seen, dropped = cutter.seen[-1], set(draft.verdict.tensors)
-    pairs = (
-        (call, cutter.sources.within(call)) for call in seen.calls if "reentrant" in call.notes
-    )
-    hidden = {call.path for call, bits in pairs if bits & seen.wanted}
+    within = cutter.sources.within
+    hidden = {call.path for call in seen.calls if call.reentrant and within(call) & seen.wanted}
     return [
         node.path
         for node in cutter.tree.parameters
@@ -106,7 +90,7 @@ def _without_gradient(cutter: Cutter, draft: Draft) -> list[str]:
 
 def _warnings(
     cutter: Cutter, draft: Draft, unseen: list[Node], without_gradient: list[str]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Finding]:
     if paths := _outermost(cutter, [node for node in unseen if node.kind == "parameter"]):
         message = (
             f"{listing(paths)} never ran on the example batch, and stayed because other data may "
@@ -126,11 +110,8 @@ def _warnings(
             other = "calling the model raises" if alone else "the result lacks it"
             message = f"{value.written!r} runs only in {modes[0]} mode. In the other, {other}."
             yield finding("one_mode", "warning", value.path, message)
-    late = 0
-    for seen in cutter.seen:
-        for time, target in seen.writes:
-            late |= target & draft.needs.sources if time > seen.stop else 0
-    if paths := [path for path, bit in cutter.sources.tensors.items() if bit & late]:
+    late = union(bits for seen in cutter.seen for time, bits in seen.writes if time > seen.stop)
+    if paths := cutter.sources.paths(late & draft.kept.sources):
         message = (
             f"the original updates {listing(paths)} after the last fetch, where the forward now "
             "ends. Name the module that does so in `keep` if the update matters."
@@ -140,11 +121,8 @@ def _warnings(
 
 def _outermost(cutter: Cutter, tensors: list[Node]) -> list[str]:
     """For each tensor, the largest module around it of which nothing ran; else its own path."""
-    touched = 0
-    for seen in cutter.seen:
-        touched |= seen.touched
     active = {call.path for seen in cutter.seen for call in seen.calls}
-    active |= {path for path, bit in cutter.sources.tensors.items() if bit & touched}
+    active |= set(cutter.sources.paths(union(seen.touched for seen in cutter.seen)))
     active |= {above.path for path in active for above in cutter.tree[path].ancestors()}
     idle = ([n.path for n in (t, *t.ancestors()) if n.path not in active] for t in tensors)
     return list(dict.fromkeys(paths[-1] for paths in idle))
@@ -158,26 +136,26 @@ def _summary(cutter: Cutter, draft: Draft) -> Iterator[str]:
         yield f"fed at {listing(v.written for v in cutter.feeds)}; inputs still needed: {needed}"
         yield from filter(None, (bypass(cutter, draft, name) for name in draft.needed_inputs))
         yield "later stages get random features where a batch brings none"
-    for use, bits in draft.needs.reasons:
-        if kept := [path for path, bit in cutter.sources.tensors.items() if bit & bits]:
+    for use, bits in draft.kept.reasons:
+        if kept := cutter.sources.paths(bits):
             yield f"kept {listing(kept, 3)}: {use} needs values"
 
 
 def bypass(cutter: Cutter, draft: Draft, name: str) -> str:
     """The way by which an input's values get around the feeds."""
     bit, sources = cutter.sources.inputs[name], cutter.sources
-    for seen, needed in zip(cutter.seen, draft.needs.bits, strict=True):
+    for seen, needed in zip(cutter.seen, draft.kept.bits, strict=True):
         for call, bits in seen.joins:
             if bits & bit and not bits & ~needed and sources.within(call) & needed:
                 via = _source(cutter, seen, call, bits)
                 return f"{name} bypasses the feed{via}, and joins it in {call}."
-    for use, bits in draft.needs.reasons:
+    for use, bits in draft.kept.reasons:
         if bits & bit:
             return f"{name} is read by {use}."
     return f"{name} reaches a fetch, or a kept layer, without passing a feed."
 
 
-def _source(cutter: Cutter, seen: Recording, join: Call, bits: int) -> str:
+def _source(cutter: Cutter, seen: Recording, join: RecordedCall, bits: int) -> str:
     """The module that a bypassing value leaves from: the last before a feed, if there is one."""
     around, fed = set(join.outward()), max(c.end for c in seen.calls if c.key in seen.fed)
     made = [c for c in seen.calls if cutter.sources.bit_of(c) & bits and c not in around]

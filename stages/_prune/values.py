@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from trainprep.core import Tree
 from trainprep.core._cut.runtime import cuts_of
 from trainprep.core._errors import Problems, counted, did_you_mean, listing
+from trainprep.stages._prune.calls import Key
 from trainprep.stages._prune.options import parsed
-from trainprep.stages._prune.recording import Key, Recording
+from trainprep.stages._prune.recording import Recording
 
 
 @dataclass(frozen=True)
 class Value:
+    """A module's output that the recipe names."""
+
     #: The name it is fed or returned under, and the recipe's key and words for it.
     name: str
     where: str
@@ -33,8 +36,9 @@ def resolved(tree: Tree, values: dict[str, str], key: str, problems: Problems) -
         if node is None:
             paths = [alias for n in tree.modules[1:] if not n.dropped for alias in n.aliases]
             longer = [alias for alias in paths if alias.endswith(f".{path}")]
-            hint = did_you_mean(path, longer if len(longer) == 1 else paths)
-            hint = f"Did you mean {longer[0]!r}? Paths start at the root." if longer else hint
+            hint = did_you_mean(path, paths)
+            if longer:
+                hint = f"Did you mean {longer[0]!r}? Paths start at the root."
             problems.add(where, f"{model} has no layer {path!r}.", hint)
         elif node.kind != "module":
             hint = f"Did you mean {node.owner.path!r}?" if node.owner and node.owner.path else ""
@@ -53,7 +57,7 @@ def _is_fed(tree: Tree, path: str) -> bool:
 def check_calls(tree: Tree, value: Value, seen: list[Recording], problems: Problems) -> None:
     """Report a value that names no call, or more than one."""
     calls = [[c for c in each.calls if c.path == value.path and c.returned] for each in seen]
-    count, path = max(map(len, calls)), parsed(value.written).path
+    count, path = max(map(len, calls)), parsed(value.written)[0]
     choices = listing([f"{path}:{number}" for number in range(count)], 12)
     if not count:
         text = f"{path!r} never returned a value while the example batch ran, in either mode."
@@ -64,7 +68,7 @@ def check_calls(tree: Tree, value: Value, seen: list[Recording], problems: Probl
     elif value.key[1] >= count:
         text = f"{value.written!r} does not exist: {path!r} has {counted(count, 'call')}."
         problems.add(value.where, text, f"Choose from: {choices}.")
-    elif not any(c.notes["tensors"] for each in calls for c in each if c.key == value.key):
+    elif not any(c.returns_tensors for each in calls for c in each if c.key == value.key):
         problems.add(value.where, f"{value.written!r} returns no tensor.")
 
 

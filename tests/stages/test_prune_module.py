@@ -17,9 +17,7 @@ from tests.helpers import python
 from tests.stages.test_prune import Net, X, chain, owners
 from tests.stages.test_prune_feeds import H
 from tests.zoo import ZOO
-from trainprep.core import Batch, probe
 from trainprep.core._cut import CutError, follow_moves, is_placeholder
-from trainprep.stages._prune.calls import module_calls
 
 
 def test_class_paths_attributes_and_signature_stay():
@@ -312,12 +310,6 @@ def test_a_scripted_part_stays_whole():
     model = nn.Sequential(torch.jit.script(nn.Linear(8, 8)), nn.Linear(8, 8), nn.Linear(8, 8))
     cut(model, X, fetch=1)
     assert owners(model) == ["0", "1"] and torch.equal(model(X), model[1](model[0](X)))
-
-
-def test_module_calls_lists_the_values_a_cut_can_name():
-    model = Net(lambda m, x: m.a(m.a(x)[:2]))
-    with probe(model):
-        assert module_calls(model, Batch((X,))) == {"a": [[[6, 8]], [[2, 8]]]}
 
 
 def test_a_cut_made_before_a_head_or_after_one():

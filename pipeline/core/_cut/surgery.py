@@ -29,7 +29,7 @@ class IgnoreKeys:
     #: None in the pickles of release 0.1.0.
     module: nn.Module | None = None
 
-    def __init__(self, module: nn.Module, names: list[str]) -> None:
+    def __init__(self, module: nn.Module | None, names: list[str]) -> None:
         self.module, self.names = module, names
 
     @property

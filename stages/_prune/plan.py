@@ -1,0 +1,50 @@
+"""The prune stage's plan."""
+
+from typing import Any
+
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+
+from trainprep._protocol import Change, Plan, PlanPart
+from trainprep.core._cut.spec import Cut
+
+
+class Total(TypedDict):
+    before: int
+    after: int
+
+
+class CountEdit(PlanPart):
+    """A new layer count, or per-layer list, at a dotted attribute of a module."""
+
+    module: str
+    attribute: str
+    old: Any
+    new: Any
+
+
+class Removal(PlanPart):
+    #: By the path of a container, the names of the entries to take out.
+    entries: dict[str, list[str]]
+    counts: list[CountEdit]
+
+
+class PruneChange(Change):
+    #: The kind of node that goes, and a tensor's shape. A count has `old` and `new` instead.
+    dropped: str | None = None
+    shape: list[int] | None = None
+    aliases: list[str] | None = None
+    old: Any = None
+    new: Any = None
+
+
+class PrunePlan(Plan):
+    changes: list[PruneChange] = Field(default_factory=list)  # type: ignore[assignment]
+    removal: Removal | None
+    cut: Cut | None
+    flops: Total | None = None
+    needed_inputs: list[str] | None = None
+    no_gradient: list[str] | None = None
+    unseen: list[str] | None = None
+    parameters: Total | None = None
+    bytes: Total | None = None
