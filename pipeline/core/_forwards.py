@@ -1,10 +1,14 @@
 """Changing what one module computes, while it keeps its class and its forward's signature."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from torch import nn
+
+from trainprep.core._walk import Node
+
+WrapperT = TypeVar("WrapperT", bound="WrappedForward")
 
 
 class WrappedForward:
@@ -48,18 +52,23 @@ class EvalForward(WrappedForward):
             self.module.training = True
 
 
-def is_wrapped_by(module: nn.Module, kind: type[WrappedForward]) -> bool:
-    forward = module.__dict__.get("forward")
-    while forward is not None and not isinstance(forward, kind):
+def wrappers(forward: Any, kind: type[WrapperT]) -> Iterator[WrapperT]:
+    """The wrappers of this kind that a module's `forward` is made of, outermost first."""
+    while forward is not None:
+        if isinstance(forward, kind):
+            yield forward
         forward = getattr(forward, "inner", None)
-    return forward is not None
 
 
-def leave_fast_path(model: nn.Module, edited: nn.Module) -> None:
+def is_wrapped_by(module: nn.Module, kind: type[WrappedForward]) -> bool:
+    return any(wrappers(vars(module).get("forward"), kind))
+
+
+def leave_fast_path(edited: Node) -> None:
     """Make torch's encoder layer call its parts: in eval mode it may run a fused copy of them."""
-    if not isinstance(edited, nn.TransformerEncoderLayer):
+    if not isinstance(edited.value, nn.TransformerEncoderLayer):
         return
-    edited.activation_relu_or_gelu = 0
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and edited in module.layers:
-            module.use_nested_tensor = False
+    edited.value.activation_relu_or_gelu = 0
+    for encoder in (node.value for layers, _ in edited.links for node, _ in layers.links):
+        if isinstance(encoder, nn.TransformerEncoder):
+            encoder.use_nested_tensor = False

@@ -9,8 +9,18 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from trainprep._protocol import Context, Options, PathName, Stage, finding, one_of
-from trainprep.core._batch import Batch
+from trainprep._protocol import (
+    Change,
+    Context,
+    Finding,
+    Options,
+    PathName,
+    Plan,
+    Stage,
+    finding,
+    one_of,
+)
+from trainprep.core import Batch, Tree, probe, trace
 from trainprep.core._construct.weightless import weightless
 from trainprep.core._errors import RecipeError, did_you_mean, listing, problem
 from trainprep.core._layers.code import reads_of
@@ -26,9 +36,9 @@ from trainprep.core._pooling import (
 )
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.fake import fake_forward, needs_values
-from trainprep.core._trace.probe import probe
-from trainprep.core._walk import Tree, join
-from trainprep.stages._head.layout import Clue, infer_layout, layout_clues
+from trainprep.core._trace.lazy import lazy_layers
+from trainprep.core._walk import join
+from trainprep.stages._head.layout import Clue, LayoutClues, infer_layout
 
 _TOKEN_POOLS = ("token_mean", "first_token", "last_token")
 _POOLS = one_of(
@@ -66,58 +76,70 @@ class HeadOptions(Options):
         return data
 
 
+class HeadPlan(Plan):
+    out_features: int
+    bias: bool
+    seed: int
+    in_features: int
+    pooling: Pooling
+
+    def stored(self) -> dict[str, Any]:
+        return {**super().stored(), "pooling": asdict(self.pooling)}
+
+
 class Head(Stage):
     effect = "structure"
     Options = HeadOptions
+    Plan = HeadPlan
     options: HeadOptions
 
-    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
-        if hasattr(model, HEAD):
-            text = f"{type(model).__name__} already has a `{HEAD}`."
-            raise RecipeError(problem(self.key, text, "A model takes one head stage."))
-        plan: dict[str, Any] = {
-            "changes": [{"path": HEAD, "rule": None}],
-            "out_features": self.options.out_features,
-            "bias": self.options.bias,
-            "seed": derive_seed(context.seed, "head", HEAD),
-        }
+    def plan(self, model: nn.Module, context: Context) -> HeadPlan:
+        self._refuse_second(model)
+        plan = HeadPlan(
+            changes=[Change(path=HEAD, rule=None)],
+            out_features=self.options.out_features,
+            bias=self.options.bias,
+            seed=derive_seed(context.seed, "head", HEAD),
+            in_features=1,
+            pooling=Pooling("none", "channels_last"),
+        )
         batch = context.example(model, self.key)
         try:
             output, clues = _run(model, batch, context.dry)
         except RecipeError as error:
             if not (context.dry and needs_values(error)):
                 raise
-            unknown = "the head's width, as the model cannot be traced without data"
-            pooling = Pooling("none", "channels_last")
-            return {**plan, "in_features": 1, "pooling": asdict(pooling), "unknown": unknown}
+            plan.unknown = "the head's width, as the model cannot be traced without data"
+            return plan
         features = self._features(output)
         pooling, findings = self._with_mask(model, batch, features, self._pooling(features, clues))
-        width = pooled(torch.empty(features.shape, device="meta"), pooling).shape[-1]
+        plan.pooling, plan.findings = pooling, findings + self._ignored(output, features)
+        plan.in_features = pooled(torch.empty(features.shape, device="meta"), pooling).shape[-1]
         masked = f" where {pooling.mask} allows" if pooling.mask else ""
-        line = (
-            f"{list(features.shape)} ({pooling.layout}) -> {pooling.pool}{masked} "
-            f"-> Linear({width}, {self.options.out_features})"
-        )
-        findings += self._ignored(output, features)
-        plan |= {"in_features": width, "pooling": asdict(pooling)}
-        return {**plan, "summary": [line], "findings": findings}
+        pools = f"{list(features.shape)} ({pooling.layout}) -> {pooling.pool}{masked}"
+        plan.summary = [f"{pools} -> Linear({plan.in_features}, {plan.out_features})"]
+        return plan
 
-    def apply(self, model: nn.Module, plan: dict[str, Any]) -> None:
-        if hasattr(model, HEAD):
-            raise RecipeError(problem(self.key, f"the model already has a `{HEAD}`."))
+    def apply(self, model: nn.Module, plan: HeadPlan) -> None:
+        self._refuse_second(model)
         floats = (n.value for n in reversed(Tree(model).parameters) if n.value.is_floating_point())
         like = next(floats, torch.empty(0))
         cls = AppendedLinear if _runs_all_children(model) else nn.Linear
 
         def make() -> nn.Module:
-            with isolated_rng(plan["seed"]):
-                return cls(plan["in_features"], plan["out_features"], plan["bias"], device="cpu")
+            with isolated_rng(plan.seed):
+                return cls(plan.in_features, plan.out_features, plan.bias, device="cpu")
 
         head = weightless(make)[0] if self.context.dry else make()
         if (head.weight.device, head.weight.dtype) != (like.device, like.dtype):
             head.to(like.device, like.dtype)
         model.add_module(HEAD, head.train(model.training))
-        model.forward = HeadForward(model, Pooling(**plan["pooling"]))
+        model.forward = HeadForward(model, plan.pooling)
+
+    def _refuse_second(self, model: nn.Module) -> None:
+        if hasattr(model, HEAD):
+            text = f"{type(model).__name__} already has a `{HEAD}`."
+            raise RecipeError(problem(self.key, text, "A model takes one head stage."))
 
     def _features(self, output: Any) -> Tensor:
         wanted = self.options.output
@@ -154,7 +176,7 @@ class Head(Stage):
 
     def _with_mask(
         self, model: nn.Module, batch: Batch, features: Tensor, pooling: Pooling
-    ) -> tuple[Pooling, list[dict[str, Any]]]:
+    ) -> tuple[Pooling, list[Finding]]:
         if self.options.mask is False or pooling.pool in ("none", "flatten"):
             return pooling, []
         parameters = inspect.signature(model.forward).parameters
@@ -181,7 +203,7 @@ class Head(Stage):
         message = f"{text}, so the head pools padding too. Write `mask: false` to accept that."
         return pooling, [finding("mask", "warning", HEAD, message)]
 
-    def _ignored(self, output: Any, features: Tensor) -> list[dict[str, Any]]:
+    def _ignored(self, output: Any, features: Tensor) -> list[Finding]:
         """Warn of the other entries of a dict or list. Tuples and ModelOutputs hold extras."""
         if self.options.output is not None or not isinstance(output, (dict, list)):
             return []
@@ -196,12 +218,12 @@ class Head(Stage):
 
 def _run(model: nn.Module, batch: Batch, dry: bool) -> tuple[Any, list[Clue]]:
     """One forward in eval mode, which takes any batch size."""
-    lazy = any(nn.parameter.is_lazy(node.value) for node in Tree(model).tensors)
-    if dry or lazy:
-        with fake_forward(model) as fake, layout_clues(model) as clues, torch.no_grad():
-            return batch.map(fake).run(model.eval()), clues
-    with probe(model, training=False), layout_clues(model) as clues, torch.no_grad():
-        return batch.run(model), clues
+    listener = LayoutClues()
+    if dry or lazy_layers(Tree(model)):
+        with fake_forward(model) as fake, trace(model, listener), torch.no_grad():
+            return batch.map(fake).run(model.eval()), listener.clues
+    with probe(model, training=False), trace(model, listener), torch.no_grad():
+        return batch.run(model), listener.clues
 
 
 def _feature_keys(output: Any, stem: str = "") -> Iterator[str]:
@@ -219,5 +241,6 @@ def _usual_mask(model: nn.Module, arguments: list[str]) -> str | None:
 
 
 def _runs_all_children(model: nn.Module) -> bool:
+    """Whether the model's own forward would call a head that is added to it."""
     iterates = reads_of(model).attributes.keys() & {"children", "named_children", "_modules"}
     return bool(iterates) or isinstance(model, (nn.Sequential, nn.ModuleList, nn.ModuleDict))

@@ -1,23 +1,16 @@
 """Which axis of a model's output holds its features, judged by the layers that computed it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from trainprep._compat.torch import POOL_BASES, ConvBase, NormBase
-from trainprep.core._families import in_family
+from trainprep.core import Listener, ModuleCall, in_family
 from trainprep.core._pooling import features_of
-from trainprep.core._walk import Tree
 
+#: How many of the last clues are asked.
 _RECENT = 8
-_CHANNELS_FIRST = (
-    ConvBase,
-    NormBase,
-    nn.GroupNorm,
-    *POOL_BASES,
-)
+_CHANNELS_FIRST = (ConvBase, NormBase, nn.GroupNorm, *POOL_BASES)
 
 
 class Clue(NamedTuple):
@@ -42,21 +35,17 @@ def _layout_of(layer: nn.Module) -> str | None:
     return "channels_last" if in_family(layer, "linear") or in_family(layer, "embedding") else None
 
 
-@contextmanager
-def layout_clues(model: nn.Module) -> Iterator[list[Clue]]:
-    """Gather clues, in the order of execution, while the block runs the model."""
-    clues: list[Clue] = []
+class LayoutClues(Listener):
+    """Gathers clues, in the order of execution."""
 
-    def note(layer: nn.Module, args: Any, output: Any) -> None:
-        tensor, layout = features_of(output), _layout_of(layer)
-        if tensor is not None and layout is not None and not tensor.is_nested:
-            clues.append(Clue(tuple(tensor.shape), tensor.stride(), layout))
+    def __init__(self) -> None:
+        self.clues: list[Clue] = []
 
-    with ExitStack() as hooks:
-        for node in Tree(model, tensors=False).modules:
-            if _layout_of(node.value) and not node.dropped:
-                hooks.enter_context(node.value.register_forward_hook(note))
-        yield clues
+    def leave_module(self, call: ModuleCall) -> None:
+        if not call.node.dropped and (layout := _layout_of(call.module)):
+            tensor = features_of(call.output)
+            if tensor is not None and not tensor.is_nested:
+                self.clues.append(Clue(tuple(tensor.shape), tensor.stride(), layout))
 
 
 def infer_layout(features: Tensor, clues: list[Clue], *, tokens: bool) -> str:

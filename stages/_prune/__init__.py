@@ -95,10 +95,9 @@ def _flops(model: nn.Module, context: Context, key: str) -> int | None:
     if not context.has_batches:
         return None
     batch = context.example(model, key)
-    request = Request(frozenset(), frozenset(), frozenset(), drop_unseen=False)
-    sources = Sources(Tree(model), named_inputs(model, batch), ())
+    request = Request(Sources(Tree(model), named_inputs(model, batch)))
     try:
-        return record(model, batch, request, sources, training=False, dry=context.dry).total_flops
+        return record(model, batch, request, training=False, dry=context.dry).total_flops
     except RecipeError as error:
         if context.dry and needs_values(error):
             return None

@@ -9,7 +9,7 @@ import torch
 from trainprep.core._cut import shapes
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._prune.calls import NO_OUTLINE, RecordedCall
-from trainprep.stages._prune.recording import Recording, Request, Sources, Use, droppable, union
+from trainprep.stages._prune.recording import Recording, Request, Use, droppable, union
 
 
 @dataclass
@@ -29,19 +29,20 @@ class KeepSet:
 class KeepSolver:
     """Grows the needed set until everything that runs before the stop can run."""
 
-    def __init__(
-        self, tree: Tree, request: Request, sources: Sources, seen: list[Recording], skip: bool
-    ) -> None:
-        self.request, self.sources, self.seen, self.skip = request, sources, seen, skip
-        bits = sources.tensors
+    def __init__(self, tree: Tree, request: Request, seen: list[Recording], skip: bool) -> None:
+        self.request, self.sources, self.seen, self.skip = request, request.sources, seen, skip
+        bits = self.sources.tensors
+        holdings: dict[Node, list[Node]] = {}
+        for node in (node for node in tree.tensors if node.path in bits):
+            for owner, _ in node.links:  # a tied tensor counts for each of its modules
+                holdings.setdefault(owner, []).append(node)
         #: For each module, the bits of its tensors and of its buffers, which stay if any does.
         self.groups: list[tuple[int, int]] = []
         start = 0
-        for module, held in _holdings(tree).items():
-            held = [node for node in held if node.path in bits]
-            own = sum({bits[node.path] for node in held if droppable(node)})
-            self.groups.append((own, sum({bits[n.path] for n in held if n.kind == "buffer"})))
-            start |= sum({bits[node.path] for node in held if not droppable(node)})
+        for module, held in holdings.items():
+            own = union(bits[node.path] for node in held if droppable(node))
+            self.groups.append((own, union(bits[n.path] for n in held if n.kind == "buffer")))
+            start |= union(bits[node.path] for node in held if not droppable(node))
             start |= own if module.path in request.keep else 0
         self.kept = KeepSet(start, [self._roots(each) for each in seen])
         #: By path, each call with the place of its recording in `seen`.
@@ -107,22 +108,13 @@ class KeepSolver:
             return False
         if not self.sources.within(call) & self.seen[place].replaced:
             return False
-        tapped = {path for path, _ in self.request.fetches | self.request.feeds}
+        tapped = {path for path, _ in (*self.request.fetches, *self.sources.feeds)}
         return all(
             other.outline == call.outline
             and not self.sources.within(other) & self.kept.bits[at]
             and not any(c.path in tapped for c in self.seen[at].calls[other.index + 1 : other.end])
             for at, other in self.calls[call.path]
         )
-
-
-def _holdings(tree: Tree) -> dict[Node, list[Node]]:
-    """Each module's own tensors, tied ones under each of their modules."""
-    held: dict[Node, list[Node]] = {}
-    for node in tree.tensors:
-        for owner, _ in node.links:
-            held.setdefault(owner, []).append(node)
-    return held
 
 
 @dataclass
@@ -134,12 +126,10 @@ class Verdict:
     unseen: list[Node]
 
 
-def verdict(
-    tree: Tree, request: Request, sources: Sources, seen: list[Recording], kept: KeepSet
-) -> Verdict:
-    touched, ran, computing = 0, set[str](), set[str]()
+def verdict(tree: Tree, request: Request, seen: list[Recording], kept: KeepSet) -> Verdict:
+    sources = request.sources
+    touched, ran, computing = union(each.touched for each in seen), set[str](), set[str]()
     for each, needed in zip(seen, kept.bits, strict=True):
-        touched |= each.touched
         ran.update(call.path for call in each.calls)
         computing.update(call.path for call in each.calls if sources.within(call) & needed)
     readers = [node for node in tree.tensors if sources.tensors.get(node.path, 0) & kept.sources]

@@ -65,9 +65,8 @@ class Repeatable(Listener):
         self._reseed()
 
     def leave_module(self, call: ModuleCall) -> None:
-        self.current.end = len(self.calls)
         if is_cuttable(call):
-            self.current.returned = call.returned
+            self.current.end, self.current.returned = len(self.calls), call.returned
             self.current = self.current.parent or self.current
         self._reseed()
 

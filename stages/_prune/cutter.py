@@ -56,8 +56,8 @@ class Cutter:
             self.batch = self._without_feeds(context.example(model, self.key))
         problems.raise_any()
         fetches, feeds = (frozenset(v.key for v in each) for each in (self.fetches, self.feeds))
-        self.request = Request(fetches, feeds, frozenset(keep), options.unseen == "drop")
         self.sources = Sources(self.tree, named_inputs(model, self.batch), feeds)
+        self.request = Request(self.sources, fetches, frozenset(keep), options.unseen == "drop")
         #: The recordings of the modes that compute a fetched value.
         self.seen: list[Recording] = []
 
@@ -83,9 +83,7 @@ class Cutter:
         return replace(batch, kwargs=kwargs)
 
     def record(self, batch: Batch, training: bool, seed: int = 0) -> Recording:
-        return record(
-            self.model, batch, self.request, self.sources, training, dry=self.dry, seed=seed
-        )
+        return record(self.model, batch, self.request, training, self.dry, seed)
 
     def observe(self) -> None:
         """Record both modes, and check the named values against what ran."""
@@ -136,7 +134,7 @@ class Cutter:
         return first, mismatch
 
     def draft(self, skip: bool, given: int = 0) -> Draft:
-        kept = KeepSolver(self.tree, self.request, self.sources, self.seen, skip).solve(given)
+        kept = KeepSolver(self.tree, self.request, self.seen, skip).solve(given)
         problems = Problems()
         for value in self.feeds:
             if not self.sources.feeds[value.key] & kept.sources:
@@ -144,7 +142,7 @@ class Cutter:
                 hint = "A feed must come before a fetch, and not before another feed that hides it."
                 problems.add(value.where, f"{what} on {value.written!r}.", hint)
         problems.raise_any()
-        found = verdict(self.tree, self.request, self.sources, self.seen, kept)
+        found = verdict(self.tree, self.request, self.seen, kept)
         needed = [name for name, bit in self.sources.inputs.items() if bit & kept.sources]
         return Draft(kept, found, self._cut(kept, found), needed)
 

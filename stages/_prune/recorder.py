@@ -17,7 +17,6 @@ from trainprep.stages._prune.lineage import Lineage, memory_of
 from trainprep.stages._prune.recording import (
     Recording,
     Request,
-    Sources,
     Use,
     named_inputs,
     size_of,
@@ -32,20 +31,13 @@ _READS = frozenset(
 
 
 def record(
-    model: nn.Module,
-    batch: Batch,
-    request: Request,
-    sources: Sources,
-    training: bool,
-    *,
-    dry: bool = False,
-    seed: int = 0,
+    model: nn.Module, batch: Batch, request: Request, training: bool, dry: bool, seed: int = 0
 ) -> Recording:
     """Run `model` on `batch` in one mode. A failure of the forward is a RecipeError."""
 
     def attempt(seen: Recording) -> Recording:
         with scratch(model, batch, training, dry) as copy:
-            return _Recorder(Tree(model), request, sources, seen).run(copy, training and not dry)
+            return _Recorder(Tree(model), request, seen).run(copy, training and not dry)
 
     try:
         return attempt(Recording(training, seed, graph_only=True))
@@ -58,9 +50,9 @@ def record(
 class _Recorder(Repeatable):
     """Fills a `Recording`. Each tensor is labelled with the bits that its values came from."""
 
-    def __init__(self, tree: Tree, request: Request, sources: Sources, seen: Recording) -> None:
+    def __init__(self, tree: Tree, request: Request, seen: Recording) -> None:
         super().__init__(seen.seed)
-        self.tree, self.request, self.sources, self.seen = tree, request, sources, seen
+        self.tree, self.request, self.sources, self.seen = tree, request, request.sources, seen
         self.lineage = Lineage()
         #: The fetched values' autograd nodes.
         self.roots: list[Any] = []
@@ -70,7 +62,7 @@ class _Recorder(Repeatable):
         self.attributes: dict[RecordedCall, dict[str, Any]] = {}
         #: The bits of the running operator's operands; None if its result is not followed.
         self.operand_bits: int | None = None
-        self.tensors = [node for node in tree.tensors if node.path in sources.tensors]
+        self.tensors = [node for node in tree.tensors if node.path in self.sources.tensors]
         self.buffers = [node for node in self.tensors if node.kind == "buffer"]
 
     @property
@@ -95,6 +87,7 @@ class _Recorder(Repeatable):
         finally:
             self.lineage.clear()
         seen.stop = self.time - 1 if self.request.fetches and seen.fetched else self.time
+        self.calls[0].end = len(self.calls)
         seen.calls, seen.uses = self.calls, list(self.uses.values())
         seen.differentiated |= {n.path for t in _leaves(self.roots) if (n := self.tree.find(t))}
         return seen
@@ -185,7 +178,7 @@ class _Recorder(Repeatable):
         super().enter_module(call)
         if is_cuttable(call):
             self.current.reentrant = in_autograd_function()
-            if self.request.feeds:
+            if self.sources.feeds:
                 self.attributes[self.current] = dict(vars(call.module))
 
     def enter_forward(self, call: ModuleCall) -> None:
@@ -198,7 +191,7 @@ class _Recorder(Repeatable):
 
     def _note_output(self, call: ModuleCall, recorded: RecordedCall) -> None:
         key, tensors = recorded.key, tensors_in(call.output)
-        fed = key in self.request.feeds and bool(tensors)
+        fed = key in self.sources.feeds and bool(tensors)
         # A module that leaves something on itself for others to read cannot be skipped.
         before = self.attributes.pop(recorded, None)
         if before and all(before.get(name) is value for name, value in vars(call.module).items()):

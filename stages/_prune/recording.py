@@ -19,17 +19,6 @@ def union(sets: Iterable[int]) -> int:
     return reduce(operator.or_, sets, 0)
 
 
-@dataclass(frozen=True)
-class Request:
-    """The cut that is wanted. No fetch means the model's own output."""
-
-    fetches: frozenset[Key]
-    feeds: frozenset[Key]
-    #: The paths of the modules that must go on running.
-    keep: frozenset[str]
-    drop_unseen: bool
-
-
 def named_inputs(model: nn.Module, batch: Batch) -> dict[str, Any]:
     """The arguments that hold tensors, by name."""
     names = positional_names(model.forward, len(batch.args))
@@ -54,7 +43,7 @@ class Sources:
     The bits above these stand for module calls, and each recording numbers its own.
     """
 
-    def __init__(self, tree: Tree, inputs: Iterable[str], feeds: Iterable[Key]) -> None:
+    def __init__(self, tree: Tree, inputs: Iterable[str], feeds: Iterable[Key] = ()) -> None:
         self.count = 0
         self.tensors = self._numbered(node.path for node in tree.tensors if not node.dropped)
         self.inputs = self._numbered(inputs)
@@ -77,6 +66,17 @@ class Sources:
     def within(self, call: RecordedCall) -> int:
         """The bits of `call` and of every call inside it."""
         return (1 << self.count + max(call.end, call.index + 1)) - self.bit_of(call)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The cut that is wanted, whose feeds are in `sources`. No fetch means the model's output."""
+
+    sources: Sources
+    fetches: frozenset[Key] = frozenset()
+    #: The paths of the modules that must go on running.
+    keep: frozenset[str] = frozenset()
+    drop_unseen: bool = False
 
 
 @dataclass

@@ -57,11 +57,12 @@ def remove(model: nn.Module, removal: Removal) -> None:
 
 
 def _shorten(tree: Tree, entries: dict[str, list[str]]) -> None:
-    # All are looked up first, so that a plan for another model changes nothing.
-    found = {path: {n: tree[join(path, n)].value for n in names} for path, names in entries.items()}
-    for path, layers in found.items():
+    for path, names in entries.items():
+        for name in names:
+            tree[join(path, name)]  # a plan for another model must fail before it changes any
+    for path, names in entries.items():
         container, keys = tree[path].value, list[str]()
-        for name in layers:
+        for name in names:
             keys += child_table(container)[name].state_dict(prefix=f"{name}.")
             delattr(container, name)
         add_hook(load_pre_hooks(container), IgnoreEntries(container, keys))

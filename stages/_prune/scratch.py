@@ -51,8 +51,6 @@ def graph_only(enabled: bool) -> AbstractContextManager[object]:
     return hooks if enabled else nullcontext()
 
 
-def wants_saved_tensors(error: BaseException | None) -> bool:
-    """Whether `graph_only` caused this error, or one that led to it."""
-    if isinstance(error, SavedTensorNeeded) or refused_saved_tensor_hooks(error):
-        return True
-    return error is not None and wants_saved_tensors(error.__cause__ or error.__context__)
+def wants_saved_tensors(error: BaseException) -> bool:
+    """Whether `graph_only` caused this error. A batch's failure has the forward's as its cause."""
+    return isinstance(error, SavedTensorNeeded) or refused_saved_tensor_hooks(error.__cause__)

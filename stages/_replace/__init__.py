@@ -9,17 +9,28 @@ import torch
 from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor, nn
 
-from trainprep._protocol import Context, Options, Rule, Rules, Stage, Target, finding
+from trainprep._protocol import (
+    Change,
+    Context,
+    Finding,
+    Options,
+    Plan,
+    PlanPart,
+    Rule,
+    Rules,
+    Stage,
+    Target,
+    finding,
+)
+from trainprep.core import Node, Tree, in_family, probe, select_layers
+from trainprep.core._construct.provenance import Provenance
+from trainprep.core._construct.weightless import weightless
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, listing, problem
-from trainprep.core._families import in_family
 from trainprep.core._pooling import AppendedLinear
 from trainprep.core._random import derive_seed, isolated_rng
-from trainprep.core._select import select_layers
-from trainprep.core._trace.probe import probe
-from trainprep.core._walk import Node, Tree, join
-from trainprep.stages._replace.swap import carry, constructed, settle_in, swap
-
-_SELF = "self"
+from trainprep.core._trace.lazy import lazy_layers
+from trainprep.core._walk import join
+from trainprep.stages._replace.swap import Placement, carry, swap
 
 
 def _layer(value: Any) -> Any:
@@ -62,6 +73,25 @@ class ReplaceOptions(Options):
     """What to swap, by the rule's name. Where rules select the same layer, the later wins."""
 
 
+class StoredRule(PlanPart):
+    with_: dict[str, Any] = Field(alias="with")
+    from_old: dict[str, str]
+    carry: bool
+
+
+class Replacement(Change):
+    rule: str
+    #: The names of the two layers' classes.
+    old: str = ""
+    new: str = ""
+
+
+class ReplacePlan(Plan):
+    changes: list[Replacement]  # type: ignore[assignment]
+    rules: dict[str, StoredRule]
+    seed: int
+
+
 @dataclass(frozen=True)
 class _Swap:
     node: Node
@@ -72,36 +102,41 @@ class _Swap:
     #: Those of the tensors that its constructor took from a checkpoint.
     loaded: set[str]
 
+    @property
+    def wraps(self) -> bool:
+        return Tree(self.new, tensors=False).find(self.node.value) is not None
+
 
 class Replace(Stage):
     effect = "structure"
     Options = ReplaceOptions
+    Plan = ReplacePlan
     options: ReplaceOptions
 
-    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
+    def plan(self, model: nn.Module, context: Context) -> ReplacePlan:
         tree = Tree(model)
         rules = {
-            name: {"with": rule.with_, "from_old": rule.from_old, "carry": rule.carry_weights}
+            name: StoredRule(with_=rule.with_, from_old=rule.from_old, carry=rule.carry_weights)
             for name, rule in self.options.rules.items()
         }
-        changes = [{"path": node.path, "rule": rule} for node, rule in self._chosen(tree).items()]
-        plan: dict[str, Any] = {"changes": changes, "rules": rules, "seed": context.seed}
+        changes = [Replacement(path=n.path, rule=rule) for n, rule in self._chosen(tree).items()]
+        plan = ReplacePlan(changes=changes, rules=rules, seed=context.seed)
         # A constructor may write to what `from_old` hands it, and the trial swaps layers.
         with nullcontext() if context.dry else probe(model):
             swaps = self._construct(tree, plan)
-            findings = [found for each in swaps for found in _untied(tree, each)]
-            findings += _lost_activations(swaps)
+            plan.findings = [found for each in swaps for found in _untied(tree, each)]
+            plan.findings += _lost_activations(swaps)
             if swaps and context.has_batches and not context.dry:
-                findings += self._trial(model, swaps, context)
-        for change, each in zip(changes, swaps, strict=True):
-            change |= {"old": type(each.node.value).__name__, "new": type(each.new).__name__}
-        return {**plan, "findings": findings, "summary": list(_carried(swaps, rules))}
+                plan.findings += self._trial(model, swaps)
+        for change, each in zip(plan.changes, swaps, strict=True):
+            change.old, change.new = type(each.node.value).__name__, type(each.new).__name__
+        plan.summary = [_carried(*pair) for pair in _by_carrying_rule(swaps, plan).items()]
+        return plan
 
-    def apply(self, model: nn.Module, plan: dict[str, Any]) -> None:
-        tree, loaded = Tree(model), self.context.loaded
-        swaps = self._construct(tree, plan)
-        for each in swaps:
-            swap(model, each.node, each.node.value, each.new)
+    def apply(self, model: nn.Module, plan: ReplacePlan) -> None:
+        loaded = self.context.loaded
+        for each in self._construct(Tree(model), plan):
+            swap(each.node, each.node.value, each.new)
             self.context.carried |= {join(each.node.path, name) for name in each.carried} & loaded
             self.context.carried |= {join(each.node.path, name) for name in each.loaded}
 
@@ -112,21 +147,23 @@ class Replace(Stage):
             with problems.collect():
                 matches[name] = _matches(tree, rule, f"{self.key}.rules.{name}")
                 chosen |= dict.fromkeys(matches[name], name)
-        outermost = _outermost([node for node in tree.modules if node in chosen])
+        outermost = {n: chosen[n] for n in _outermost([n for n in tree.modules if n in chosen])}
         for name, nodes in matches.items():
-            if nodes and not self.options.rules[name].optional and set(nodes).isdisjoint(outermost):
+            hidden = nodes and not any(node in outermost for node in nodes)
+            if hidden and not self.options.rules[name].optional:
                 text = f"selects only layers inside what other rules replace, as {nodes[0].path}."
                 hint = "To change the new layers, put this rule in a later `replace` stage."
                 problems.add(f"{self.key}.rules.{name}", text, hint)
         problems.raise_any()
-        return {node: chosen[node] for node in outermost}
+        return outermost
 
-    def _construct(self, tree: Tree, plan: dict[str, Any]) -> list[_Swap]:
+    def _construct(self, tree: Tree, plan: ReplacePlan) -> list[_Swap]:
         """Every new layer, ready to go in. Each rule's first mistake is reported."""
         problems, swaps, failed = Problems(), [], set()
         self._factories: dict[str, Callable[..., Any]] = {}
-        for change in plan["changes"]:
-            node, name = tree[change["path"]], change["rule"]
+        self._placement = Placement(tree)
+        for change in plan.changes:
+            node, name = tree[change.path], change.rule
             if name in failed:
                 continue
             try:
@@ -135,31 +172,36 @@ class Replace(Stage):
                 failed.add(name)
                 where = f"While replacing {node.path} ({type(node.value).__name__})."
                 problems.found += [each.with_hints(where) for each in error.problems]
-        for name in {each.rule for each in swaps if plan["rules"][each.rule]["carry"]} - failed:
-            if not any(each.carried or _wraps(each) for each in swaps if each.rule == name):
+        for name, own in _by_carrying_rule(swaps, plan).items():
+            if own and name not in failed and not any(each.carried or each.wraps for each in own):
                 text = "no tensor of the new layers has the name and shape of an old one."
                 problems.add(f"{self.key}.rules.{name}.carry_weights", text, "Leave the key out.")
         problems.raise_any()
         return swaps
 
-    def _new_layer(self, tree: Tree, node: Node, name: str, plan: dict[str, Any]) -> _Swap:
-        rule, key = plan["rules"][name], f"{self.key}.rules.{name}"
+    def _new_layer(self, tree: Tree, node: Node, name: str, plan: ReplacePlan) -> _Swap:
+        rule, key = plan.rules[name], f"{self.key}.rules.{name}"
         arguments = {
             argument: _read(node.value, attribute, argument, f"{key}.from_old.{argument}")
-            for argument, attribute in rule["from_old"].items()
+            for argument, attribute in rule.from_old.items()
         }
 
         def make() -> nn.Module:
-            with isolated_rng(derive_seed(plan["seed"], "replace", node.path)):
-                new = self._call(rule["with"], f"{key}.with", arguments)
+            with isolated_rng(derive_seed(plan.seed, "replace", node.path)):
+                new = self._call(rule.with_, f"{key}.with", arguments)
             if not isinstance(new, nn.Module):
                 text = f"should make a torch.nn.Module, got {type(new).__name__}."
                 raise RecipeError(problem(f"{key}.with", text))
             return new
 
-        new, loaded = constructed(make, dry=self.context.dry)
-        settle_in(tree, node, new)
-        carried = carry(node.value, new) if rule["carry"] else []
+        if self.context.dry:
+            new, loaded = weightless(make)
+        else:
+            with Provenance() as provenance:
+                new = make()
+            loaded = provenance.loaded_paths(new)
+        self._placement.match(node, new)
+        carried = carry(node.value, new) if rule.carry else []
         own = {n.path for n in Tree(new).tensors if tree.find(n.value) is None} - set(carried)
         return _Swap(node, name, new, carried, own & loaded)
 
@@ -172,23 +214,22 @@ class Replace(Stage):
                 return self._factories[key](**arguments)
         return self.context.instantiate(target, key, **arguments)
 
-    def _trial(self, model: nn.Module, swaps: list[_Swap], context: Context) -> list[Any]:
+    def _trial(self, model: nn.Module, swaps: list[_Swap]) -> list[Finding]:
         """Warn if the model runs on the example batch now, and would not afterwards."""
-        layers = [model, *(each.new for each in swaps)]
-        if any(nn.parameter.is_lazy(n.value) for layer in layers for n in Tree(layer).tensors):
+        if any(lazy_layers(Tree(layer)) for layer in (model, *(each.new for each in swaps))):
             return []
         with ExitStack() as undo:
             for each in swaps:
-                undo.callback(swap, model, each.node, each.new, each.node.value)
-                swap(model, each.node, each.node.value, each.new)
-            error = self._failure(model, context)
-        if error is None or self._failure(model, context) is not None:
+                undo.callback(swap, each.node, each.new, each.node.value)
+                swap(each.node, each.node.value, each.new)
+            error = self._failure(model)
+        if error is None or self._failure(model) is not None:
             return []
         message = f"the model no longer runs on the example batch: {error}"
         return [finding("breaks_forward", "warning", swaps[0].node.path, message)]
 
-    def _failure(self, model: nn.Module, context: Context) -> str | None:
-        batch = context.example(model, self.key)
+    def _failure(self, model: nn.Module) -> str | None:
+        batch = self.context.example(model, self.key)
         try:
             with probe(model, training=False), torch.no_grad():
                 batch.run(model)
@@ -226,8 +267,11 @@ def _outermost(nodes: list[Node]) -> list[Node]:
 
 
 def _read(layer: nn.Module, attribute: str, argument: str, key: str) -> Any:
+    """The value for a constructor's `argument` that `from_old` takes from the old layer."""
+    if attribute == "self":
+        return layer
     value: Any = layer
-    for name in attribute.split(".") if attribute != _SELF else []:
+    for name in attribute.split("."):
         if name.isdecimal() and isinstance(value, (list, tuple)) and int(name) < len(value):
             value = value[int(name)]
         elif hasattr(value, name):
@@ -242,24 +286,27 @@ def _read(layer: nn.Module, attribute: str, argument: str, key: str) -> Any:
     return value
 
 
-def _wraps(each: _Swap) -> bool:
-    return Tree(each.new, tensors=False).find(each.node.value) is not None
+def _carried(rule: str, swaps: list[_Swap]) -> str:
+    fresh = [
+        join(each.node.path, node.path)
+        for each in swaps
+        if not each.wraps
+        for node in Tree(each.new).parameters
+        if node.path not in each.carried
+    ]
+    count = counted(sum(len(each.carried) for each in swaps), "tensor")
+    return f"{rule} carries {count} over" + (f"; new are {listing(fresh)}" if fresh else "")
 
 
-def _carried(swaps: list[_Swap], rules: dict[str, Any]) -> Iterator[str]:
-    for name in (name for name, rule in rules.items() if rule["carry"]):
-        own = [each for each in swaps if each.rule == name]
-        fresh = [
-            join(each.node.path, node.path)
-            for each in own
-            for node in Tree(each.new).parameters
-            if node.path not in each.carried and not _wraps(each)
-        ]
-        count = counted(sum(len(each.carried) for each in own), "tensor")
-        yield f"{name} carries {count} over" + (f"; new are {listing(fresh)}" if fresh else "")
+def _by_carrying_rule(swaps: list[_Swap], plan: ReplacePlan) -> dict[str, list[_Swap]]:
+    found: dict[str, list[_Swap]] = {name: [] for name, rule in plan.rules.items() if rule.carry}
+    for each in swaps:
+        if each.rule in found:
+            found[each.rule].append(each)
+    return found
 
 
-def _untied(tree: Tree, each: _Swap) -> Iterator[dict[str, Any]]:
+def _untied(tree: Tree, each: _Swap) -> Iterator[Finding]:
     new, inside = Tree(each.new), tuple(f"{alias}." for alias in each.node.aliases)
     for tensor in Tree(each.node.value).parameters:
         others = [a for a in tree.node_of(tensor.value).aliases if not a.startswith(inside)]
@@ -271,7 +318,7 @@ def _untied(tree: Tree, each: _Swap) -> Iterator[dict[str, Any]]:
             yield finding("untied", "warning", each.node.path, message, rule=each.rule)
 
 
-def _lost_activations(swaps: list[_Swap]) -> list[dict[str, Any]]:
+def _lost_activations(swaps: list[_Swap]) -> list[Finding]:
     """timm fuses the activation into its norm layers."""
     lost = [
         each

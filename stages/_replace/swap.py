@@ -1,22 +1,19 @@
 """Putting another module in a module's place, wherever the model holds it."""
 
-from collections.abc import Callable, Iterator
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainprep._compat.torch import child_table
-from trainprep.core._construct.provenance import Provenance
-from trainprep.core._construct.weightless import weightless
-from trainprep.core._families import has_class, in_family
+from trainprep.core._families import in_family
 from trainprep.core._forwards import leave_fast_path
+from trainprep.core._layers.fans import is_transposed_linear
 from trainprep.core._modes import is_pinned, pin, set_mode
 from trainprep.core._walk import Node, Tree, unwrap
 
 
-def swap(model: nn.Module, place: Node, old: nn.Module, new: nn.Module) -> None:
+def swap(place: Node, old: nn.Module, new: nn.Module) -> None:
     """Replace `old` under each of the parents of `place`, also in plain lists, tuples and dicts."""
     for owner, name in place.links:
         parent = owner.value
@@ -25,7 +22,7 @@ def swap(model: nn.Module, place: Node, old: nn.Module, new: nn.Module) -> None:
         else:
             attribute = name if name in vars(parent) else name.partition(".")[0]
             vars(parent)[attribute] = _swapped(vars(parent)[attribute], old, new, set())
-        leave_fast_path(model, parent)
+        leave_fast_path(owner)
 
 
 def _swapped(held: Any, old: nn.Module, new: nn.Module, opened: set[int]) -> Any:
@@ -43,35 +40,33 @@ def _swapped(held: Any, old: nn.Module, new: nn.Module, opened: set[int]) -> Any
     return held
 
 
-def settle_in(tree: Tree, old: Node, new: nn.Module) -> None:
-    """Give the new layer the old one's device, dtype and mode. What it borrowed has them."""
-    around = (_tensors_below(tree, node) for node in old.ancestors())
-    device = dtype = None
-    for node in chain(Tree(old.value).parameters, _tensors_below(tree, old), *around):
-        device = device or node.value.device
-        if node.value.is_floating_point():
-            dtype = node.value.dtype
-            break
-    own = [node for node in Tree(new).nodes if tree.find(node.value) is None]
-    if any(_misplaced(node.value, device, dtype) for node in own if node.kind != "module"):
-        new.to(device=device, dtype=dtype)
-    for layer in (node.value for node in own if node.kind == "module"):
-        if is_pinned(old.value):
-            pin(layer)
-        else:
-            set_mode(layer, old.value.training)
+class Placement:
+    """Gives a new layer the device, dtype and mode of the one whose place it takes."""
 
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        #: For each module, the device of the first tensor below it, and the first float's dtype.
+        self._devices: dict[Node, torch.device] = {}
+        self._dtypes: dict[Node, torch.dtype] = {}
+        for node in reversed([node for node in tree.tensors if node.registered]):
+            self._devices |= dict.fromkeys(node.ancestors(), node.value.device)
+            if node.value.is_floating_point():
+                self._dtypes |= dict.fromkeys(node.ancestors(), node.value.dtype)
 
-def _tensors_below(tree: Tree, top: Node) -> Iterator[Node]:
-    pending = [iter([top])]
-    while pending:
-        node = next(pending[-1], None)
-        if node is None:
-            pending.pop()
-        elif node.kind == "module":
-            pending.append(iter(tree.children(node)))
-        elif node.registered:
-            yield node
+    def match(self, old: Node, new: nn.Module) -> None:
+        """Without parameters in `old`, the nearest tensors decide."""
+        own, around = [n.value for n in Tree(old.value).parameters], (old, *old.ancestors())
+        devices = [tensor.device for tensor in own] or map(self._devices.get, around)
+        dtypes = [t.dtype for t in own if t.is_floating_point()] or map(self._dtypes.get, around)
+        device, dtype = next(filter(None, devices), None), next(filter(None, dtypes), None)
+        fresh = [node for node in Tree(new).nodes if self._tree.find(node.value) is None]
+        if any(_misplaced(node.value, device, dtype) for node in fresh if node.kind != "module"):
+            new.to(device=device, dtype=dtype)
+        for layer in (node.value for node in fresh if node.kind == "module"):
+            if is_pinned(old.value):
+                pin(layer)
+            else:
+                set_mode(layer, old.value.training)
 
 
 def _misplaced(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None) -> bool:
@@ -82,7 +77,7 @@ def _misplaced(tensor: Tensor, device: torch.device | None, dtype: torch.dtype |
 def carry(old: nn.Module, new: nn.Module) -> list[str]:
     """Hand over the tensors themselves, so that ties and optimizer state go with them."""
     source, carried = Tree(old), []
-    transposed = has_class(old, "Conv1D") != has_class(new, "Conv1D")  # transformers' Linear
+    transposed = is_transposed_linear(old) != is_transposed_linear(new)
     flipped = in_family(old, "deconv") != in_family(new, "deconv")
     for node in Tree(new).tensors:
         found = source.get(node.path)
@@ -103,12 +98,3 @@ def carry(old: nn.Module, new: nn.Module) -> list[str]:
                 node.value.requires_grad_(found.value.requires_grad)
         carried.append(node.path)
     return carried
-
-
-def constructed(make: Callable[[], nn.Module], *, dry: bool) -> tuple[nn.Module, set[str]]:
-    """A new layer, without weights for a `dry` model, and the paths of what it loaded itself."""
-    if dry:
-        return weightless(make)
-    with Provenance() as provenance:
-        layer = make()
-    return layer, provenance.loaded_paths(layer)

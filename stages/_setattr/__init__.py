@@ -1,45 +1,46 @@
 """The `setattr` stage: set attributes of layers and of their parameters."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
-from trainprep._protocol import Context, Options, Rules, Stage, finding
-from trainprep.core._errors import Problems, RecipeError, counted, listing
+from trainprep._protocol import Context, Finding, Plan, Stage, finding
+from trainprep.core._errors import Problems, RecipeError, counted, listing, number
+from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import Tree, join
-from trainprep.stages._setattr import rates, trials
-from trainprep.stages._setattr.edits import Edit, describe, write
-from trainprep.stages._setattr.rules import SetRule, edits_of
+from trainprep.stages._setattr import rates
+from trainprep.stages._setattr.edits import Edit, Setting, describe, write
+from trainprep.stages._setattr.options import SetAttrOptions
+from trainprep.stages._setattr.rules import edits_of
+from trainprep.stages._setattr.trials import Trials
 
 
-class SetAttrOptions(Options):
-    rules: Rules[SetRule] = {}  # noqa: RUF012 - pydantic copies defaults
-    """What to set, by the rule's name. Where rules overlap, the later wins per attribute."""
+class SetAttrPlan(Plan):
+    changes: list[Setting]  # type: ignore[assignment]
 
 
 class SetAttr(Stage):
     effect = "attributes"
     Options = SetAttrOptions
+    Plan = SetAttrPlan
     options: SetAttrOptions
 
-    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
-        tree = Tree(model)
+    def plan(self, model: nn.Module, context: Context) -> SetAttrPlan:
+        tree, rules = Tree(model), self.options.rules
         edits, overridden = self._edits(tree, context)
         changes = [describe(edit) for edit in edits]
-        findings = list(_stale_copies(tree, edits))
-        for name, rule in self.options.rules.items():
-            findings += rates.missed(tree, rule, name, edits)
-        if context.has_batches and not context.dry:
-            findings += trials.breaks_forward(model, changes, context, self.key)
-            findings += trials.inplace_changes_output(model, changes, context, self.key)
-            if any(rates.switches_all_off(rule) for rule in self.options.rules.values()):
-                findings += trials.still_random(model, changes, context, self.key)
+        findings = [*_stale_copies(tree, edits), *rates.missed(tree, rules, edits)]
+        if context.has_batches and not context.dry and not lazy_layers(tree):
+            trials = Trials(model, context, self.key)
+            findings += [*trials.breaks_forward(changes), *trials.inplace_changes_output(changes)]
+            if any(map(rates.switches_all_off, rules.values())):
+                findings += trials.still_random(changes)
         summary = [f"later rules override all of {name!r}" for name in overridden]
-        return {"changes": changes, "findings": findings, "summary": summary + _frozen(tree, edits)}
+        summary += _frozen(tree, edits)
+        return SetAttrPlan(changes=changes, findings=findings, summary=summary)
 
-    def apply(self, model: nn.Module, plan: dict[str, Any]) -> None:
-        write(model, plan["changes"], self.context.instantiate, self.key)
+    def apply(self, model: nn.Module, plan: SetAttrPlan) -> None:
+        write(model, plan.changes, self.context.instantiate, self.key)
 
     def _edits(self, tree: Tree, context: Context) -> tuple[list[Edit], list[str]]:
         """The edits that win, and the names of the rules that are left with none."""
@@ -51,7 +52,8 @@ class SetAttr(Stage):
             except RecipeError as error:
                 problems.found += [rates.with_hint(each, tree, rule) for each in error.problems]
                 continue
-            matched += [name] if edits else []
+            if edits:
+                matched.append(name)
             for edit in edits:
                 if edit.identity in winners and winners[edit.identity].rule != name:
                     del winners[edit.identity]
@@ -62,6 +64,7 @@ class SetAttr(Stage):
 
 
 def _frozen(tree: Tree, edits: list[Edit]) -> list[str]:
+    """The summary's lines on `requires_grad`."""
     wanted = {id(edit.holder): edit.new for edit in edits if edit.name == "requires_grad"}
     if not wanted:
         return []
@@ -73,10 +76,10 @@ def _frozen(tree: Tree, edits: list[Edit]) -> list[str]:
         for node in sized
         if id(node.value) in wanted and len(node.links) > 1
     ]
-    return [f"{count:,} of {counted(total, 'parameter')} will train", *tied[:3]]
+    return [f"{number(count)} of {counted(total, 'parameter')} will train", *tied[:3]]
 
 
-def _stale_copies(tree: Tree, edits: list[Edit]) -> Iterator[dict[str, Any]]:
+def _stale_copies(tree: Tree, edits: list[Edit]) -> Iterator[Finding]:
     """Layers copy values out of their config when they are built, and never look again."""
     edited = {edit.identity for edit in edits}
     for edit in edits:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainprep._compat.torch import ConvBase
+from trainprep._compat.torch import ConvBase, set_padding_copy
+from trainprep._protocol import Change
 from trainprep._protocol.context import Instantiate
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._forwards import EvalForward, is_wrapped_by, leave_fast_path
@@ -25,7 +26,6 @@ from trainprep.stages._setattr.values import (
     shown,
 )
 
-Change = dict[str, Any]
 Undo = Callable[[], object]
 
 #: The recorded attribute for a dropout whose rate stands in the layer's code.
@@ -53,11 +53,23 @@ class Edit:
         return (id(self.old), "") if isinstance(self.old, Tensor) else (id(self.holder), self.name)
 
 
-def describe(edit: Edit) -> Change:
-    change = {"path": edit.path, "rule": edit.rule, "attribute": edit.attribute}
+class Setting(Change):
+    """An edit as a plan stores it."""
+
+    rule: str
+    attribute: str
+    old: Any
+    new: Any
+    #: Whether the attribute was not there before.
+    added: bool = False
+
+
+def describe(edit: Edit) -> Setting:
+    old, new = None if edit.old is MISSING else shown(edit.old), shown(edit.new)
+    setting = Setting(path=edit.path, rule=edit.rule, attribute=edit.attribute, old=old, new=new)
     if edit.old is MISSING:
-        return {**change, "old": None, "new": shown(edit.new), "added": True}
-    return {**change, "old": shown(edit.old), "new": shown(edit.new)}
+        setting.added = True
+    return setting
 
 
 def holder_of(start: Any, attribute: str) -> Any:
@@ -77,28 +89,30 @@ def made(value: Any, instantiate: Instantiate, key: str) -> Any:
     return result
 
 
-def write(model: nn.Module, changes: list[Change], instantiate: Instantiate, key: str) -> ExitStack:
+def write(
+    model: nn.Module, changes: list[Setting], instantiate: Instantiate, key: str
+) -> ExitStack:
     """Make all of the changes, or none. Closing the result takes them back."""
     tree = Tree(model)
     with ExitStack() as undo:
         for change in changes:
-            attribute, new = change["attribute"], change["new"]
-            where = f"{key}.rules.{change['rule']}.set.{attribute}"
-            holder = holder_of(tree[change["path"]].value, attribute)
+            attribute, new = change.attribute, change.new
+            where = f"{key}.rules.{change.rule}.set.{attribute}"
+            holder = holder_of(tree[change.path].value, attribute)
             name = attribute.rpartition(".")[2]
             try:
                 if is_target(new):
                     undo.callback(_assign(holder, name, made(new, instantiate, where)))
                 else:
-                    undo.callback(_set(holder, name, new, change.get("added", False)))
+                    undo.callback(_set(holder, name, new, change.added))
             except RecipeError:
                 raise
             except Exception as error:
                 reasons = error.args if isinstance(error, Refusal) else (f"refuses it: {error}",)
-                text = f"{join(change['path'], attribute)} {reasons[0]}"
+                text = f"{join(change.path, attribute)} {reasons[0]}"
                 raise RecipeError(problem(where, text, *reasons[1:])) from error
-            if name == "activation":
-                leave_fast_path(model, holder)
+            if name == "activation" and (layer := tree.find(holder)):
+                leave_fast_path(layer)
         return undo.pop_all()
 
 
@@ -160,7 +174,7 @@ def _put(holder: Any, name: str, value: Any) -> None:
 
 
 def _refresh_padding(conv: ConvBase) -> None:
-    """Convolutions that pad with anything but zeros read a copy, made by their constructor."""
+    """Work out again the copy of its padding that a convolution's constructor made."""
     padding: Any = conv.padding
     if padding == "same":
         totals = [d * (k - 1) for d, k in zip(conv.dilation, conv.kernel_size, strict=False)]
@@ -169,4 +183,4 @@ def _refresh_padding(conv: ConvBase) -> None:
     else:
         totals = [2 * padding if isinstance(padding, int) else 0] * len(conv.kernel_size)
     sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-    conv._reversed_padding_repeated_twice = sides
+    set_padding_copy(conv, sides)

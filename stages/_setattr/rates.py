@@ -3,34 +3,21 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trainprep._protocol import finding
-from trainprep.core._errors import Problem, RecipeError, counted, listing, problem
+from trainprep._protocol import Finding, finding
+from trainprep.core._errors import Problem, RecipeError, counted, listing, number, problem
 from trainprep.core._families import in_family
 from trainprep.core._forwards import EvalForward, is_wrapped_by
 from trainprep.core._layers.code import reads_of
 from trainprep.core._select import select_layers
 from trainprep.core._walk import Node, Tree, join
 from trainprep.stages._setattr.edits import HARD_CODED, Edit
-from trainprep.stages._setattr.values import Refusal, coerced
-
-if TYPE_CHECKING:
-    from trainprep.stages._setattr.rules import SetRule
-
-#: In `set`, this name stands for every dropout rate that a layer has.
-ALL_RATES = "dropout_rates"
+from trainprep.stages._setattr.options import ALL_RATES, SetRule
 
 _RATE = re.compile(r"drop|stochastic_depth")
 _OWN_RATE = ("p", "prob", "rate")
 _REMEDY = f"`set: {{{ALL_RATES}: ...}}` without `type` reaches them, as does `+stage=no_dropout`."
-
-
-def probability(value: Any) -> float:
-    rate = coerced(value, 0.5)
-    if rate is None or not 0 <= rate <= 1:
-        raise Refusal(f"is a probability, and cannot become {value!r}.")
-    return float(rate)
 
 
 def _is_rate(value: Any) -> bool:
@@ -77,11 +64,11 @@ def edits(layers: list[Node], rule: str, new: float, key: str, optional: bool) -
     return found
 
 
-def switches_all_off(rule: "SetRule") -> bool:
+def switches_all_off(rule: SetRule) -> bool:
     return rule.set.get(ALL_RATES) == 0 and not (rule.type or rule.path or rule.exclude)
 
 
-def _in_use(tree: Tree, rule: "SetRule") -> list[Edit]:
+def _in_use(tree: Tree, rule: SetRule) -> list[Edit]:
     """The rates above zero that some forward reads, in the part of the model that a rule covers."""
     types = rule.selector.type if ALL_RATES in rule.set else ()
     selector = replace(rule.selector, type=types, param=(), optional=True)
@@ -98,33 +85,31 @@ def _named(rates: list[Edit]) -> str:
     return listing(
         f"a rate in the code of {edit.path or 'the model'}"
         if edit.attribute == HARD_CODED
-        else f"{join(edit.path, edit.attribute)} = {edit.old:g}"
+        else f"{join(edit.path, edit.attribute)} = {number(edit.old)}"
         for edit in rates
     )
 
 
-def _aims_at_dropout(rule: "SetRule") -> bool:
+def _aims_at_dropout(rule: SetRule) -> bool:
     return "p" in rule.set and any("dropout" in entry.lower() for entry in rule.type)
 
 
-def missed(tree: Tree, rule: "SetRule", name: str, done: list[Edit]) -> Iterator[dict[str, Any]]:
-    """Warn of the rates that a rule about dropout leaves as they are."""
-    sets_p = any(
-        edit.rule == name and edit.attribute == "p" and in_family(edit.holder, "dropout")
-        for edit in done
-    )
-    if rule.last or not (sets_p or _aims_at_dropout(rule) or ALL_RATES in rule.set):
-        return
+def missed(tree: Tree, rules: dict[str, SetRule], done: list[Edit]) -> Iterator[Finding]:
+    """Warn of the rates that rules about dropout leave as they are."""
     edited = {edit.identity for edit in done}
-    unique = {edit.identity: edit for edit in _in_use(tree, rule) if edit.identity not in edited}
-    if left := list(unique.values()):
-        remedy = "Make each an attribute of its layer." if ALL_RATES in rule.set else _REMEDY
-        count = counted(len(left), "dropout rate")
-        message = f"rule {name!r} misses {count}: {_named(left)}. {remedy}"
-        yield finding("missed_dropout", "warning", left[0].path, message, rule=name)
+    set_p = {e.rule for e in done if e.attribute == "p" and in_family(e.holder, "dropout")}
+    for name, rule in rules.items():
+        if rule.last or not (name in set_p or _aims_at_dropout(rule) or ALL_RATES in rule.set):
+            continue
+        unique = {e.identity: e for e in _in_use(tree, rule) if e.identity not in edited}
+        if left := list(unique.values()):
+            remedy = "Make each an attribute of its layer." if ALL_RATES in rule.set else _REMEDY
+            count = counted(len(left), "dropout rate")
+            message = f"rule {name!r} misses {count}: {_named(left)}. {remedy}"
+            yield finding("missed_dropout", "warning", left[0].path, message, rule=name)
 
 
-def with_hint(mistake: Problem, tree: Tree, rule: "SetRule") -> Problem:
+def with_hint(mistake: Problem, tree: Tree, rule: SetRule) -> Problem:
     """Say where the rates are, to a rule that looked for Dropout layers and found none."""
     if _aims_at_dropout(rule) and mistake.code == "no_match" and (found := _in_use(tree, rule)):
         return mistake.with_hints(f"Its dropout rates are elsewhere: {_named(found)}.", _REMEDY)

@@ -1,20 +1,19 @@
-"""A rule's keys, and the edits that it asks for."""
+"""The edits that a rule asks for."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AfterValidator, model_validator
 from torch import Tensor, nn
 
-from trainprep._protocol import Rule
 from trainprep._protocol.context import Instantiate
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, listing, nearest, problem
-from trainprep.core._select import Selector, select_layers, select_tensors, with_insides
+from trainprep.core._select import Selector, select_layers, select_tensors
 from trainprep.core._walk import DROPPED, Node, Tree, join
 from trainprep.stages._setattr import rates
 from trainprep.stages._setattr.edits import Edit, holder_of, made
+from trainprep.stages._setattr.options import ALL_RATES, FLAGS, SetRule
 from trainprep.stages._setattr.values import (
     MISSING,
     USE_REPLACE,
@@ -22,46 +21,10 @@ from trainprep.stages._setattr.values import (
     check,
     coerced,
     current,
-    flag,
     is_target,
 )
 
 _OWN_PATH = "{path}"
-_FLAGS = ("requires_grad", "training")
-
-
-def _checked(attributes: dict[str, Any]) -> dict[str, Any]:
-    if not attributes:
-        raise ValueError("is empty.\nName an attribute, as in `set: {requires_grad: false}`.")
-    for name, value in attributes.items():
-        if not all(step and not step.startswith("__") for step in name.split(".")):
-            raise ValueError(f"{name!r} is not the name of an attribute.")
-        try:
-            if name in _FLAGS:
-                attributes[name] = flag(value)
-            elif name == rates.ALL_RATES:
-                attributes[name] = rates.probability(value)
-        except Refusal as refusal:
-            raise ValueError(f"`{name}` {refusal.args[0]}") from None
-    return attributes
-
-
-class SetRule(Rule):
-    set: Annotated[dict[str, Any], AfterValidator(_checked)]
-    """New values by attribute name. Dots reach nested ones; `{path}` is the layer's own path."""
-    always: bool = False
-    """Whether to also set the attributes on selected layers that lack them."""
-    last: bool = False
-    """Whether to take only the last of the selected layers, such as a model's classifier."""
-
-    @model_validator(mode="after")
-    def _tensors_take_requires_grad(self) -> "SetRule":
-        if self.param and (others := [name for name in self.set if name != "requires_grad"]):
-            raise ValueError(
-                f"`param` selects tensors, which take `requires_grad` but not {listing(others)}.\n"
-                "Select layers by `type` or `path`, in a rule of their own."
-            )
-        return self
 
 
 def edits_of(
@@ -81,10 +44,10 @@ def edits_of(
             elif attribute == "training":
                 edits += [
                     Edit(node.path, name, attribute, node.value, node.value.training, value)
-                    for node in _layers_within(tree, selector, key)
+                    for node in select_layers(tree, selector, key, blocks=True)
                 ]
-            elif attribute == rates.ALL_RATES:
-                layers = _layers_within(tree, selector, key)
+            elif attribute == ALL_RATES:
+                layers = select_layers(tree, selector, key, blocks=True)
                 edits += rates.edits(layers, name, value, where, rule.optional)
             elif layers := select_layers(tree, selector, key):
                 if is_target(value):
@@ -94,52 +57,25 @@ def edits_of(
     return edits
 
 
-def _reached_layers(tree: Tree, selector: Selector) -> set[Node]:
-    """As `eval()` does, a block that `type` names takes its layers along."""
-    layers = select_layers(tree, replace(selector, exclude=(), optional=True))
-    found = with_insides(tree, layers) if selector.type else set(layers)
-    return found.difference(*(_reached_layers(tree, inner) for inner in selector.exclude))
-
-
-def _layers_within(tree: Tree, selector: Selector, key: str) -> list[Node]:
-    select_layers(tree, selector, key)
-    reached = _reached_layers(tree, selector)
-    return [node for node in tree.modules if node in reached and not node.dropped]
-
-
-def _reached_tensors(tree: Tree, selector: Selector) -> set[Node]:
-    own = replace(selector, exclude=(), optional=True)
-    found = {site.tensor for site in select_tensors(tree, own)}
-    if selector.type and not selector.param:
-        layers = _reached_layers(tree, own)
-        found.update(t for t in tree.tensors if any(layer in layers for layer, _ in t.links))
-    return found.difference(*(_reached_tensors(tree, inner) for inner in selector.exclude))
-
-
 def _gradients(tree: Tree, selector: Selector, name: str, key: str, value: bool) -> list[Edit]:
     try:
-        select_tensors(tree, selector, key)
-    except RecipeError as error:  # a block without tensors of its own is no mistake here
-        if wrong := [each for each in error.problems if each.code != "selects_nothing"]:
-            raise RecipeError(*wrong) from None
-    reached = _reached_tensors(tree, selector)
+        sites = select_tensors(tree, selector, key, blocks=not selector.param)
+    except RecipeError as error:
+        if not error.has("selects_nothing"):  # which is explained below
+            raise
+        sites = []
     edits = [
         Edit(node.path, name, "requires_grad", node.value, node.value.requires_grad, value)
-        for node in tree.tensors
-        if node in reached and node.kind == "parameter" and not node.dropped
+        for node in dict.fromkeys(site.tensor for site in sites)
+        if node.kind == "parameter"
         if node.value.is_floating_point() or node.value.is_complex()
     ]
     if edits or selector.optional:
         return edits
-    regex = any(entry.startswith("re:") for entry in selector.path)
-    raise RecipeError(
-        problem(
-            f"{key}.set.requires_grad",
-            "the rule reaches no parameter.",
-            "A `re:` path takes nothing below its matches; a plain path does." if regex else "",
-            "Add `optional: true` if the rule may match nothing.",
-        )
-    )
+    hints = ["Add `optional: true` if the rule may match nothing."]
+    if any(entry.startswith("re:") for entry in selector.path):
+        hints.insert(0, "A `re:` path takes nothing below its matches; a plain path does.")
+    raise RecipeError(problem(f"{key}.set.requires_grad", "the rule reaches no parameter.", *hints))
 
 
 def _leaves(layers: list[Node], attribute: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -147,7 +83,7 @@ def _leaves(layers: list[Node], attribute: str, value: Any) -> Iterator[tuple[st
     if value == {"path": None}:  # YAML's reading of an unquoted {path}
         value = _OWN_PATH
     if isinstance(value, Mapping) and value and not is_target(value):
-        held = (current(holder_of(n.value, attribute), attribute.split(".")[-1]) for n in layers)
+        held = _held(layers, attribute)
         if any(old is not MISSING and old is not None and type(old) is not dict for old in held):
             for name, inner in value.items():
                 yield from _leaves(layers, f"{attribute}.{name}", inner)
@@ -196,6 +132,7 @@ def _is_part(holder: Any, name: str, old: Any) -> bool:
 
 
 def _absent(layers: list[Node], attribute: str, key: str) -> str:
+    """The mistake of setting an attribute that none of the layers has."""
     stem, _, name = attribute.rpartition(".")
     holders = [holder_of(node.value, attribute) for node in layers]
     holders = [holder for holder in holders if holder is not MISSING]
@@ -203,21 +140,22 @@ def _absent(layers: list[Node], attribute: str, key: str) -> str:
     if any(current(holder, name) is not MISSING for holder in holders):
         text = f"{attribute!r} is a part of the selected layers ({classes}), not a setting."
         return problem(key, text, USE_REPLACE)
-    if not holders and _lacking(layers, stem):
+    if not holders and all(old is MISSING for old in _held(layers, stem)):
         return _absent(layers, stem, key)
     if not holders:
         return problem(key, f"{stem!r} has no attributes in the selected layers ({classes}).")
     samples = {type(holder): holder for holder in holders}.values()
     names = [each for holder in samples for each in _settings(holder)]
-    names += [] if stem else [*_FLAGS, rates.ALL_RATES]
+    names += [] if stem else [*FLAGS, ALL_RATES]
     hint = did_you_mean(name, names) if nearest(name, names) or len(samples) == 1 else ""
     text = f"none of the selected layers ({classes}) has {attribute!r}."
     return problem(key, text, hint, "Add `always: true` to create the attribute.")
 
 
-def _lacking(layers: list[Node], attribute: str) -> bool:
+def _held(layers: list[Node], attribute: str) -> Iterator[Any]:
+    """Each layer's present value of a dotted attribute, or MISSING."""
     name = attribute.rpartition(".")[2]
-    return all(current(holder_of(node.value, attribute), name) is MISSING for node in layers)
+    return (current(holder_of(node.value, attribute), name) for node in layers)
 
 
 def _settings(holder: Any) -> list[str]:

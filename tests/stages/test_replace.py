@@ -4,7 +4,7 @@ from torch import nn
 
 import trainprep
 from tests.helpers import findings, record
-from tests.stages.test_setattr import Net, in_eval, replayed
+from tests.stages.test_setattr import Net, in_eval, replayed, steps_for
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep._recipe import load_recipe
@@ -24,6 +24,15 @@ class Adapter(nn.Module):
         super().__init__()
         self.base = base.requires_grad_(False)
         self.delta = nn.Linear(base.in_features, base.out_features)
+
+
+class Doubled(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return 2 * self.base(x)
 
 
 def pretrained():
@@ -195,6 +204,28 @@ def test_the_fetched_layer_of_a_cut_can_be_replaced():
     source["stages"] = {"prune": {"fetch": "stem.1"}, **source["stages"]}
     model = trainprep.prepare(source, Net(), x).model
     torch.testing.assert_close(model(x), nn.functional.gelu(model.stem[0](x)))
+
+
+@pytest.mark.parametrize("wrapped", ["1.0", "1"])
+def test_a_cut_returns_what_a_wrapper_makes_of_the_fetched_layer(wrapped):
+    layer, x = nn.Linear(2, 2), torch.randn(3, 2)
+    model = nn.Sequential(nn.Identity(), nn.Sequential(layer, nn.ReLU()), nn.Linear(2, 2))
+    source = recipe({"path": wrapped, "with": {"_target_": Doubled}, "from_old": {"base": "self"}})
+    source["stages"] = {"prune": {"fetch": "1.0"}, **source["stages"]}
+    trainprep.prepare(source, model, x)
+    assert torch.equal(model(x), layer(x) * (2 if wrapped == "1.0" else 1))
+
+
+@pytest.mark.parametrize(
+    ("layer", "rule"),
+    [
+        (nn.PReLU, {"with": "torch.nn.PReLU", "carry_weights": True}),
+        (nn.ReLU, {"with": "torch.nn.PReLU"}),
+    ],
+)
+def test_the_work_grows_with_the_rules_and_layers_not_with_their_product(layer, rule):
+    _, few, many = (steps_for("replace", rule, layer, count) for count in (1, 5, 50))
+    assert many < 10.5 * few
 
 
 def test_plan_mode_shows_the_same_changes():

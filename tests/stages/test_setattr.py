@@ -1,8 +1,10 @@
 import copy
 import dataclasses
+import itertools
 import json
 import math
 import pickle
+import sys
 import types
 
 import pytest
@@ -253,6 +255,60 @@ def test_inplace_beside_a_skip_connection_is_reported():
     ]
     assert result.model.stem[2].num_batches_tracked == 0
     assert findings(run({**rule, "path": "stem"}, inputs=x).manifest) == []
+
+
+@dataclasses.dataclass
+class Sample:
+    x: torch.Tensor
+
+
+class Boxed(nn.Module):
+    def __init__(self, box, skips):
+        super().__init__()
+        self.act, self.box, self.skips = nn.ReLU(), box, skips
+
+    def forward(self, sample):
+        return self.box(x=self.act(sample.x) + (sample.x if self.skips else 0))
+
+
+@pytest.mark.parametrize("box", [Sample, types.SimpleNamespace])
+@pytest.mark.parametrize("skips", [False, True])
+def test_inplace_is_judged_inside_objects_too(box, skips):
+    sample = box(x=torch.tensor([[-1.0, 2.0]]))
+    result = run({"set": {"inplace": True}}, model=Boxed(box, skips), inputs=(sample,))
+    assert [f["check"] for f in findings(result.manifest)] == (["inplace"] if skips else [])
+    assert sample.x.tolist() == [[-1, 2]]
+
+
+def steps_for(stage, rule, layer, count):
+    """How many lines and calls it takes to apply `count` rules to twice the layers."""
+    model = nn.Sequential(*(layer() for _ in range(2 * count)))
+    rules = {f"r{i}": {"path": str(2 * i), **rule} for i in range(count)}
+    loaded = load_recipe({"stages": {stage: {"rules": rules}}}, handed_in=True)
+    job, steps = Run(loaded, model), itertools.count()
+
+    def step(frame, event, argument):
+        next(steps)
+        return step if frame.f_globals.get("__name__", "").startswith("trainprep") else None
+
+    before = sys.gettrace()
+    sys.settrace(step)
+    try:
+        changes = job.execute(loaded.steps[-1])["changes"]
+    finally:
+        sys.settrace(before)
+    assert len({change["rule"] for change in changes}) == count
+    return next(steps)
+
+
+def test_the_work_grows_with_the_rules_and_layers_not_with_their_product():
+    rule = {"set": {"requires_grad": False, "training": False, "p": 0.1, "dropout_rates": 0.2}}
+
+    def layer():
+        return nn.Sequential(nn.Linear(1, 1), nn.Dropout())
+
+    _, few, many = (steps_for("setattr", rule, layer, count) for count in (1, 10, 100))
+    assert many < 10.5 * few
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ from trainprep.core._cut.placeholder import (
 from trainprep.core._cut.shapes import contiguous
 from trainprep.core._cut.spec import Feed
 from trainprep.core._errors import problem
-from trainprep.core._forwards import WrappedForward
+from trainprep.core._forwards import WrappedForward, wrappers
 from trainprep.core._values import map_tensors, tensors_in
-from trainprep.core._walk import Tree, unwrap
+from trainprep.core._walk import Node, Tree, unwrap
 
 
 class CutForward(CutState):
@@ -69,7 +69,7 @@ class CutForward(CutState):
 
     def arm(self) -> None:
         """Hook the modules at the cut's paths. They may have been swapped, or hooked by others."""
-        if (earlier := next(_cuts_from(self.inner), None)) is not None:
+        if (earlier := next(wrappers(self.inner, CutForward), None)) is not None:
             earlier.arm()
         for spec in self.feeds:
             _hook(self._module_at(spec["path"]), FeedHook, self, spec["path"])
@@ -87,12 +87,7 @@ class CutForward(CutState):
     def follow(self, moved: Mapping[str, str]) -> None:
         """Bring the cut's paths up to date. Its hooks tell where their modules have gone."""
         tree = Tree(self.module, tensors=False)
-        hooked = [
-            (node, key, hook.path)
-            for node in tree.modules
-            for key, hook in forward_hooks(node.value).items()
-            if isinstance(hook, _Hook) and hook.cut is self
-        ]
+        hooked = list(self._hooked(tree))
         new_path = partial(_new_path, tree, {path: node.path for node, _, path in hooked}, moved)
         self.fetches = [{**spec, "path": new_path(spec["path"])} for spec in self.fetches]
         self.feeds = [{**spec, "path": new_path(spec["path"])} for spec in self.feeds]
@@ -104,15 +99,24 @@ class CutForward(CutState):
             if node.path != path or new_path(path) != path:
                 del forward_hooks(node.value)[key]
 
+    def _hooked(self, tree: Tree) -> Iterator[tuple[Node, Any, str]]:
+        """Each module with a hook of this cut, the hook's key, and the path that it stands for."""
+        for node in tree.modules:
+            for key, hook in forward_hooks(node.value).items():
+                if isinstance(hook, _Hook) and hook.cut is self:
+                    yield node, key, hook.path
+
     def _module_at(self, path: str) -> nn.Module:
         try:
             return unwrap(self.module.get_submodule(path))
         except AttributeError:
-            if (node := Tree(self.module, tensors=False).get(path)) is None:
-                text = f"the cut {self.name!r} is at {path!r}, which is gone."
-                hint = "A stage that puts a new layer at another path lists that in `renames`."
-                raise CutError(problem("", text, hint)) from None
+            tree = Tree(self.module, tensors=False)
+        moved = (node for node, _, hooked_at in self._hooked(tree) if hooked_at == path)
+        if node := tree.get(path) or next(moved, None):
             return node.value  # type: ignore[no-any-return]
+        text = f"the cut {self.name!r} is at {path!r}, which is gone."
+        hint = "A stage that puts a new layer at another path lists that in `renames`."
+        raise CutError(problem("", text, hint))
 
     def _split(self, args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
         names = [spec["name"] for spec in self.feeds]
@@ -247,7 +251,7 @@ def _hook(module: nn.Module, kind: type[_Hook], cut: CutForward, path: str) -> b
 
 def cuts_of(module: nn.Module) -> Iterator[CutForward]:
     """The cuts made on this very module, the latest first."""
-    return _cuts_from(vars(module).get("forward"))
+    return wrappers(vars(module).get("forward"), CutForward)
 
 
 def open_feeds(module: nn.Module) -> list[Feed]:
@@ -257,13 +261,6 @@ def open_feeds(module: nn.Module) -> list[Feed]:
         earlier = [spec for spec in feeds if cut.earlier.get(spec["name"], True)]
         feeds = earlier + cut.feeds if cut.call is None else []
     return feeds
-
-
-def _cuts_from(forward: Any) -> Iterator[CutForward]:
-    while forward is not None:
-        if isinstance(forward, CutForward):
-            yield forward
-        forward = getattr(forward, "inner", None)
 
 
 def refuse_replicas() -> NoReturn:
