@@ -1,9 +1,12 @@
 """torch's private names, stack frames and patches, so that an upgrade has one file to check."""
 
 import copy
+import functools
 import re
 import sys
+import threading
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
@@ -48,6 +51,36 @@ POOL_BASES = (
     nn.modules.pooling._AvgPoolNd,
     nn.modules.pooling._MaxPoolNd,
 )
+
+#: By dotted class name, as importing Dynamo is slow: the attribute that holds a wrapper's model.
+WRAPPERS = {
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+}
+#: The lists in which an RNN holds its own weights again.
+RNN_WEIGHT_LISTS = frozenset({"_flat_weights", "_flat_weight_refs", "_all_weights"})
+#: The attributes in which a lazy layer keeps the handles of its hooks.
+LAZY_HOOKS = ("_initialize_hook", "_load_hook")
+#: The function of torch.nn.init that draws for `trunc_normal_`.
+TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
+#: Where a CPU generator's serialised state holds the 624 words of its Mersenne Twister.
+TWISTER_WORDS = slice(24, 24 + 624 * 8)
+#: These log a traceback for each operator that fails on fake tensors, and then raise it as well.
+FAKE_LOGGERS = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+)
+
+# The operators behind `.to()`, behind assigning to `.data`, and behind stacked experts.
+to_copy = torch.ops.aten._to_copy.default
+can_share_data = torch.ops.aten._has_compatible_shallow_copy_type.default
+grouped_mm = torch.ops.aten._grouped_mm.default
+
+#: Whether an operator writes to any of its arguments.
+is_mutable: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
+has_symbolic_shape: Callable[[Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
 
 
 class EagerDispatchMode(TorchDispatchMode):
@@ -100,11 +133,14 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def dispatches(tensor: Tensor) -> bool:
+    """Whether the tensor's class runs operators itself, as fake tensors and placeholders do."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def has_values(tensor: Tensor) -> bool:
     """False for meta tensors, for dispatching subclasses (placeholders, shards) and under vmap."""
-    dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    wrapped = is_vmapped(tensor)
-    return not (dispatches or wrapped or tensor.is_meta)
+    return not (dispatches(tensor) or is_vmapped(tensor) or tensor.is_meta)
 
 
 def write_count(tensor: Tensor) -> int:
@@ -152,6 +188,11 @@ def composite_kernel(op: Any) -> Any:
     return None
 
 
+def is_plain_operator(op: Any) -> bool:
+    """False for a higher-order operator, such as `cond`, which runs other operators."""
+    return hasattr(op, "_schema")
+
+
 def written_arguments(op: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that `op` declares it writes to."""
     arguments = enumerate(op._schema.arguments) if hasattr(op, "_schema") else ()
@@ -183,6 +224,75 @@ def is_saved(module: nn.Module, name: str) -> bool:
     """Whether `name` is a parameter or a persistent buffer of `module`."""
     held = name in module._parameters or name in module._buffers
     return held and name not in module._non_persistent_buffers_set
+
+
+def with_versions(state: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
+    """`state` with the layers' version numbers, which the state dict `original` carries."""
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(original, "_metadata", None)
+    return versioned  # type: ignore[no-any-return]
+
+
+def loads_in_its_own_way(module: nn.Module) -> bool:
+    """Whether `load_state_dict` runs a hook of this module, or code that is not torch's."""
+    readers = (type(module).load_state_dict, type(module)._load_from_state_dict)
+    foreign = any(not reader.__module__.startswith("torch.") for reader in readers)
+    return bool(foreign or load_pre_hooks(module) or load_post_hooks(module))
+
+
+#: By operator, the functions inside which it handles a checkpoint: those of torch's
+#: `load_state_dict` and `load`, and timm's reader of NumPy archives.
+_LOADERS = {
+    torch.ops.aten.copy_.default: {"_load_from_state_dict", "load_pretrained"},
+    torch.ops.aten.set_.source_Storage_storage_offset: {"_rebuild_tensor", "_rebuild_tensor_v3"},
+}
+
+
+def call_depth() -> int:
+    """How many calls are open above the caller's."""
+    return len(list(traceback.walk_stack(sys._getframe(2))))
+
+
+def is_loading(op: Any, depth: int) -> bool:
+    """Whether a checkpoint's loader is running `op`. The `depth` outermost calls do not count."""
+    if op not in _LOADERS:
+        return False
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return not _LOADERS[op].isdisjoint(names[: len(names) - depth])
+
+
+_patching = threading.Lock()
+#: By owner and name: the original function, and each wrapper with the thread that it is for.
+_patches: dict[tuple[Any, str], tuple[Any, list[tuple[int, Callable[..., Any]]]]] = {}
+
+
+@contextmanager
+def patched(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In the block, this thread's calls of `owner.name` go to `wrapper(original, ...)`.
+
+    Other threads are not affected. Blocks may overlap in any order: the last restores the original.
+    """
+    entry = threading.get_ident(), wrapper
+    with _patching:
+        original, wrappers = _patches.setdefault((owner, name), (getattr(owner, name), []))
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            function = original
+            for thread, wrap in tuple(wrappers):
+                if thread == threading.get_ident():
+                    function = functools.partial(wrap, function)
+            return function(*args, **kwargs)
+
+        wrappers.append(entry)
+        setattr(owner, name, call)
+    try:
+        yield
+    finally:
+        with _patching:
+            wrappers.remove(entry)
+            if not wrappers:
+                setattr(owner, name, _patches.pop((owner, name))[0])
 
 
 #: The methods through which `.to()` converts a module's tensors, and DataParallel copies it.
@@ -235,6 +345,12 @@ def lacked_values(error: BaseException) -> bool:
         return True
     untyped = type(error) in (RuntimeError, TypeError, AttributeError)
     return untyped and _UNTYPED_WANT_OF_VALUES.search(str(error)) is not None
+
+
+def refused_global(error: BaseException) -> str | None:
+    """The class or function that made `torch.load(weights_only=True)` refuse a file."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else None
 
 
 # torch raises a plain RuntimeError for each of these, so only its text tells them apart.

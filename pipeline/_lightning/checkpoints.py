@@ -1,11 +1,9 @@
 """The run inside a Lightning checkpoint."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from trainprep._compat.lightning import has_trainer
@@ -17,6 +15,7 @@ from trainprep._run.network import find_network, network_at
 from trainprep._storage import loading
 from trainprep._storage.loading import KEY, OTHERS, runs_in
 from trainprep._storage.structures import require_same
+from trainprep.core._torch_file import Unreadable, read_torch_file
 
 
 def write(sessions: list[Session], checkpoint: dict[str, Any]) -> None:
@@ -31,8 +30,8 @@ def read_ahead(path: Any) -> dict[str, Any]:
     """The plain part of a checkpoint. It is empty if the file must be left to the Trainer."""
     file = Path(path) / "meta.pt" if Path(path).is_dir() else Path(path)
     try:
-        checkpoint = torch.load(file, "cpu", weights_only=True, mmap=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError):
+        checkpoint = read_torch_file(file, "refuse")
+    except Unreadable:
         return {}
     return {key: checkpoint[key] for key in (KEY, "global_step") if key in checkpoint}
 

@@ -2,14 +2,12 @@
 
 import json
 import os
-import pickle
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from trainprep._protocol.plain import escaped, map_leaves
@@ -29,6 +27,7 @@ from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import isolated_rng
+from trainprep.core._torch_file import NotPlain, Unreadable, read_torch_file
 from trainprep.core._walk import Tree, unwrap
 
 KEY = "trainprep"
@@ -233,9 +232,9 @@ def _read_checkpoint(path: Path, trust: bool) -> _Stored:
     if not path.exists():
         raise RecipeError(problem(str(path), "there is no such run directory or checkpoint."))
     try:
-        checkpoint = torch.load(path, "cpu", weights_only=not trust)
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        checkpoint = read_torch_file(path, "trust" if trust else "refuse", mapped=False)
+    except Unreadable as error:
+        if isinstance(error, NotPlain) and error.name:
             hint = "Pass trust=True if you trust where it came from."
             text = "holds pickled objects, and opening those can run code."
             raise RecipeError(problem(str(path), text, hint)) from error

@@ -63,11 +63,6 @@ def set_mode(module: nn.Module, training: bool) -> None:
     module.training = training
 
 
-def pinned_paths(model: nn.Module) -> list[str]:
-    """The paths of the pinned modules, which `pin_paths` pins again after layers were swapped."""
-    return [node.path for node in Tree(model, tensors=False).modules if is_pinned(node.value)]
-
-
 def pin_paths(model: nn.Module, paths: Iterable[str]) -> None:
     tree = Tree(model, tensors=False)
     for path in paths:

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 #: The types that hold nothing. Testing for them first saves most of the time of a search.
 ATOMS = frozenset({int, float, bool, str, type(None)})
+ATOMS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 
-_NEVER_OPENED = (nn.Module, type, ModuleType, FunctionType, MethodType, functools.partial)
+_CODE = (type, ModuleType, FunctionType, MethodType, functools.partial)
+_NEVER_OPENED = (nn.Module, torch.SymInt, torch.SymFloat, torch.SymBool, *_CODE)
 _MAX_OBJECT_DEPTH = 3
 
 

@@ -7,8 +7,16 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from trainprep._compat.torch import buffer_table, child_table, parameter_table
+from trainprep._compat.lightning import SAVED_HYPERPARAMETERS
+from trainprep._compat.torch import (
+    RNN_WEIGHT_LISTS,
+    WRAPPERS,
+    buffer_table,
+    child_table,
+    parameter_table,
+)
 from trainprep.core._errors import TrainprepError, did_you_mean, problem
+from trainprep.core._values import ATOMS
 
 Kind = Literal["module", "parameter", "buffer", "tensor"]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -20,13 +28,7 @@ DROPPED = "_trainprep_dropped"
 
 _BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _BASE_COUNT = len(_BASE_ATTRIBUTES)
-_BOOKKEEPING = _BASE_ATTRIBUTES | {"_flat_weights", "_flat_weight_refs", "_all_weights"}
-_ATOMS = frozenset({int, float, bool, str, type(None)})
-_WRAPPERS = {
-    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
-    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
-    "torch.nn.parallel.data_parallel.DataParallel": "module",
-}
+_BOOKKEEPING = _BASE_ATTRIBUTES | RNN_WEIGHT_LISTS | SAVED_HYPERPARAMETERS
 # Sharing at every level doubles the names at every level; this bounds the work.
 _MAX_DESCENTS = 1024
 
@@ -87,11 +89,11 @@ class Node:
 
 
 class _WrappedAttribute(dict[type, str | None]):
-    """By class, where a wrapper keeps its model. Matched by name, as importing Dynamo is slow."""
+    """By class, where a wrapper keeps its model; None for any other class."""
 
     def __missing__(self, cls: type) -> str | None:
         names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
-        self[cls] = next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
+        self[cls] = next((WRAPPERS[name] for name in names if name in WRAPPERS), None)
         return self[cls]
 
 
@@ -108,11 +110,14 @@ def join(path: str, name: str) -> str:
 
 
 def _loose_members(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Modules and tensors held by plain attributes, directly or in nested containers."""
+    """Modules and tensors held by plain attributes, directly or in nested containers.
+
+    A LightningModule's saved hyperparameters may hold a copy of its network, and are left out.
+    """
     for attribute, held in module.__dict__.items():
-        if attribute in _BOOKKEEPING or type(held) in _ATOMS or attribute.startswith(OWN_PREFIX):
+        if attribute in _BOOKKEEPING or type(held) in ATOMS or attribute.startswith(OWN_PREFIX):
             continue
-        if type(held) is tuple and _ATOMS.issuperset(map(type, held)):
+        if type(held) is tuple and ATOMS.issuperset(map(type, held)):
             continue
         pending, opened = [(attribute, held)], set()
         while pending:
@@ -124,14 +129,8 @@ def _loose_members(module: nn.Module) -> Iterator[tuple[str, Any]]:
             elif isinstance(value, (list, tuple, dict)) and id(value) not in opened:
                 opened.add(id(value))
                 items = value.items() if isinstance(value, dict) else enumerate(value)
-                inner = [(f"{name}.{key}", item) for key, item in items if type(item) not in _ATOMS]
+                inner = [(f"{name}.{key}", item) for key, item in items if type(item) not in ATOMS]
                 pending.extend(reversed(inner))
-
-
-def _kind_of_loose(value: Any) -> Kind:
-    if isinstance(value, nn.Module):
-        return "module"
-    return "parameter" if isinstance(value, nn.Parameter) else "tensor"
 
 
 class Tree:
@@ -161,9 +160,9 @@ class Tree:
             elif isinstance(value, nn.Module):
                 self._scan(owner, name, value, registered=False)
             elif tensors:
-                path = join(owner.path, name)
+                kind: Kind = "parameter" if isinstance(value, nn.Parameter) else "tensor"
                 self._by_id[id(value)] = Node(
-                    path, name, value, _kind_of_loose(value), owner, False
+                    join(owner.path, name), name, value, kind, owner, False
                 )
         #: Every node, parents first, in registration order.
         self.nodes = list(self._by_id.values())
@@ -174,7 +173,7 @@ class Tree:
 
     def _scan(self, top: Node | None, top_name: str, start: nn.Module, registered: bool) -> None:
         by_id, with_tensors, wrapped = self._by_id, self._with_tensors, _WrappedAttribute()
-        only_atoms = _ATOMS.issuperset
+        only_atoms = ATOMS.issuperset
         stack: list[tuple[Node | None, Iterator[tuple[str, Any]]]]
         stack = [(top, iter([(top_name, start)]))]
         while stack:
@@ -200,8 +199,7 @@ class Tree:
                 if not only_atoms(map(type, islice(module.__dict__.values(), _BASE_COUNT, None))):
                     self._loose.extend((node, *member) for member in _loose_members(module))
                 if child_table(module):
-                    members: dict[str, Any] = child_table(module)
-                    stack.append((node, iter(members.items())))
+                    stack.append((node, iter(child_table(module).items())))
                     break
             else:
                 stack.pop()
@@ -216,9 +214,8 @@ class Tree:
                 if id(tensor) in by_id:
                     self._repeats.append((owner, name, by_id[id(tensor)], owner.registered))
                 else:
-                    by_id[id(tensor)] = Node(
-                        stem + name, name, tensor, kind, owner, owner.registered
-                    )
+                    node = Node(stem + name, name, tensor, kind, owner, owner.registered)
+                    by_id[id(tensor)] = node
             kind = "buffer"
 
     def _add_aliases(self) -> None:

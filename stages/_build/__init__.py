@@ -19,7 +19,7 @@ from trainprep.core._construct.weightless import weightless
 from trainprep.stages._build.checkpoints import Checkpoint, locate
 from trainprep.stages._build.headers import headers_only
 from trainprep.stages._build.notices import modes_kept, unregistered_layers
-from trainprep.stages._build.weights import give_shapes, load_weights, plan_weights
+from trainprep.stages._build.weights import BuildPlan, give_shapes, load_weights, plan_weights
 
 
 def _existing(path: str) -> str:
@@ -55,6 +55,7 @@ class BuildOptions(Options):
 class Build(Stage):
     effect = "values"
     Options = BuildOptions
+    Plan = BuildPlan
     handles_deferred = True
     options: BuildOptions
 
@@ -86,9 +87,9 @@ class Build(Stage):
         context.loaded = provenance.loaded_paths(model)
         return model
 
-    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
+    def plan(self, model: nn.Module, context: Context) -> BuildPlan:
         tree, problems = Tree(model), Problems()
-        plan: dict[str, Any] = {"changes": [], "findings": [], "summary": []}
+        plan = BuildPlan()
         declared: set[str] = set()
         for selection in self.options.loaded:
             with problems.collect():
@@ -98,32 +99,32 @@ class Build(Stage):
             with problems.collect():
                 plan = self._plan_weights(model, tree, Path(self.options.weights))
         problems.raise_any()
-        from_file = {change["path"] for change in plan["changes"]}
+        from_file = {change.path for change in plan.changes}
         earlier = "earlier" if context.handed_in else "by the model's own loader"
         sources = {earlier: context.loaded, "as declared": declared}
         for source, paths in sources.items():
-            plan["summary"] += _loaded_summary(tree, paths - from_file, source)
+            plan.summary += _loaded_summary(tree, paths - from_file, source)
         loaded = from_file | declared | context.loaded
-        plan["loaded"] = [node.path for node in tree.tensors if node.path in loaded]
+        plan.loaded = [node.path for node in tree.tensors if node.path in loaded]
         fresh = [node.path for node in tree.parameters if node.path not in loaded]
         if loaded and fresh:
-            plan["summary"].append(f"not loaded: {listing(fresh)}")
-        plan["findings"] += unregistered_layers(tree)
+            plan.summary.append(f"not loaded: {listing(fresh)}")
+        plan.findings += unregistered_layers(tree)
         if context.handed_in:
-            plan["findings"] += modes_kept(tree)
+            plan.findings += modes_kept(tree)
         return plan
 
-    def apply(self, model: nn.Module, plan: dict[str, Any]) -> None:
+    def apply(self, model: nn.Module, plan: BuildPlan) -> None:
         context = self.context
         if context.has_batches and lazy_layers(Tree(model)):
             self._materialise(model)
         if self.options.weights is not None:
             checkpoint = Checkpoint(Path(self.options.weights), f"{self.key}.weights")
-            load_weights(model, checkpoint, plan["changes"], context)
+            load_weights(model, checkpoint, plan.changes, context)
         tree = Tree(model)
-        context.loaded |= {alias for path in plan["loaded"] for alias in tree[path].aliases}
+        context.loaded |= {alias for path in plan.loaded for alias in tree[path].aliases}
 
-    def _plan_weights(self, model: nn.Module, tree: Tree, path: Path) -> dict[str, Any]:
+    def _plan_weights(self, model: nn.Module, tree: Tree, path: Path) -> BuildPlan:
         options = self.options
         return plan_weights(
             tree,

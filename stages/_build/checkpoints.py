@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from trainprep.core._torch_file import NotPlain, Unreadable, read_torch_file
 from trainprep.core._errors import RecipeError, did_you_mean, listing, problem
 
 _FORMATS = "safetensors, a torch state dict, a Lightning checkpoint, or an index of shards"
@@ -25,42 +26,6 @@ _FOLDER_FILES = (
 #: Where training scripts keep the weights, beside the optimizer's state.
 _CONTAINERS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 _MAX_DEPTH = 8
-
-
-class _Skipped:
-    """Stands in for a settings object, so that none of its code runs."""
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-def _empty_dict(*args: Any) -> dict[Any, Any]:
-    return {}
-
-
-# What hyperparameters and metrics are commonly saved as.
-_SETTINGS = {
-    "argparse": "Namespace",
-    "types": "SimpleNamespace",
-    "typing": "Any",
-    "builtins": "bool dict float int list str",
-    "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
-    "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
-    "numpy": "dtype ndarray",
-    "numpy.core.multiarray": "scalar _reconstruct",
-    "numpy._core.multiarray": "scalar _reconstruct",
-    "omegaconf.base": "ContainerMetadata Metadata",
-    "omegaconf.dictconfig": "DictConfig",
-    "omegaconf.listconfig": "ListConfig",
-    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode PathNode StringNode",
-}
-_STAND_INS: list[Any] = [
-    (_empty_dict, "collections.defaultdict"),
-    *((_Skipped, f"{at}.{name}") for at, names in _SETTINGS.items() for name in names.split()),
-]
 
 
 def locate(name: str | Path) -> Path:
@@ -125,29 +90,18 @@ class Checkpoint:
                 return load_file(path)
             if not start.startswith((b"PK", b"\x80")):
                 self._refuse(path, "is not a weights file.", f"Give {_FORMATS}.")
-            content = _unpickled(path)
-        except RecipeError:
-            raise
-        except pickle.UnpicklingError as error:
-            named = re.search(r"GLOBAL (\S+)", str(error))
-            self._refuse(
-                path,
-                f"holds pickled code{f' ({named[1]})' if named else ''}, which is never run.",
-                "If you trust the file, open it yourself and save only its state_dict.",
-            )
-        except (SafetensorError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
+            content = read_torch_file(path, "skip_settings")
+        except NotPlain as error:
+            named = f" ({error.name})" if error.name else ""
+            hint = "If you trust the file, open it yourself and save only its state_dict."
+            self._refuse(path, f"holds pickled code{named}, which is never run.", hint)
+        except (SafetensorError, OSError, Unreadable) as error:
             reason = str(error).partition("\n")[0][:200]
             self._refuse(path, "cannot be read: it may be truncated or damaged.", reason)
         return content if isinstance(content, Mapping) else {}
 
     def _refuse(self, path: Path, text: str, *hints: str) -> NoReturn:
         raise RecipeError(problem(self._key, f"{path} {text}", *hints)) from None
-
-
-def _unpickled(path: Path) -> Any:
-    mapped = zipfile.is_zipfile(path)
-    with torch.serialization.safe_globals(_STAND_INS):
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
 
 
 def _flattened(content: Mapping[Any, Any], start: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ import struct
 import sys
 import tempfile
 import zipfile
+from functools import partial
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep.core._construct.watcher import patched
+from trainprep._compat.torch import patched
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._walk import Tree
 
@@ -30,33 +31,31 @@ _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 @contextmanager
 def headers_only(provenance: Provenance) -> Iterator[None]:
+    """In the block, torch, torchvision, timm and transformers load keys and shapes only."""
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         hub = _Hub(Path(folder))
         weights_enum = getattr(sys.modules.get("torchvision.models"), "WeightsEnum", None)
-        replacements: list[tuple[Any, str, Callable[[_Function], _Function]]] = [
-            (torch, "load", _mapping),
+        replacements: list[tuple[Any, str, _Function]] = [
+            (torch, "load", _mapped),
             (sys.modules.get("timm.models._hub"), "hf_hub_download", hub.for_timm),
             (sys.modules.get("transformers.utils.hub"), "cached_files", hub.for_transformers),
-            (weights_enum, "get_state_dict", lambda _: lambda *args, **kwargs: _Everything()),
-            (nn.Module, "load_state_dict", lambda load: _taking_everything(load, provenance)),
+            (weights_enum, "get_state_dict", lambda *args, **kwargs: _Everything()),
+            (nn.Module, "load_state_dict", partial(_load_everything, provenance)),
         ]
-        for owner, name, wrap in replacements:
-            if original := getattr(owner, name, None):
-                stack.enter_context(patched(owner, name, wrap(original)))
+        for owner, name, wrapper in replacements:
+            if hasattr(owner, name):
+                stack.enter_context(patched(owner, name, wrapper))
         if _ONE_THREAD not in os.environ:
             os.environ[_ONE_THREAD] = "1"
             stack.callback(os.environ.pop, _ONE_THREAD, None)
         yield
 
 
-def _mapping(load: _Function) -> _Function:
-    def mapped(f: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
-            kwargs["mmap"] = True
-        return load(f, *args, **kwargs)
-
-    return mapped
+def _mapped(load: _Function, f: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
+        kwargs["mmap"] = True
+    return load(f, *args, **kwargs)
 
 
 class _Everything(dict[str, Any]):
@@ -67,39 +66,31 @@ class _Everything(dict[str, Any]):
         raise KeyError(f"{key} ({hint})")
 
 
-def _taking_everything(load: _Function, provenance: Provenance) -> _Function:
-    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(state_dict, _Everything):
-            return load(module, state_dict, *args, **kwargs)
-        own = module.state_dict(keep_vars=True)
+def _load_everything(
+    seen: Provenance, load: _Function, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(state_dict, _Everything):
+        state_dict = module.state_dict(keep_vars=True)
         for node in Tree(module).tensors:
-            if node.path in own:
-                provenance.mark_loaded(node.value)
-        return load(module, own, *args, **kwargs)
-
-    return load_state_dict
+            if node.path in state_dict:
+                seen.mark_loaded(node.value)
+    return load(module, state_dict, *args, **kwargs)
 
 
 class _Hub:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def for_timm(self, download: _Function) -> _Function:
-        def header_or_file(repo_id: str, filename: str, **options: Any) -> Any:
-            header = self._header(repo_id, filename, options)
-            return header or download(repo_id, filename=filename, **options)
+    def for_timm(self, download: _Function, repo_id: str, filename: str, **options: Any) -> Any:
+        header = self._header(repo_id, filename, options)
+        return header or download(repo_id, filename=filename, **options)
 
-        return header_or_file
-
-    def for_transformers(self, fetch: _Function) -> _Function:
-        def headers_or_files(*args: Any, **kwargs: Any) -> Any:
-            options = inspect.signature(fetch).bind(*args, **kwargs).arguments
-            repo, inner = str(options["path_or_repo_id"]), options.get("subfolder") or ""
-            names = [f"{inner}/{name}".lstrip("/") for name in options["filenames"]]
-            headers = [self._header(repo, name, options) for name in names]
-            return headers if headers and all(headers) else fetch(*args, **kwargs)
-
-        return headers_or_files
+    def for_transformers(self, fetch: _Function, *args: Any, **kwargs: Any) -> Any:
+        options = inspect.signature(fetch).bind(*args, **kwargs).arguments
+        repo, inner = str(options["path_or_repo_id"]), options.get("subfolder") or ""
+        names = [f"{inner}/{name}".lstrip("/") for name in options["filenames"]]
+        headers = [self._header(repo, name, options) for name in names]
+        return headers if headers and all(headers) else fetch(*args, **kwargs)
 
     def _header(self, repo: str, name: str, options: dict[str, Any]) -> str | None:
         """A file with the header of one on the hub. None leaves the file to the library."""

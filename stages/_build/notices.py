@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from trainprep._protocol import finding
+from trainprep._protocol import Finding, finding
 from trainprep.core._errors import counted, listing
 from trainprep.core._modes import is_pinned
 from trainprep.core._walk import Node, Tree
 
 
-def unregistered_layers(tree: Tree) -> list[dict[str, Any]]:
+def unregistered_layers(tree: Tree) -> list[Finding]:
     """One warning for each plain container that hides parameters from the optimizer."""
     holders: dict[tuple[Node | None, str], dict[Node, None]] = {}
     for node in tree.tensors:
@@ -27,19 +27,19 @@ def unregistered_layers(tree: Tree) -> list[dict[str, Any]]:
     return found
 
 
-def modes_kept(tree: Tree) -> list[dict[str, Any]]:
+def modes_kept(tree: Tree) -> list[Finding]:
     """A warning if a handed-in model has layers in eval mode that no rule has frozen."""
-    resting = {
+    in_eval = {
         node: None
         for node in tree.modules
         if node.registered and not (node.value.training or node.dropped or is_pinned(node.value))
     }
-    paths = [node.path for node in resting if node.owner not in resting]
+    paths = [node.path for node in in_eval if node.owner not in in_eval]
     if not paths:
         return []
     where = listing(path or "the model" for path in paths)
     message = (
-        f"{where} came in eval mode ({counted(len(resting), 'layer')}), and will train that way: "
+        f"{where} came in eval mode ({counted(len(in_eval), 'layer')}), and will train that way: "
         "no dropout, no new BatchNorm statistics. A handed-in model keeps its modes, so call "
         "`model.train()` first unless this is meant, as for a teacher."
     )

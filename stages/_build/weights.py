@@ -1,5 +1,6 @@
 """Comparing a weights file with a model, and loading it."""
 
+from trainprep._compat.torch import loads_in_its_own_way, with_versions
 from trainprep._compat.torch import load_pre_hooks
 from collections import OrderedDict
 from contextlib import ExitStack
@@ -7,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainprep._protocol import Context, finding
+from trainprep._protocol import Change, Context, Finding, Plan, finding
 from trainprep.core._cut.surgery import IgnoreKeys
 from trainprep.core._errors import RecipeError, counted, did_you_mean, listing, problem
 from trainprep.core._trace.lazy import lazy_layers, materialise_shapes
@@ -29,9 +31,27 @@ from trainprep.stages._build.prefixes import (
 _OPTIONAL = "num_batches_tracked"
 
 
+class Load(Change):
+    #: The file's key for the tensor.
+    key: str
+
+
+class BuildPlan(Plan):
+    changes: list[Load] = Field(default_factory=list)  # type: ignore[assignment]
+    #: The paths or keys of each kind of mismatch, and the keys of what a cut dropped.
+    missing: list[str] = Field(default_factory=list)
+    unexpected: list[str] = Field(default_factory=list)
+    misshapen: list[str] = Field(default_factory=list)
+    ignored: list[str] = Field(default_factory=list)
+    #: What is stripped from the file's keys.
+    prefix: str = ""
+    #: Every tensor that holds loaded values after the stage.
+    loaded: list[str] = Field(default_factory=list)
+
+
 @dataclass
 class _Comparison:
-    changes: list[dict[str, Any]] = field(default_factory=list)
+    changes: list[Load] = field(default_factory=list)
     #: By kind of mismatch, the description of each path or key.
     mismatches: dict[str, dict[str, str]] = field(default_factory=dict)
     #: Keys of what a cut dropped.
@@ -51,7 +71,7 @@ def plan_weights(
     into: str,
     strict: bool,
     dry: bool,
-) -> dict[str, Any]:
+) -> BuildPlan:
     """A change for each tensor that the file fills, and a finding for each kind of mismatch."""
     scope = _scope(tree, into, f"{key}.into")
     state = {uncompiled(k): v for k, v in tree.root.value.state_dict(keep_vars=True).items()}
@@ -72,17 +92,19 @@ def plan_weights(
     if not found.changes and "misshapen" not in found.mismatches:
         raise _nothing_fits(tree, checkpoint, state, key)
     if warnings and (strict or not found.changes):
-        hint = (
-            "Without `strict`, the rest is loaded." if found.changes else "Nothing is left to load."
-        )
+        hint = "Without `strict`, the rest is loaded."
+        hint = hint if found.changes else "Nothing is left to load."
         raise RecipeError(*(problem(f"{key}.weights", w["message"], hint) for w in warnings))
     stripped = start.removeprefix(checkpoint.root)
     summary = [f"{counted(len(found.changes), 'tensor')} loaded, from {checkpoint.path}"]
     summary += [f"stripped the prefix {stripped!r}"] if stripped else []
     summary += [f"ignored {counted(len(found.ignored), 'pruned key')}"] if found.ignored else []
-    lists = {k: list(found.mismatches.get(k, ())) for k in ("missing", "unexpected", "misshapen")}
-    head = {"changes": found.changes, "findings": warnings, "summary": summary}
-    return {**head, **lists, "ignored": found.ignored, "prefix": stripped}
+    plan = BuildPlan(changes=found.changes, findings=warnings, summary=summary, prefix=stripped)
+    plan.missing, plan.unexpected, plan.misshapen = (
+        list(found.mismatches.get(kind, ())) for kind in ("missing", "unexpected", "misshapen")
+    )
+    plan.ignored = found.ignored
+    return plan
 
 
 def _scope(tree: Tree, into: str, key: str) -> str:
@@ -152,7 +174,7 @@ def _compare(
             continue
         if not dry and not all(_same(values[0], other) for other in values[1:]):
             found.add("tied", path, f"also {listing(name for name in names if name != path)}")
-        found.changes.append({"path": path, "rule": "weights", "key": sources[0]})
+        found.changes.append(Load(path=path, rule="weights", key=sources[0]))
     return found
 
 
@@ -175,7 +197,7 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.is_set_to(second) or torch.equal(first, second)
 
 
-def _finding(kind: str, described: dict[str, str], checkpoint: Checkpoint) -> dict[str, Any]:
+def _finding(kind: str, described: dict[str, str], checkpoint: Checkpoint) -> Finding:
     count, name = len(described), checkpoint.path.name
     heads = {
         "missing": f"{counted(count, 'missing key')}, which {name} lacks",
@@ -200,21 +222,20 @@ def _nothing_fits(
 
 
 def load_weights(
-    model: nn.Module, checkpoint: Checkpoint, changes: list[dict[str, Any]], context: Context
+    model: nn.Module, checkpoint: Checkpoint, changes: list[Load], context: Context
 ) -> None:
     """Copy the planned keys into the model's own tensors, so that ties and optimizers hold."""
-    values = {change["path"]: checkpoint.entries[change["key"]] for change in changes}
+    values = {change.path: checkpoint.entries[change.key] for change in changes}
     if lazy_layers(Tree(model)):
         shapes = {path: value.shape for path, value in values.items() if isinstance(value, Tensor)}
         give_shapes(model, shapes, context.dry)
     if context.dry:
         return
     tree = Tree(model)
-    if any(_loads_in_its_own_way(node.value) for node in tree.modules):
+    if any(loads_in_its_own_way(node.value) for node in tree.modules):  # it may read any tensor
         context.settle()
     own = model.state_dict(keep_vars=True)
-    state: Any = OrderedDict((k, values[uncompiled(k)]) for k in own if uncompiled(k) in values)
-    state._metadata = getattr(own, "_metadata", None)
+    state = with_versions({k: values[uncompiled(k)] for k in own if uncompiled(k) in values}, own)
     with ExitStack() as stack:
         for node in tree.tensors:
             if context.deferred is not None and node.path in values:
@@ -233,10 +254,3 @@ def give_shapes(model: nn.Module, shapes: dict[str, Any], dry: bool) -> None:
         weightless(shaped)
     else:
         shaped()
-
-
-def _loads_in_its_own_way(module: nn.Module) -> bool:
-    """Whether loading runs code that may read other tensors."""
-    hooks = load_pre_hooks(module) or module._load_state_dict_post_hooks
-    readers = (type(module).load_state_dict, type(module)._load_from_state_dict)
-    return bool(hooks) or any(not reader.__module__.startswith("torch.") for reader in readers)

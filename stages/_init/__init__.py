@@ -21,6 +21,7 @@ from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree
 from trainprep.stages._init.functions import function_of
 from trainprep.stages._init.options import InitOptions
+from trainprep.stages._init.plan import InitPlan
 from trainprep.stages._init.planning import Planner
 from trainprep.stages._init.tensor import init_tensor
 from trainprep.stages._init.writing import Writer
@@ -31,11 +32,12 @@ __all__ = ["Init", "init_tensor"]
 class Init(Stage):
     effect = "values"
     Options = InitOptions
+    Plan = InitPlan
     handles_deferred = True
 
     options: InitOptions
 
-    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
+    def plan(self, model: nn.Module, context: Context) -> InitPlan:
         self._functions()
         tree = Tree(model)
         if not (context.has_batches and lazy_layers(tree)):
@@ -48,21 +50,21 @@ class Init(Stage):
             self._materialise(model)
             return self._planned(Tree(model), lazy)
 
-    def apply(self, model: nn.Module, plan: dict[str, Any]) -> dict[str, Any]:
-        if "materialised" in plan:
+    def apply(self, model: nn.Module, plan: InitPlan) -> InitPlan:
+        if plan.materialised is not None:
             self._materialise(model)
-        return Writer(model, self._functions(), self.context, self.key).write(plan["changes"])
+        return Writer(model, self._functions(), self.context, self.key).write(plan.changes)
 
-    def _planned(self, tree: Tree, lazy: list[str] | None = None) -> dict[str, Any]:
+    def _planned(self, tree: Tree, lazy: list[str] | None = None) -> InitPlan:
         plan = Planner(tree, self.options, self.context, self.key).plan
         if lazy:
             sized = [path for path in lazy if not nn.parameter.is_lazy(tree[path].value)]
-            plan["materialised"] = {path: list(tree[path].value.shape) for path in sized}
-        if rule := next((c["rule"] for c in plan["changes"] if c["scheme"] == "lsuv"), None):
+            plan.materialised = {path: list(tree[path].value.shape) for path in sized}
+        if rule := next((c.rule for c in plan.changes if c.scheme == "lsuv"), None):
             self._try_batch(tree.root.value, f"{self.key}.rules.{rule}.scheme")
         if self.context.dry:
-            for change in plan["changes"]:
-                for path in change.get("stored", [change["path"]]):
+            for change in plan.changes:
+                for path in change.stored_paths or [change.path]:
                     self.context.loaded.difference_update(tree[path].aliases)
         return plan
 

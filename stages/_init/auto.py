@@ -17,7 +17,7 @@ from trainprep.stages._init.slots import Slot
 
 
 class Choices:
-    """Traces the model for these slots, on fake tensors wherever that is enough."""
+    """The activation of each of these slots, traced on fake tensors wherever that is enough."""
 
     def __init__(self, tree: Tree, slots: list[Slot], context: Context, key: str) -> None:
         self._tree, self._context, self._seen = tree, context, Consumers()

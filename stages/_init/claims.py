@@ -22,7 +22,7 @@ _NORMS = "norm and activation layers, which neither `type` nor `param` names"
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """A rule's wish for one slot. `settings` are resolved, except for `activation: auto`."""
+    """What one rule would write into one slot. `settings` are resolved, except for `activation: auto`."""
 
     slot: Slot
     rule_name: str
@@ -42,11 +42,11 @@ class RuleClaims:
         #: Paths that the selector took and the rule does not write, by the reason.
         self.passed_over: dict[str, list[str]] = {}
         picked = self._picked(select_tensors(slots.tree, rule.selector, key))
-        wishes = self._weights(picked)
+        wanted = self._weights(picked)
         for slot in self._biases(picked):
-            if settings := _bias_settings(rule, slot, wishes.get(slot)):
-                wishes[slot] = settings
-        self.claims = [Claim(slot, name, rule, settings) for slot, settings in wishes.items()]
+            if settings := _bias_settings(rule, slot, wanted.get(slot)):
+                wanted[slot] = settings
+        self.claims = [Claim(slot, name, rule, settings) for slot, settings in wanted.items()]
         if not self.claims and not rule.optional:
             raise RecipeError(problem(key, "has nothing to write.", *self._why(picked), OPTIONAL))
 
@@ -63,14 +63,13 @@ class RuleClaims:
             if slot is not None:
                 picked[slot] = site.named or picked.get(slot, False)
         if self.rule.only_last:
-            order = {layer: index for index, layer in enumerate(self.slots.tree.modules)}
-            layers = sorted({slot.layer for slot in picked}, key=order.__getitem__)
+            layers = sorted({slot.layer for slot in picked}, key=self.slots.order.__getitem__)
             last = {layer.owner: layer for layer in layers}
             picked = {s: named for s, named in picked.items() if last[s.layer.owner] is s.layer}
-        unwanted = set(self._buffers_among_parameters(picked))
-        return {
-            s: named for s, named in picked.items() if s not in unwanted and self._may(s, named)
-        }
+        if self.rule.param:
+            for slot in list(self._buffers_among_parameters(picked)):
+                del picked[slot]
+        return {slot: named for slot, named in picked.items() if self._may_write(slot, named)}
 
     def _names_stored(self, site: Site, slot: Slot) -> bool:
         """Whether the rule asks for `weight_g` or its like, and not for the computed weight."""
@@ -85,13 +84,13 @@ class RuleClaims:
         matchers = [name_matcher(entry) for entry in self.rule.param]
         learned = {slot.name.rpartition(".")[2] for slot in picked if slot.learned}
         for_buffers = [matches for matches in matchers if not any(map(matches, learned))]
-        for slot in picked if matchers else ():
+        for slot in picked:
             name = slot.name.rpartition(".")[2]
             if not slot.learned and not any(matches(name) for matches in for_buffers):
                 self._pass_over(slot, "buffers, as `param` also matches parameters")
                 yield slot
 
-    def _may(self, slot: Slot, named: bool) -> bool:
+    def _may_write(self, slot: Slot, named: bool) -> bool:
         if named or self.rule.type or self.rule.scheme in (*CONSTANTS, "keep", None):
             return True
         if slot.in_norm or in_family(slot.layer.value, "activation"):
@@ -101,12 +100,10 @@ class RuleClaims:
         return True
 
     def _weights(self, picked: dict[Slot, bool]) -> dict[Slot, dict[str, Any]]:
-        settings, weights = self.rule.resolved(), []
-        for slot, named in picked.items() if settings else ():
-            if not named and not self.slots.is_weight(slot):
-                continue
-            if named or self._suits(slot):
-                weights.append(slot)
+        if not (settings := self.rule.resolved()):
+            return {}
+        is_weight = self.slots.is_weight
+        weights = [s for s, named in picked.items() if named or (is_weight(s) and self._suits(s))]
         if settings.get("scale") == "residual" and weights:
             settings["scale"] = 1 / math.sqrt(len({slot.node for slot in weights}))
         return dict.fromkeys(weights, settings)

@@ -1,16 +1,21 @@
 """Which activation consumes each weight's output, found by watching one forward."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainprep._compat.torch import tree_leaves
-from trainprep.core._layers.activations import Activation, function_activation, module_activation
+from trainprep.core._layers.activations import (
+    Activation,
+    function_activation,
+    module_activation,
+    traits_of,
+)
+from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall, trace
+from trainprep.core._values import tensors_in
 from trainprep.core._walk import Tree
 
 #: Functions that apply a weight, and its position among their arguments; None is any position.
@@ -23,9 +28,9 @@ _LAYERS: dict[str, int | None] = {
     **dict.fromkeys(("grouped_mm", "grouped_mm_fallback")),
     "multi_head_attention_forward": 11,
 }
-#: Functions whose result is no longer a layer's output, nor an activation with a gain.
+#: Functions, besides the softmaxes, whose result is neither a layer's output nor an activation's.
 _ENDS = frozenset(
-    {"scaled_dot_product_attention", "softmax", "softmin", "log_softmax", "cross_entropy"}
+    {"scaled_dot_product_attention", "cross_entropy"}
     | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
     | {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
     | {"exp", "log", "sin", "cos", "erf", "abs", "pow", "square", "sqrt", "rsqrt"}
@@ -33,8 +38,6 @@ _ENDS = frozenset(
 )
 #: Functions that take only a shape or a dtype from their other tensors.
 _FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "getitem"})
-#: `x * gate(x)`, written by hand, is this activation; and so is `x * gate(1.702 * x)`.
-_SELF_GATED = {"sigmoid": ("silu", "quick_gelu"), "hardsigmoid": ("hardswish", "hardswish")}
 
 
 class Consumer(NamedTuple):
@@ -58,19 +61,15 @@ class Consumers:
 
         Enter it inside `probe` or `fake_forward`. It reads no tensor's values.
         """
-        tree = Tree(model)
-        watch = _Watch(tree, weights, self.found)
-        with ExitStack() as undo:
-            for module in (node.value for node in tree.modules):
-                if module_activation(module) and not isinstance(module, torch.jit.ScriptModule):
-                    undo.callback(module.register_forward_pre_hook(watch.enter).remove)
-                    undo.callback(module.register_forward_hook(watch.leave).remove)
-            with watch, torch.no_grad():
-                yield
-        self.used |= watch.used
+        marker = _Marker(Tree(model), weights, self.found)
+        with trace(model, marker), torch.no_grad():
+            yield
+        self.used |= marker.used
 
 
 class _Gate(NamedTuple):
+    """Marks an activation's result, to know a SiLU that is written as `x * sigmoid(x)`."""
+
     #: The id of the tensor that an activation's result was computed from.
     source: int
     #: The id of the tensor that the source is a multiple of.
@@ -92,60 +91,55 @@ class _Marks(NamedTuple):
 _UNMARKED = _Marks()
 
 
-class _Watch(TorchFunctionMode):
+class _Marker(Listener):
     """Passes marks from arguments to results. Any function not listed above lets them through."""
 
     def __init__(self, tree: Tree, weights: Collection[str], found: dict[str, Consumer]) -> None:
-        super().__init__()
         self.tree, self.found = tree, found
         self.used: set[str] = set()
         self.marks = WeakIdKeyDictionary()
         for path in weights:
             self.marks[tree[path].value] = _Marks(weights=frozenset([path]))
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "").partition(".")[0].strip("_")
-        results = _floats(args[0] if name == "setitem" else result)
-        if results:
-            marks = self._marks_after(name, func, args, kwargs, result)
+    def leave_function(self, call: FunctionCall) -> None:
+        name = call.name.partition(".")[0].strip("_")
+        if results := _floats(call.args[0] if name == "setitem" else call.output):
+            marks = self._marks_after(name, call)
             for tensor in results[:1] if name in _LAYERS else results:
                 self.marks[tensor] = marks
-        return result
 
-    def enter(self, module: nn.Module, args: Any) -> None:
+    def enter_forward(self, call: ModuleCall) -> None:
         """An activation module counts as a whole, whatever functions it is written with."""
-        activation = module_activation(module)
-        assert activation is not None
-        if activation.name not in _ENDS and activation.name not in _SELF_GATED:
-            self._consume(_floats(args[:1]), activation, getattr(module, "weight", None))
+        activation = module_activation(call.module)
+        if activation and not (activation.traits.normalises or activation.traits.self_gated):
+            self._consume(_floats(call.args[:1]), activation, getattr(call.module, "weight", None))
 
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        for tensor in _floats(output):
-            self.marks[tensor] = _Marks(gate=self._of(tensor).gate)
+    def leave_module(self, call: ModuleCall) -> None:
+        if module_activation(call.module):
+            for tensor in _floats(call.output):
+                self.marks[tensor] = _Marks(gate=self._of(tensor).gate)
 
     def _of(self, tensor: Tensor) -> _Marks:
         marks: _Marks = self.marks.get(tensor, _UNMARKED)
         return marks
 
-    def _marks_after(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> _Marks:
+    def _marks_after(self, name: str, call: FunctionCall) -> _Marks:
+        args, kwargs = call.args, call.kwargs
         given = _floats(args[:1] if name in _FIRST_ONLY else (args, kwargs))
         if name.endswith("_like") or name.startswith("new_"):
             return _UNMARKED
         if name == "detach":  # what follows, such as matching boxes, is no part of the network
             return _Marks(self._of(args[0]).weights)
-        if name in _LAYERS or name in _ENDS:
+        if name in _LAYERS or name in _ENDS or traits_of(name).normalises:
             self.used.update(*(self._of(tensor).weights for tensor in given))
-            return _UNMARKED if name in _ENDS else self._applied(name, args, kwargs, given)
-        activation = function_activation(func, args, kwargs) or _clamp_at_zero(name, args, kwargs)
+            return self._applied(name, args, kwargs, given) if name in _LAYERS else _UNMARKED
+        activation = function_activation(call.function, args, kwargs)
+        activation = activation or _clamp_at_zero(name, args, kwargs)
         if activation is not None and given:
             consumed = self._consume(given[:1], activation, given[-1])
             return _Marks(gate=_Gate(id(given[0]), self._of(given[0]).multiple_of, consumed))
         if name in ("mul", "rmul", "imul", "multiply"):
-            if len(given) == 1 and given[0] is not result:
+            if len(given) == 1 and given[0] is not call.output:
                 marks = self._of(given[0])
                 return _Marks(marks.weights, marks.outputs, multiple_of=id(given[0]))
             if self._is_self_gated(given):
@@ -179,7 +173,7 @@ class _Watch(TorchFunctionMode):
             gate = self._of(other).gate
             if gate is not None and id(signal) in (gate.source, gate.base) and signal is not other:
                 for path in gate.consumed:
-                    if names := _SELF_GATED.get(self.found[path].activation.name):
+                    if names := self.found[path].activation.traits.self_gated:
                         self.found[path] = Consumer(Activation(names[id(signal) != gate.source]))
                 return True
         return False
@@ -195,5 +189,4 @@ def _clamp_at_zero(name: str, args: Any, kwargs: Any) -> Activation | None:
 
 
 def _floats(value: Any) -> list[Tensor]:
-    leaves = [value] if isinstance(value, Tensor) else tree_leaves(value)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [tensor for tensor in tensors_in(value) if tensor.is_floating_point()]

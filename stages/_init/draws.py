@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trainprep._compat.torch import TWISTER_WORDS
+
 BLOCK = 1 << 18
 
-# Where a CPU generator's serialised state holds the 624 words of its Mersenne Twister.
-_WORDS = slice(24, 24 + 624 * 8)
 # float32 resolves the normal's quantiles well up to here, and its normals never pass _WIDE.
 _NARROW, _WIDE = 3.5, 6.0
 
@@ -57,7 +57,7 @@ def stream(*key: object) -> torch.Generator:
     the generator's whole state comes from a hash of the key.
     """
     state = bytearray(_blank_state())
-    state[_WORDS] = hashlib.shake_128(repr(key).encode()).digest(_WORDS.stop - _WORDS.start)
+    state[TWISTER_WORDS] = hashlib.shake_128(repr(key).encode()).digest(len(state[TWISTER_WORDS]))
     return torch.Generator().set_state(torch.frombuffer(state, dtype=torch.uint8))
 
 

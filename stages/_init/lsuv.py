@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import tree_leaves
 from trainprep.core._batch import Batch
 from trainprep.core._trace.probe import probe
+from trainprep.core._trace.tracer import Listener, ModuleCall, trace
+from trainprep.core._values import tensors_in
 
 _TOLERANCE = 0.01
 _MAX_STEPS = 20
@@ -33,33 +32,37 @@ def fitted_factors(
     One forward fits them all: each layer is fitted just before its first call, on the input that
     the fitted layers before it give. The model is left as it was.
     """
-    factors: dict[int, float | None] = {}
-    busy: set[nn.Module] = set()
-
-    def fit(index: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        if index not in factors and layer not in busy:
-            busy.add(layer)
-            factors[index] = _fitted(goals[index], Batch(args, kwargs))
-            busy.remove(layer)
-
-    with probe(model, seed=seed), torch.no_grad(), ExitStack() as undo:
-        for index, goal in enumerate(goals):
+    fitter = _Fitter(goals, batch.key)
+    with probe(model, seed=seed), torch.no_grad():
+        for goal in goals:
             # A probe shares large mapped tensors with the model.
             goal.tensor.data = goal.tensor.data.clone()
-            hook = partial(fit, index)
-            handle = goal.layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-            undo.callback(handle.remove)
-        batch.run(model)
-    return [factors.get(index) for index in range(len(goals))]
+        with trace(model, fitter):
+            batch.run(model)
+    return [fitter.factors.get(index) for index in range(len(goals))]
 
 
-def _fitted(goal: Goal, call: Batch) -> float | None:
+class _Fitter(Listener):
+    def __init__(self, goals: Sequence[Goal], key: str) -> None:
+        self.factors: dict[int, float | None] = {}
+        self._key = key
+        self._waiting: dict[nn.Module, dict[int, Goal]] = {}
+        for index, goal in enumerate(goals):
+            self._waiting.setdefault(goal.layer, {})[index] = goal
+
+    def enter_module(self, call: ModuleCall) -> None:
+        # Changing this order, a layer's last weight first, changes users' weights.
+        for index, goal in reversed(self._waiting.pop(call.module, {}).items()):
+            # The layers inside this one are fitted during its first trial.
+            with trace(goal.layer, self):
+                self.factors[index] = _fitted(goal, Batch(call.args, call.kwargs, key=self._key))
+
+
+def _fitted(goal: Goal, arguments: Batch) -> float | None:
     start, factor = goal.tensor.clone(), 1.0
     for step in range(_MAX_STEPS):
-        own = call.to()
-        output = goal.layer(*own.args, **own.kwargs)
-        first = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
-        std = float(first.float().std()) if first is not None and first.numel() > 1 else 0.0
+        outputs = tensors_in(arguments.to().run(goal.layer))
+        std = float(outputs[0].float().std()) if outputs and outputs[0].numel() > 1 else 0.0
         if not 0 < std < math.inf:
             break
         if step and abs(std / goal.std - 1) <= _TOLERANCE:

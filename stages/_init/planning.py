@@ -13,6 +13,7 @@ from trainprep.stages._init.auto import Choices
 from trainprep.stages._init.claims import OPTIONAL, Claim, RuleClaims, leading, winners
 from trainprep.stages._init.fitness import makes_zeros, misfit
 from trainprep.stages._init.options import InitOptions
+from trainprep.stages._init.plan import InitChange, InitPlan
 from trainprep.stages._init.schemes import described
 from trainprep.stages._init.slots import Slots
 
@@ -24,7 +25,7 @@ class Planner:
         self.options, self.context, self.key = options, context, key
         self.tree, self.problems = tree, Problems()
         self.slots = Slots(self.tree)
-        self.plan: dict[str, Any] = {"changes": [], "findings": [], "summary": []}
+        self.plan = InitPlan()
 
         rules = self._rules()
         won = winners((claim for rule in rules for claim in rule.claims), key, self.problems)
@@ -37,8 +38,9 @@ class Planner:
         self._check_fitness(writing)
         self._account(chosen, rules)
         self.problems.raise_any()
-        self._warn_of_lost_zeros(writing)
-        self._warn_of_shared_memory(writing)
+        if not context.dry:
+            self._warn_of_lost_zeros(writing)
+            self._warn_of_shared_memory(writing)
         self._list_changes(writing)
 
     def _rule_key(self, name: str) -> str:
@@ -46,9 +48,7 @@ class Planner:
 
     def _warn(self, check: str, rule: str, paths: list[str], message: str) -> None:
         path = paths[0] if paths else ""
-        self.plan["findings"].append(
-            finding(check, "warning", path, message, rule=rule, paths=paths)
-        )
+        self.plan.findings.append(finding(check, "warning", path, message, rule=rule, paths=paths))
 
     def _rules(self) -> list[RuleClaims]:
         rules = []
@@ -109,24 +109,22 @@ class Planner:
         }
         rest = [n for n in self.tree.parameters if n not in covered and not n.dropped]
         loaded = [c.slot.path for c in chosen if c.slot.node in self.protected]
-        groups = {
-            "loaded": loaded + [node.path for node in rest if self._is_loaded(node)],
-            "kept": [claim.slot.path for claim in chosen if claim.keeps],
-            "untouched": [n.path for n in rest if n.path not in earlier and not self._is_loaded(n)],
-        }
-        self.plan |= groups
-        words = {"loaded": "loaded, and left so", "kept": "kept", "untouched": "untouched"}
-        for group, paths in groups.items():
+        plan = self.plan
+        plan.loaded = loaded + [node.path for node in rest if self._is_loaded(node)]
+        plan.kept = [claim.slot.path for claim in chosen if claim.keeps]
+        untouched = [n.path for n in rest if n.path not in earlier and not self._is_loaded(n)]
+        plan.untouched = untouched
+        groups = {"loaded, and left so": plan.loaded, "kept": plan.kept, "untouched": untouched}
+        for reason, paths in groups.items():
             if paths:
-                count = counted(len(paths), "tensor")
-                self.plan["summary"].append(f"{count} {words[group]}: {listing(paths, 3)}")
-        untouched = groups["untouched"]
-        settled = covered | {node for node in rest if self._is_loaded(node)}
+                plan.summary.append(
+                    f"{counted(len(paths), 'tensor')} {reason}: {listing(paths, 3)}"
+                )
+        accounted_for = covered | {node for node in rest if self._is_loaded(node)}
         for rule in rules:
             for reason, paths in rule.passed_over.items():
-                if left := [p for p in paths if self.slots.at(p).node not in settled]:
-                    line = f"{rule.name} passes over {reason}: {listing(left, 3)}"
-                    self.plan["summary"].append(line)
+                if left := [p for p in paths if self.slots.at(p).node not in accounted_for]:
+                    plan.summary.append(f"{rule.name} passes over {reason}: {listing(left, 3)}")
         if self.options.strict and untouched:
             self.problems.add(
                 f"{self.key}.strict",
@@ -137,7 +135,7 @@ class Planner:
 
     def _warn_of_lost_zeros(self, writing: list[Claim]) -> None:
         lost: dict[str, list[str]] = defaultdict(list)
-        for claim in writing if not self.context.dry else ():
+        for claim in writing:
             slot = claim.slot
             is_scale = slot.in_norm and self.slots.is_weight(slot)
             if is_scale and not makes_zeros(claim) and self._is_zero(slot.tensor):
@@ -159,7 +157,7 @@ class Planner:
     def _warn_of_shared_memory(self, writing: list[Claim]) -> None:
         """Two parameters on the same memory are a tie that no path shows."""
         first: dict[tuple[Any, int], Claim] = {}
-        for claim in writing if not self.context.dry else ():
+        for claim in writing:
             tensor = claim.slot.tensor
             if type(tensor) not in (torch.Tensor, nn.Parameter) or not tensor.numel():
                 continue
@@ -185,10 +183,10 @@ class Planner:
                         change |= settings | {"activation": "unknown"}
             if "scheme" not in change:
                 change |= _stated(described(settings, slot.layout))
-            self.plan["changes"].append(change | _whereabouts(claim))
+            self.plan.changes.append(InitChange.model_validate(change | _whereabouts(claim)))
         if unseen and choices.incomplete:
             count = counted(sum(map(len, unseen.values())), "weight")
-            self.plan["unknown"] = f"The activations of {count}: the forward needs real values."
+            self.plan.unknown = f"The activations of {count}: the forward needs real values."
             return
         for name, paths in unseen.items():
             text = (

@@ -10,14 +10,16 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from trainprep._compat.torch import (
+    PARAMETRIZATIONS,
     buffer_table,
     child_table,
     forward_pre_hooks,
     parameter_table,
+    pruned_name,
+    singular_vectors,
     weight_norm,
 )
 
-_KINDS = {"_WeightNorm": "weight_norm", "_SpectralNorm": "spectral_norm"}
 _POWER_ITERATIONS = 15  # as torch's constructor
 
 
@@ -40,25 +42,26 @@ def reparams_of(module: nn.Module) -> dict[str, Reparam]:
         for name, steps in lists.items():
             classes = " and ".join(type(step).__name__ for step in steps)
             stored = (*parameter_table(steps).values(), *buffer_table(steps).values())
-            found[name] = Reparam(_KINDS.get(classes, classes.lstrip("_")), stored, steps[0])
+            kind = PARAMETRIZATIONS.get(classes, classes.lstrip("_"))
+            found[name] = Reparam(kind, stored, steps[0])
     for hook in forward_pre_hooks(module).values():
         if isinstance(hook, WeightNorm):
             name, kind, suffixes = hook.name, "weight_norm", ["_g", "_v"]
         elif isinstance(hook, SpectralNorm):
             name, kind, suffixes = hook.name, "spectral_norm", ["_orig"]
         elif isinstance(hook, prune.BasePruningMethod):
-            name, kind, suffixes = hook._tensor_name, "torch.nn.utils.prune", ["_orig"]
+            name, kind, suffixes = pruned_name(hook), "torch.nn.utils.prune", ["_orig"]
         else:
             continue
         found[name] = Reparam(kind, tuple(getattr(module, name + s) for s in suffixes), hook)
     return found
 
 
-def helpers_of(module: nn.Module, name: str, reparam: Reparam) -> tuple[Tensor, Tensor]:
+def vectors_of(module: nn.Module, name: str, reparam: Reparam) -> tuple[Tensor, Tensor]:
     """The singular vectors that a spectral norm keeps."""
     if isinstance(reparam.source, SpectralNorm):
         return getattr(module, f"{name}_u"), getattr(module, f"{name}_v")
-    return reparam.source._u, reparam.source._v
+    return singular_vectors(reparam.source)
 
 
 @torch.no_grad()
@@ -90,7 +93,7 @@ def adopt(module: nn.Module, name: str, reparam: Reparam, generator: torch.Gener
         for _ in range(_POWER_ITERATIONS):
             left = F.normalize(matrix @ right, dim=0)
             right = F.normalize(left @ matrix, dim=0)
-        for kept, vector in zip(helpers_of(module, name, reparam), (left, right), strict=True):
+        for kept, vector in zip(vectors_of(module, name, reparam), (left, right), strict=True):
             kept.copy_(vector)
     refresh(module, name, reparam)
 

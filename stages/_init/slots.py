@@ -65,6 +65,7 @@ class Slots:
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
+        self.order = {layer: index for index, layer in enumerate(tree.modules)}
         self.by_layer: dict[Node, list[Slot]] = {}
         self.by_tensor: dict[Node, list[Slot]] = {}
         self._by_site: dict[tuple[Node, Node, str], Slot] = {}

@@ -15,8 +15,9 @@ from trainprep.core._walk import Tree
 from trainprep.stages._init.draws import stream
 from trainprep.stages._init.functions import fill_with
 from trainprep.stages._init.lsuv import Goal, fitted_factors
+from trainprep.stages._init.plan import InitChange, InitPlan
 from trainprep.stages._init.pool import jobs_for, single_threaded, workers
-from trainprep.stages._init.reparam import adopt, expose, helpers_of, refresh, reparams_of
+from trainprep.stages._init.reparam import adopt, expose, refresh, reparams_of, vectors_of
 from trainprep.stages._init.schemes import parts_of
 from trainprep.stages._init.slots import Slot, Slots
 
@@ -25,17 +26,17 @@ _SHOWN = 20
 
 class _Write(NamedTuple):
     slot: Slot
-    change: dict[str, Any]
+    change: InitChange
 
     @property
     def is_function(self) -> bool:
-        return "." in self.change["scheme"]
+        return "." in self.change.scheme
 
     @property
     def is_drawn(self) -> bool:
         """Whether a scheme replaces the whole tensor."""
-        listed = isinstance(self.change.get("value"), list)
-        return not (self.is_function or listed or self.change["scheme"] == "keep")
+        listed = isinstance(self.change.settings.get("value"), list)
+        return not (self.is_function or listed or self.change.scheme == "keep")
 
 
 class Writer:
@@ -48,16 +49,16 @@ class Writer:
         self.slots = Slots(Tree(model))
         self._started: dict[str, None] = {}
         self._written: dict[str, None] = {}
-        self._at: _Write | None = None
+        self._current: _Write | None = None
 
-    def write(self, changes: list[dict[str, Any]]) -> dict[str, Any]:
-        writes = [_Write(self.slots.at(c.get("through", c["path"])), c) for c in changes]
+    def write(self, changes: list[InitChange]) -> InitPlan:
+        writes = [_Write(self.slots.at(c.through or c.path), c) for c in changes]
         try:
             self._draw([write for write in writes if write.is_drawn])
             for write in sorted((w for w in writes if not w.is_drawn), key=lambda w: w.is_function):
                 self._edit(write)
-            self._at = None
-            return self._rescale([write for write in writes if write.change["scheme"] == "lsuv"])
+            self._current = None
+            return self._rescale([write for write in writes if write.change.scheme == "lsuv"])
         except Exception as error:
             raise self._failure(error, writes) from error
         except BaseException as error:
@@ -71,9 +72,9 @@ class Writer:
         try:
             with ExitStack() as unfinished, workers() as pool:
                 for write in writes:
-                    self._at, slot = write, write.slot
+                    self._current, slot = write, write.slot
                     overwriting = unfinished.enter_context(self._overwriting(slot))
-                    parts = parts_of({"scale": 1.0, **write.change}, slot.layout)
+                    parts = parts_of(write.change.settings, slot.layout)
                     # Tensors on one storage may overlap, so they are written in turn.
                     wait(last_on.get(_memory(slot.tensor), ()))
                     jobs = jobs_for(slot.tensor, parts, self.context.seed, slot.path)
@@ -82,7 +83,7 @@ class Writer:
                 for write, futures, overwriting in self.context.progress(
                     pending, "init", len(pending)
                 ):
-                    self._at = write
+                    self._current = write
                     for future in futures:
                         future.result()
                     self._finish(write)
@@ -102,7 +103,7 @@ class Writer:
 
     def _edit(self, write: _Write) -> None:
         """A change that may read the tensor, or leave part of it."""
-        self._at, slot, change = write, write.slot, write.change
+        self._current, slot, settings = write, write.slot, write.change.settings
         if write.is_function:
             self.context.settle()
         self._resolve(*(node.value for node in slot.stored))
@@ -111,11 +112,11 @@ class Writer:
             if slot.reparam:
                 expose(slot.reparam)
             if write.is_function:
-                fill_with(self.functions[change["rule"]], slot, self.context.seed)
-                if "scale" in change:
-                    slot.tensor.mul_(change["scale"])
-            elif "value" in change:
-                values = torch.tensor(change["value"], dtype=torch.float64, device="cpu")
+                fill_with(self.functions[write.change.rule], slot, self.context.seed)
+                if settings["scale"] != 1:
+                    slot.tensor.mul_(settings["scale"])
+            elif "value" in settings:
+                values = torch.tensor(settings["value"], dtype=torch.float64, device="cpu")
                 slot.tensor.copy_(values.view(slot.tensor.shape))
         self._finish(write)
 
@@ -128,8 +129,8 @@ class Writer:
         """What the layer needs of its tensor, whatever the scheme."""
         slot, tensor = write.slot, write.slot.tensor
         with _writable(tensor):
-            if "forget_bias" in write.change:
-                tensor.chunk(4)[1].fill_(write.change["forget_bias"])
+            if (forget_bias := write.change.settings.get("forget_bias")) is not None:
+                tensor.chunk(4)[1].fill_(forget_bias)
             for holder in self.slots.by_tensor.get(slot.node, ()):
                 layer = holder.layer.value
                 is_table = isinstance(layer, (nn.Embedding, nn.EmbeddingBag))
@@ -149,13 +150,13 @@ class Writer:
         layer, reparam = slot.layer.value, slot.reparam
         assert reparam is not None
         if reparam.kind == "spectral_norm" and slot.tensor.ndim > 1:
-            self._resolve(*helpers_of(layer, slot.name, reparam))
+            self._resolve(*vectors_of(layer, slot.name, reparam))
         with single_threaded():
             adopt(layer, slot.name, reparam, stream(self.context.seed, slot.path, reparam.kind))
 
-    def _rescale(self, writes: list[_Write]) -> dict[str, Any]:
+    def _rescale(self, writes: list[_Write]) -> InitPlan:
         if not writes:
-            return {}
+            return InitPlan()
         self.context.settle()
         goals = {write.slot.path: goal for write in writes if (goal := _goal(write))}
         batch = next(self.context.batches(self.model, 1, self.key))
@@ -173,7 +174,7 @@ class Writer:
             f"{listing(missed)}. The layer did not run, or no factor gives its output that std."
         )
         findings = [finding("lsuv", "warning", missed[0], text, paths=missed)] if missed else []
-        return {"lsuv_factors": fitted, "findings": findings}
+        return InitPlan(lsuv_factors=fitted, findings=findings)
 
     def _progress(self, writes: list[_Write]) -> list[str]:
         partly = [path for path in self._started if path not in self._written]
@@ -186,13 +187,16 @@ class Writer:
 
     def _failure(self, error: Exception, writes: list[_Write]) -> TrainprepError:
         key, doing = self.key, "rescaling for lsuv"
-        if self._at is not None:
-            key, doing = f"{key}.rules.{self._at.change['rule']}", f"writing {self._at.slot.path}"
-        cause = (
-            str(error) if isinstance(error, TrainprepError) else f"{type(error).__name__}: {error}"
-        )
+        if self._current is not None:
+            key, doing = (
+                f"{key}.rules.{self._current.change.rule}",
+                f"writing {self._current.slot.path}",
+            )
+        cause = "" if isinstance(error, TrainprepError) else f"{type(error).__name__}: "
         kind = RecipeError if isinstance(error, RecipeError) else TrainprepError
-        failure = kind(problem(key, f"failed while {doing}.", cause, *self._progress(writes)))
+        failure = kind(
+            problem(key, f"failed while {doing}.", f"{cause}{error}", *self._progress(writes))
+        )
         if len(self._written) > _SHOWN:  # the manifest keeps notes too
             failure.add_note(f"All that was written: {', '.join(self._written)}.")
         return failure
@@ -223,4 +227,4 @@ def _goal(write: _Write) -> Goal | None:
         return None
     if isinstance(slot.layer.parent, nn.MultiheadAttention):  # it never calls its out_proj
         layer = slot.layer.parent
-    return Goal(layer, slot.stored[0].value, write.change.get("scale", 1.0))
+    return Goal(layer, slot.stored[0].value, write.change.settings["scale"])

@@ -290,3 +290,33 @@ def test_zoo_models_are_postponed_and_keep_their_distributions(name):
             noise = 6 / value.numel() ** 0.5
             assert abs(spread(value) / spread(expected) - 1) < noise, node.path
             assert abs(value.mean() - expected.mean()) < 1.5 * noise * expected.std(), node.path
+
+
+def test_constructors_that_overlap_in_two_threads_leave_nothing_behind():
+    def originals():
+        return threading.Thread.start, threading.Condition.notify, nn.init._no_grad_trunc_normal_
+
+    before, barrier, pending = originals(), queue.SimpleQueue(), []
+    entered = queue.SimpleQueue()  # unlike an Event, it does not end the postponing
+
+    def construct(meanwhile):
+        with postponing() as deferred:
+            meanwhile()
+            pending.append(deferred.is_pending(nn.init.trunc_normal_(torch.empty(9))))
+
+    def second():
+        barrier.get(timeout=60)
+        construct(lambda: (entered.put(None), barrier.get(timeout=60)))
+
+    thread = threading.Thread(target=second)
+    thread.start()
+    construct(lambda: (barrier.put(None), entered.get(timeout=60)))  # first in, and first out
+    barrier.put(None)
+    thread.join()
+    assert pending == [True, True] and originals() == before
+
+
+def test_copying_buffers_leaves_the_weights_pending():
+    layer = lambda: nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))  # noqa: E731
+    twin, deferred = built(lambda: copy.deepcopy(layer()))
+    assert deferred.is_pending(twin[0].weight)

@@ -1,4 +1,7 @@
 import fnmatch
+import itertools
+import re
+import sys
 
 import pytest
 from hypothesis import given
@@ -7,9 +10,10 @@ from torch import nn
 
 from tests.core.trees import Tiny, holder, models, paths
 from tests.zoo import ZOO
-from trainprep import RecipeError, Tree, select, walk
+from trainprep import Context, RecipeError, Tree, select, walk
 from trainprep.core import Selector, select_layers, select_tensors
 from trainprep.core._walk import DROPPED
+from trainprep.stages import stage_class
 
 CONVS = ["stem", "blocks.0.conv", "blocks.1.conv"]
 BLOCK = ["blocks.1", "blocks.1.conv", "blocks.1.bn", "blocks.1.act"]
@@ -192,3 +196,35 @@ def test_param_picks_among_the_tensors_that_a_block_takes_along():
     selector = Selector.of({"type": "Block", "param": "running_var"})
     found = select_tensors(Tree(Tiny()), selector, blocks=True)
     assert paths(found) == ["blocks.0.bn.running_var", "blocks.1.bn.running_var"]
+
+
+def count_calls(function):
+    calls = itertools.count()
+    sys.setprofile(lambda *event: next(calls))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        ("init", {"scheme": "normal", "bias": 0}),
+        ("init", {"scheme": "zeros", "type": "Linear", "param": "bias", "only_last": True}),
+        ("init", {"scheme": "normal", "bias": 0, "exclude": "0.bias"}),
+        ("setattr", {"set": {"requires_grad": False, "training": False, "in_features": 3}}),
+    ],
+)
+def test_rules_with_exact_paths_cost_what_they_select(kind, rule):
+    def calls(count):
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(2 * count)))
+        rules = {f"rule{at}": {"path": str(2 * at + 1), **rule} for at in range(count)}
+        stage = stage_class(kind)(rules=rules)
+        stage.context = Context(0, {}, None)
+        re.purge()
+        return count_calls(lambda: stage.plan(model, stage.context))
+
+    calls(1)
+    assert calls(100) < 11 * calls(10)

@@ -161,3 +161,21 @@ def test_parent_of_and_path_of():
     assert trainprep.path_of(model, model.head.weight) == "embed.weight"
     with pytest.raises(trainprep.TrainprepError, match="ReLU is not part of Tiny"):
         trainprep.path_of(model, nn.ReLU())
+
+
+@pytest.mark.filterwarnings("ignore:Attribute 'net' is an instance")
+def test_saved_hyperparameters_are_no_part_of_the_model():
+    from pytorch_lightning import LightningModule
+
+    class Wrapper(LightningModule):
+        def __init__(self, net):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = net
+
+    model = Wrapper(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 3)))
+    assert [node.aliases for node in Tree(model).tensors] == [(key,) for key in model.state_dict()]
+    result = trainprep.prepare({"defaults": [{"setattr": "linear_probe"}]}, model)
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    assert trainable == ["net.1.weight", "net.1.bias"]
+    assert not any(stage["findings"] for stage in result.manifest["stages"])

@@ -294,3 +294,17 @@ class TestLsuv:
         with pytest.raises(RecipeError, match="inputs"):
             run(layer, inputs=torch.zeros(4, 5), all={"scheme": "lsuv"})
         assert not differing(layer, before)
+
+
+def test_lsuv_fits_a_layers_own_weight_after_the_layers_inside_it():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.inner = nn.Parameter(torch.zeros(8, 8)), nn.Linear(8, 8, bias=False)
+
+        def forward(self, x):
+            return self.inner(x) @ self.weight
+
+    model, x = Outer(), 9 * torch.randn(64, 8)
+    run(model, inputs=x, all={"scheme": "lsuv"})
+    assert [out.std().item() for out in (model.inner(x), model(x))] == pytest.approx([1, 1], 0.02)

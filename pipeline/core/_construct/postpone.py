@@ -15,7 +15,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from trainprep._compat.torch import no_torch_function
+from trainprep._compat.torch import (
+    TRUNCATED_NORMAL,
+    can_share_data,
+    dispatches,
+    no_torch_function,
+    patched,
+    to_copy,
+)
 from trainprep.core._construct.deferred import MIN_BYTES, Deferred, Place, Program
 from trainprep.core._construct.watcher import (
     FACTORIES,
@@ -28,11 +35,10 @@ from trainprep.core._construct.watcher import (
     aten,
     covers,
     factory_of,
-    patched,
     storage_of,
-    tensors_in,
     unwatched,
 )
+from trainprep.core._values import tensors_in
 
 Write = Callable[[Tensor], object]
 
@@ -42,8 +48,8 @@ _ARITHMETIC = {
     for name in ("add", "sub", "mul", "div")
 }
 _EDITS = frozenset({*_ARITHMETIC.values(), aten.erfinv_.default, aten.clamp_.default})
-_CONVERSIONS = frozenset({aten.clone.default, aten._to_copy.default})
-_METADATA = frozenset({aten._has_compatible_shallow_copy_type.default, aten.is_pinned.default})
+_CONVERSIONS = frozenset({aten.clone.default, to_copy})
+_METADATA = frozenset({can_share_data, aten.is_pinned.default})
 # These reach a tensor's memory without an op that a dispatch mode would see.
 _ESCAPES = frozenset(
     {
@@ -69,19 +75,15 @@ def postponing() -> Iterator[Deferred]:
     try:
         with ExitStack() as stack:
             for owner, name in _HANDOVERS:
-                stack.enter_context(patched(owner, name, mode.stopping(getattr(owner, name))))
+                stack.enter_context(patched(owner, name, mode.hand_over))
             # This one reads its own draw to reject outliers, so it is postponed as one step.
-            name = "_no_grad_trunc_normal_"
-            whole = mode.truncated_normal(getattr(torch.nn.init, name))
-            stack.enter_context(patched(torch.nn.init, name, whole))
+            stack.enter_context(patched(torch.nn.init, TRUNCATED_NORMAL, mode.truncated_normal))
             stack.enter_context(mode)
             stack.enter_context(_Escapes(mode))
             yield mode.deferred
     except BaseException:
         mode.deferred.flush()
         raise
-    finally:
-        mode.thread = None
 
 
 def _seeded(draw: Callable[..., object], *args: Any, **kwargs: Any) -> Write:
@@ -95,11 +97,11 @@ def _seeded(draw: Callable[..., object], *args: Any, **kwargs: Any) -> Write:
 
 
 class _Postponer(Watcher):
+    """Records the writes to memory that only the constructor has, and runs them before a read."""
+
     def __init__(self) -> None:
         super().__init__()
         self.deferred = Deferred()
-        #: The constructor's thread, while it runs.
-        self.thread: int | None = threading.get_ident()
         #: Storages that were allocated in sight, and that nothing has read or reached since.
         self._private: WeakSet[UntypedStorage] = WeakSet()
         self._stopped = False
@@ -107,10 +109,10 @@ class _Postponer(Watcher):
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if factory := factory_of(func, args, kwargs):
             return self._make(func, factory, args, kwargs)
-        tensors = tensors_in(*args, *kwargs.values())
+        tensors = tensors_in((args, kwargs))
         if func in FACTORIES or func in _METADATA:
             return func(*args, **kwargs)
-        if any(type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__ for t in tensors):
+        if any(map(dispatches, tensors)):
             self.lose_sight()
         elif (result := self._postponed(func, tensors, args, kwargs)) is not None:
             return result
@@ -129,29 +131,26 @@ class _Postponer(Watcher):
             self.deferred.run(storage)
             self._private.discard(storage)
 
-    def stopping(self, hand_over: Callable[..., Any]) -> Callable[..., Any]:
-        def stop_first(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == self.thread and not self._stopped:
-                self._stopped = True
-                self.lose_sight()
-            return hand_over(*args, **kwargs)
+    def hand_over(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Stop postponing for good, and then let `function` give work to another thread."""
+        if not self._stopped:
+            self._stopped = True
+            self.lose_sight()
+        return function(*args, **kwargs)
 
-        return stop_first
-
-    def truncated_normal(self, draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def postponed(tensor: Tensor, *args: Any, generator: Any = None) -> Tensor:
-            if threading.get_ident() != self.thread or generator is not None or not tensor.is_cpu:
-                return draw(tensor, *args, generator=generator)
-            write = _seeded(draw, *args)
-            with torch.no_grad():
-                tensor.zero_()  # so that autograd and the other modes see a write
-            if self.deferred.is_pending(tensor):
-                self._record(tensor, write, overwrites=True, random=True)
-            else:
-                write(tensor)
-            return tensor
-
-        return postponed
+    def truncated_normal(
+        self, draw: Callable[..., Tensor], tensor: Tensor, *args: Any, generator: Any = None
+    ) -> Tensor:
+        if generator is not None or not tensor.is_cpu:
+            return draw(tensor, *args, generator=generator)
+        write = _seeded(draw, *args)
+        with torch.no_grad():
+            tensor.zero_()  # so that autograd and the other modes see a write
+        if self.deferred.is_pending(tensor):
+            self._record(tensor, write, overwrites=True, random=True)
+        else:
+            write(tensor)
+        return tensor
 
     def _postponed(
         self, func: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs
@@ -213,9 +212,8 @@ class _Postponer(Watcher):
         with unwatched():
             # Trying the write on one element raises its errors here, where they belong.
             known = earlier.constant_as(place.dtype)
-            sample = (
-                torch.zeros(1, dtype=place.dtype, device="cpu") if known is None else known.clone()
-            )
+            zero = torch.zeros(1, dtype=place.dtype, device="cpu")
+            sample = zero if known is None else known.clone()
             write(sample)
         constant = sample if whole and not random and (overwrites or known is not None) else None
         self.deferred.postpone(storage, Program((*earlier.steps, (place, write)), constant))
@@ -252,6 +250,8 @@ class _Postponer(Watcher):
 
 
 class _Escapes(TorchFunctionMode):
+    """Gives a tensor its values before one of `_ESCAPES` reads its memory."""
+
     def __init__(self, postponer: _Postponer) -> None:
         super().__init__()
         self._postponer = postponer
@@ -262,6 +262,8 @@ class _Escapes(TorchFunctionMode):
         if getattr(func, "__name__", "") in _ESCAPES:
             # `new` and `new_tensor` take only the dtype and device of their first argument.
             reached = args[1:] if func.__name__.startswith("new") else args
-            for tensor in tensors_in(*reached, *(kwargs or {}).values()):
+            if func.__name__ == "__deepcopy__":  # its memo holds all that was copied before
+                reached = args[:1]
+            for tensor in tensors_in((reached, kwargs)):
                 self._postponer.release(storage_of(tensor))
         return func(*args, **(kwargs or {}))

@@ -4,15 +4,14 @@ Values count as loaded if they lie in memory that a file reader handed over, wer
 `load_state_dict`, or were computed from such values. Overwriting a whole tensor ends that.
 """
 
-import sys
 from enum import IntEnum
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from trainprep._compat.torch import call_depth, is_loading
 from trainprep.core._construct.watcher import (
     FACTORIES,
     FILLS,
@@ -22,16 +21,10 @@ from trainprep.core._construct.watcher import (
     aten,
     covers,
     storage_of,
-    tensors_in,
 )
+from trainprep.core._values import tensors_in
 from trainprep.core._walk import Tree
 
-# The functions inside which an op is known to handle a checkpoint: torch's `load_state_dict` and
-# `load`, and timm's readers of NumPy archives.
-_LOADERS = {
-    aten.copy_.default: {"_load_from_state_dict", "load_pretrained"},
-    aten.set_.source_Storage_storage_offset: {"_rebuild_tensor", "_rebuild_tensor_v3"},
-}
 _OVERWRITES = FILLS | {aten.copy_.default, aten.fill_.Tensor}
 
 
@@ -48,16 +41,8 @@ class Provenance(Watcher):
     def __init__(self) -> None:
         super().__init__()
         self._origins: WeakKeyDictionary[UntypedStorage, _Origin] = WeakKeyDictionary()
-        self._top: FrameType | None = None
-
-    def __enter__(self) -> "Provenance":
-        self._top = sys._getframe(1)
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._top = None
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        #: A loader among the calls that are open already, as in a resume, loads nothing here.
+        self._depth = call_depth()
 
     def is_loaded(self, tensor: Tensor) -> bool:
         return self._origin(tensor) is _Origin.LOADED
@@ -74,9 +59,9 @@ class Provenance(Watcher):
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         origin = max(map(self._origin, self._sources(func, args, kwargs)), default=_Origin.MADE)
         # Updating a model's own state_dict and loading it copies the new head onto itself.
-        storages = map(storage_of, tensors_in(*args))
-        onto_itself = func is aten.copy_.default and next(storages) is next(storages, None)
-        if func in _LOADERS and not onto_itself and self._called_from(_LOADERS[func]):
+        is_copy = func is aten.copy_.default and isinstance(args[1], Tensor)
+        onto_itself = is_copy and storage_of(args[0]) is storage_of(args[1])
+        if not onto_itself and is_loading(func, self._depth):
             origin = _Origin.LOADED
         elif func.overloadpacket is aten.set_:  # the storage keeps its own history
             return func(*args, **kwargs)
@@ -92,7 +77,7 @@ class Provenance(Watcher):
         if func in FACTORIES:
             return []
         overwritten = func in _OVERWRITES and covers(args[0])
-        return tensors_in(*args[overwritten:], *kwargs.values())
+        return tensors_in((args[overwritten:], kwargs))
 
     def _origin(self, tensor: Tensor) -> _Origin:
         storage = storage_of(tensor)
@@ -106,11 +91,3 @@ class Provenance(Watcher):
         ):
             origin = self._origins[storage] = _Origin.LOADED
         return origin
-
-    def _called_from(self, names: set[str]) -> bool:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._top:
-            if frame.f_code.co_name in names:
-                return True
-            frame = frame.f_back
-        return False

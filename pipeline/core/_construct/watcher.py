@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from trainprep._compat.torch import EagerDispatchMode, no_dispatch, no_torch_function
+from trainprep._compat.torch import (
+    EagerDispatchMode,
+    dispatches,
+    is_plain_operator,
+    no_dispatch,
+    no_torch_function,
+)
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -66,7 +72,7 @@ class Watcher(EagerDispatchMode):
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with no_torch_function():
-            if not hasattr(func, "_schema"):
+            if not is_plain_operator(func):
                 self.lose_sight()
                 return func(*args, **(kwargs or {}))
             return self.handle(func, args, kwargs or {})
@@ -75,7 +81,7 @@ class Watcher(EagerDispatchMode):
         raise NotImplementedError
 
     def lose_sight(self) -> None:
-        """Called before an op that runs other ops, which the mode will not see."""
+        """React to an op that runs other ops, which the mode will not see."""
 
 
 @contextmanager
@@ -85,31 +91,10 @@ def unwatched() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-def tensors_in(*values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(*value)
-    return found
-
-
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """The memory behind an ordinary tensor. Sparse, fake and wrapper tensors have none."""
     with no_torch_function():
-        dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if dispatches or tensor.layout != torch.strided or tensor.is_nested:
+        if dispatches(tensor) or tensor.layout != torch.strided or tensor.is_nested:
             return None
         return tensor.untyped_storage()
 

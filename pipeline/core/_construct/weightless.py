@@ -15,7 +15,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from trainprep._compat.torch import FakeTensor, tree_map_only
+from trainprep._compat.torch import FakeTensor, is_mutable, written_arguments
 from trainprep.core._construct.deferred import Deferred, Place
 from trainprep.core._construct.postpone import postponing
 from trainprep.core._construct.provenance import Provenance
@@ -25,10 +25,10 @@ from trainprep.core._construct.watcher import (
     Watcher,
     factory_of,
     storage_of,
-    tensors_in,
     unwatched,
 )
 from trainprep.core._trace.fake import Faker, copy_attributes, faker_of, substitute
+from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import Node, Tree
 
 T = TypeVar("T")
@@ -71,14 +71,13 @@ def _exchange(tree: Tree, hollow: "_Hollow", deferred: Deferred) -> None:
     substitute(tree, stand_ins)
 
 
-def _stand_in(node: Node, mode: Faker) -> FakeTensor:
+def _stand_in(node: Node, mode: Faker) -> Any:
     tensor = node.value
     fake: Any = FakeTensor(mode, _on_meta(tensor), tensor.device)
     if node.kind == "parameter":
         fake = nn.Parameter(fake, tensor.requires_grad)
     copy_attributes(tensor, fake)
-    stand_in: FakeTensor = fake
-    return stand_in
+    return fake
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
@@ -86,6 +85,8 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 class _Hollow(Watcher):
+    """Makes large tensors hollow, and so all that is computed from hollow or loaded ones."""
+
     def __init__(self, provenance: Provenance) -> None:
         super().__init__()
         self._provenance = provenance
@@ -105,7 +106,7 @@ class _Hollow(Watcher):
             if device.type == "meta":
                 return func(*args, **kwargs)
             kwargs = {**kwargs, "device": torch.device("cpu")}
-        tensors = tensors_in(*args, *kwargs.values())
+        tensors = tensors_in((args, kwargs))
         if device is None and any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
         if factory := factory_of(func, args, kwargs):
@@ -119,15 +120,14 @@ class _Hollow(Watcher):
         return func(*args, **kwargs)
 
     def _without_values(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        written = func._schema.arguments[0].alias_info
-        if written is not None and written.is_write and isinstance(args[0], Tensor):
+        if 0 in dict(written_arguments(func)) and isinstance(args[0], Tensor):
             if (storage := storage_of(args[0])) is not None:
                 self._unknown.add(storage)
             return args[0]
-        if func._schema.is_mutable:
+        if is_mutable(func):
             return kwargs.get("out")
         shapes = self._shapes(func, args, kwargs, placed="device" in kwargs)
-        return tree_map_only(Tensor, self._hollow, shapes) if tensors_in(shapes) else None
+        return map_tensors(self._hollow, shapes) if tensors_in(shapes) else None
 
     def _shapes(self, func: Any, args: Args, kwargs: Kwargs, *, placed: bool) -> Any:
         """The op's results on the meta device. None if they depend on values, as `item`'s does."""
@@ -135,7 +135,7 @@ class _Hollow(Watcher):
             return None
         try:
             with unwatched():
-                args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+                args, kwargs = map_tensors(_on_meta, (args, kwargs))
                 if placed:
                     kwargs = {**kwargs, "device": torch.device("meta"), "pin_memory": None}
                 return func(*args, **kwargs)

@@ -11,24 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from trainprep._compat.torch import (
+    FAKE_LOGGERS,
     FakeTensor,
     FakeTensorMode,
+    buffer_table,
+    dispatches,
+    grouped_mm,
+    is_mutable,
+    is_plain_operator,
     lacked_values,
     no_dispatch,
     no_torch_function,
-    tree_map_only,
+    parameter_table,
 )
 from trainprep.core._random import isolated_rng
 from trainprep.core._trace.shape_memo import ShapeMemo
 from trainprep.core._trace.snapshot import kept_attributes
+from trainprep.core._values import map_tensors
 from trainprep.core._walk import Tree
-
-# They log a traceback for each op that fails, and then raise it as well.
-_NOISY = (
-    "torch._subclasses.fake_tensor",
-    "torch.fx.experimental.symbolic_shapes",
-    "torch.fx.experimental.recording",
-)
 
 
 class Faker(FakeTensorMode):
@@ -47,25 +47,23 @@ class Faker(FakeTensorMode):
         """The stand-in for `tensor`. Lazy tensors and a cut's placeholders stand for themselves."""
         if isinstance(tensor, FakeTensor):
             return tensor if tensor.fake_mode is self else self.from_tensor(tensor)
-        dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if dispatches or nn.parameter.is_lazy(tensor):
+        if dispatches(tensor) or nn.parameter.is_lazy(tensor):
             return tensor
         if type(tensor) in (Tensor, nn.Parameter):
             return self.from_tensor(tensor)
         with no_torch_function():
             plain = tensor.as_subclass(Tensor).detach()
-        is_parameter = isinstance(tensor, nn.Parameter)
-        return self.from_tensor(
-            nn.Parameter(plain, tensor.requires_grad) if is_parameter else plain
-        )
+        if isinstance(tensor, nn.Parameter):
+            plain = nn.Parameter(plain, tensor.requires_grad)
+        return self.from_tensor(plain)
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not hasattr(func, "_schema") or func is torch.ops.prim.device.default:
+        if not is_plain_operator(func) or func is torch.ops.prim.device.default:
             return super().dispatch(func, types, args, kwargs)
-        if func._schema.is_mutable:  # torch really runs `add_` when no argument is fake
-            args, kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
+        if is_mutable(func):  # torch really runs `add_` when no argument is fake
+            args, kwargs = map_tensors(self.fake, (args, kwargs))
             return super().dispatch(func, types, args, kwargs)
-        if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+        if func is grouped_mm and args[0].dtype != torch.bfloat16:
             # Its shape rule knows only the GPU's kernel, which takes nothing but bfloat16.
             with self:
                 left, right = (operand.bfloat16() for operand in args[:2])
@@ -103,14 +101,17 @@ def fake_forward(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
         return stand_ins[id(tensor)] if id(tensor) in stand_ins else mode.fake(tensor)
 
     with ExitStack() as undo:
+        undo.enter_context(kept_attributes(node.value for node in tree.modules))
         for node in tree.modules:
-            undo.enter_context(_kept_state(node.value))
+            _lend_lazy_tensors(node.value)
         for tensor in stand_ins.values():
             if is_fake(tensor) and tensor.is_leaf:
                 undo.callback(_restore, tensor, tensor.requires_grad)
         substitute(tree, stand_ins)
         undo.enter_context(isolated_rng(0))
-        undo.enter_context(_silenced())
+        for logger in map(logging.getLogger, FAKE_LOGGERS):
+            undo.callback(setattr, logger, "disabled", logger.disabled)
+            logger.disabled = True
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(mode)
         yield fake
@@ -149,15 +150,11 @@ def copy_attributes(tensor: Tensor, stand_in: Tensor) -> None:
             stand_in.__dict__.setdefault(name, value)
 
 
-@contextmanager
-def _kept_state(module: nn.Module) -> Iterator[None]:
-    with kept_attributes([module]):
-        # Materialising cannot be taken back, so a lazy layer gets other lazy tensors to spend.
-        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-            for table in (vars(module)["_parameters"], vars(module)["_buffers"]):
-                lazy = {name: held for name, held in table.items() if nn.parameter.is_lazy(held)}
-                table.update({name: _spare(held) for name, held in lazy.items()})
-        yield
+def _lend_lazy_tensors(module: nn.Module) -> None:
+    """Give a lazy layer other lazy tensors to spend, as materialising cannot be taken back."""
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        for table in (parameter_table(module), buffer_table(module)):
+            table.update({name: _spare(t) for name, t in table.items() if nn.parameter.is_lazy(t)})
 
 
 def _spare(lazy: Any) -> Any:
@@ -177,12 +174,3 @@ def _restore(tensor: Tensor, requires_grad: bool) -> None:
     tensor.grad = None
     if tensor.requires_grad != requires_grad:
         tensor.detach_().requires_grad_(requires_grad)
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    with ExitStack() as undo:
-        for logger in map(logging.getLogger, _NOISY):
-            undo.callback(setattr, logger, "disabled", logger.disabled)
-            logger.disabled = True
-        yield

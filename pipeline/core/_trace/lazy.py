@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from trainprep._compat.torch import ConvBase
+from trainprep._compat.torch import LAZY_HOOKS, ConvBase
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError
 from trainprep.core._trace.fake import fake_forward
-from trainprep.core._trace.probe import _kept_lazy, probe
+from trainprep.core._trace.probe import kept_lazy, probe
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.core._walk import Node, Tree
 
@@ -66,10 +66,10 @@ def materialise_shapes(model: nn.Module, shapes: Mapping[str, Sequence[int]]) ->
     for module in (layer.value for layer in layers):
         # Other classes finish at their first forward, as they do after load_state_dict.
         if type(module).__module__.startswith("torch.nn") and not module.has_uninitialized_params():
-            _graduate(module)
+            _become_ordinary(module)
 
 
-def _graduate(module: Any) -> None:
+def _become_ordinary(module: Any) -> None:
     """Turn one of torch's lazy layers into its ordinary class."""
     if isinstance(module, nn.Linear):
         module.in_features = module.weight.shape[1]
@@ -78,7 +78,7 @@ def _graduate(module: Any) -> None:
         module.in_channels = shape[0] if module.transposed else shape[1] * module.groups
     elif (sized := module.weight if module.affine else module.running_mean) is not None:
         module.num_features = len(sized)
-    for hook in ("_initialize_hook", "_load_hook"):
+    for hook in LAZY_HOOKS:
         module.__dict__.pop(hook).remove()
     module.__class__ = module.cls_to_become
 
@@ -91,5 +91,5 @@ def rehearsal(model: nn.Module) -> Iterator[None]:
             if issubclass(type(node.value), LazyModuleMixin):
                 undo.enter_context(kept_attributes([node.value]))
             elif is_lazy(node.value):
-                undo.enter_context(_kept_lazy(node.value, None, None))
+                undo.enter_context(kept_lazy(node.value))
         yield

@@ -1,6 +1,6 @@
 """A forward, or a backward, that leaves no trace on the model or the process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -16,6 +16,8 @@ from trainprep.core._walk import Node, Tree
 # A parameter that cannot be copied lazily is copied outright up to this size. Larger ones are
 # mapped checkpoints, where a copy would double the model's memory.
 _COPY_LIMIT = 1 << 22
+#: Converts a tensor to a probe's device and dtype.
+_Place = Callable[[Tensor], Tensor]
 
 
 @contextmanager
@@ -41,6 +43,10 @@ def probe(
         device, dtype: where the tensors are, and the floats' type, inside the block.
         stay_lazy: also undo the first forward of lazy layers, which otherwise constructs them.
     """
+
+    def place(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
     tree = Tree(model)
     with ExitStack() as undo:
         # Autocast keeps its casts of the weights for as long as a caller's own block is open.
@@ -54,12 +60,12 @@ def probe(
         with torch.inference_mode(False):
             for node in tree.tensors:
                 if node.dropped:
-                    _move_placeholder(node, device, dtype)
+                    _move_placeholder(node, place)
                 elif is_lazy(node.value):
                     if stay_lazy:
-                        undo.enter_context(_kept_lazy(node.value, device, dtype))
+                        undo.enter_context(kept_lazy(node.value, place))
                 elif has_values(node.value) and node.value.is_leaf:
-                    undo.enter_context(_scratch_data(node, device, dtype))
+                    undo.enter_context(_scratch_data(node, place))
         # After the move, which may be what starts CUDA and its generators.
         undo.enter_context(isolated_rng(seed))
         undo.enter_context(eager())
@@ -70,9 +76,9 @@ def probe(
         yield tree
 
 
-def _move_placeholder(node: Node, device: torch.device | None, dtype: torch.dtype | None) -> None:
+def _move_placeholder(node: Node, place: _Place) -> None:
     """A placeholder is a plain attribute, so the old one comes back with its module's others."""
-    moved = node.value.to(device, dtype if node.value.is_floating_point() else None)
+    moved = place(node.value)
     vars(moved).update({**vars(node.value), **vars(moved)})
     for owner, name in node.links:
         if name in vars(owner.value):
@@ -89,11 +95,10 @@ def _run_alone(module: nn.Module) -> None:
 
 
 @contextmanager
-def _kept_lazy(
-    tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None
-) -> Iterator[None]:
+def kept_lazy(tensor: Tensor, place: _Place = lambda data: data) -> Iterator[None]:
+    """After the block, make a lazy tensor lazy again."""
     cls, data = type(tensor), tensor.data
-    tensor.data = data.to(device, dtype if data.is_floating_point() else None)
+    tensor.data = place(data)
     try:
         yield
     finally:
@@ -102,12 +107,11 @@ def _kept_lazy(
         tensor.data, tensor.__class__ = data, cls
 
 
-def _scratch(node: Node, device: torch.device | None, dtype: torch.dtype | None) -> Tensor:
+def _scratch(node: Node, place: _Place) -> Tensor:
+    """Data with the tensor's values that the block may write to, unless it is large and mapped."""
     data: Tensor = node.value.data
-    if node.registered:  # as Module.to would
-        moved = data.to(device, dtype if data.is_floating_point() else None)
-        if moved is not data:
-            return moved
+    if node.registered and (moved := place(data)) is not data:
+        return moved
     if node.kind != "parameter":
         return data.clone()
     if (lazy := copy_on_write(data)) is not None:
@@ -117,15 +121,13 @@ def _scratch(node: Node, device: torch.device | None, dtype: torch.dtype | None)
 
 
 @contextmanager
-def _scratch_data(
-    node: Node, device: torch.device | None, dtype: torch.dtype | None
-) -> Iterator[None]:
+def _scratch_data(node: Node, place: _Place) -> Iterator[None]:
     tensor = node.value
     data, grad, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
     # These hooks step an optimizer during the backward, whose state no probe could put back.
     hooks = step_hooks(tensor)
     steps = dict(hooks)
-    tensor.grad, tensor.data = None, _scratch(node, device, dtype)
+    tensor.grad, tensor.data = None, _scratch(node, place)
     hooks.clear()
     try:
         yield

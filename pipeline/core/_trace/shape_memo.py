@@ -9,23 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainprep._compat.torch import FakeTensor, FakeTensorMode, no_dispatch, no_torch_function
+from trainprep._compat.torch import (
+    FakeTensor,
+    FakeTensorMode,
+    has_symbolic_shape,
+    no_dispatch,
+    no_torch_function,
+)
 from trainprep.core._construct.deferred import Place
 from trainprep.core._construct.watcher import Args, Kwargs
-
-_ATOMS = frozenset(
-    {
-        bool,
-        int,
-        float,
-        str,
-        type(None),
-        torch.dtype,
-        torch.device,
-        torch.layout,
-        torch.memory_format,
-    }
-)
+from trainprep.core._values import ATOMS
 
 
 class _Unusual(Exception):
@@ -73,7 +66,7 @@ class ShapeMemo:
             return FakeTensor(self._mode, known.place.on(storage), known.device)
 
     def _key(self, value: Any) -> tuple[Any, ...]:
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             return type(value), value
         if isinstance(value, (list, tuple)):
             return tuple(map(self._key, value))
@@ -85,7 +78,7 @@ class ShapeMemo:
         return (
             tensor.fake_mode is self._mode
             and tensor.constant is None
-            and not tensor._has_symbolic_sizes_strides
+            and not has_symbolic_shape(tensor)
             and not (tensor.is_nested or tensor.dtype.is_complex or tensor.is_neg())
             and tensor.layout == torch.strided
         )
