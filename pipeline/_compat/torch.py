@@ -73,7 +73,7 @@ FAKE_LOGGERS = (
     "torch.fx.experimental.recording",
 )
 
-# The operators behind `.to()`, behind assigning to `.data`, and behind stacked experts.
+# The two operators behind Module.to, and the one behind stacked experts.
 to_copy = torch.ops.aten._to_copy.default
 can_share_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 grouped_mm = torch.ops.aten._grouped_mm.default

@@ -1,11 +1,9 @@
 """Pinned modes: layers that stay in eval mode, whoever calls `train()`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-
-from trainprep.core._walk import Tree
 
 
 class PinnedTrain:
@@ -61,9 +59,3 @@ def set_mode(module: nn.Module, training: bool) -> None:
         for each, mode in below:
             each.training = mode
     module.training = training
-
-
-def pin_paths(model: nn.Module, paths: Iterable[str]) -> None:
-    tree = Tree(model, tensors=False)
-    for path in paths:
-        pin(tree[path].value)

@@ -161,9 +161,8 @@ class Tree:
                 self._scan(owner, name, value, registered=False)
             elif tensors:
                 kind: Kind = "parameter" if isinstance(value, nn.Parameter) else "tensor"
-                self._by_id[id(value)] = Node(
-                    join(owner.path, name), name, value, kind, owner, False
-                )
+                path = join(owner.path, name)
+                self._by_id[id(value)] = Node(path, name, value, kind, owner, False)
         #: Every node, parents first, in registration order.
         self.nodes = list(self._by_id.values())
         if len(self.nodes) > registered_count:

@@ -22,7 +22,7 @@ _NORMS = "norm and activation layers, which neither `type` nor `param` names"
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """What one rule would write into one slot. `settings` are resolved, except for `activation: auto`."""
+    """What one rule would write into one slot. In `settings`, only `auto` is yet to resolve."""
 
     slot: Slot
     rule_name: str

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainprep.core._modes import is_pinned, pin, pin_paths, pinned_paths, unpin
+from trainprep.core._modes import pin, unpin
 
 
 class Merging(nn.Linear):
@@ -57,16 +57,6 @@ def test_unpinning_restores_an_earlier_override():
     unpin(layer)
     layer.train(True)
     assert calls == [False, True]
-
-
-def test_pins_can_be_put_back_after_sync_batchnorm():
-    model = net()
-    pin(model[1][0])
-    paths = pinned_paths(model)
-    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    assert not is_pinned(model[1][0])
-    pin_paths(model, paths)
-    assert not model.train()[1][0].training
 
 
 def test_a_pin_holds_under_compile():

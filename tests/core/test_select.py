@@ -214,7 +214,7 @@ def count_calls(function):
         ("init", {"scheme": "normal", "bias": 0}),
         ("init", {"scheme": "zeros", "type": "Linear", "param": "bias", "only_last": True}),
         ("init", {"scheme": "normal", "bias": 0, "exclude": "0.bias"}),
-        ("setattr", {"set": {"requires_grad": False, "training": False, "in_features": 3}}),
+        ("setattr", {"set": {"requires_grad": False, "training": False, "bias": 0}}),
     ],
 )
 def test_rules_with_exact_paths_cost_what_they_select(kind, rule):

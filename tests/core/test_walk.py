@@ -175,7 +175,7 @@ def test_saved_hyperparameters_are_no_part_of_the_model():
 
     model = Wrapper(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 3)))
     assert [node.aliases for node in Tree(model).tensors] == [(key,) for key in model.state_dict()]
-    result = trainprep.prepare({"defaults": [{"setattr": "linear_probe"}]}, model)
+    result = trainprep.prepare({"defaults": [{"stage": "linear_probe"}]}, model)
     trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     assert trainable == ["net.1.weight", "net.1.bias"]
     assert not any(stage["findings"] for stage in result.manifest["stages"])
