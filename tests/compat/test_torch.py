@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -362,3 +363,12 @@ def test_the_error_of_a_file_with_pickled_code():
     error = raised(torch.load, saved(SimpleNamespace()), weights_only=True)
     assert isinstance(error, pickle.UnpicklingError)
     assert compat.refused_global(error) == "types.SimpleNamespace"
+
+
+def test_a_loaders_persistent_workers():
+    loader = torch.utils.data.DataLoader([1], num_workers=1, persistent_workers=True)
+    assert vars(loader)["_iterator"] is None
+    vars(loader)["_iterator"] = workers = MagicMock()
+    assert iter(loader) is workers
+    twin = compat.with_own_worker(loader)
+    assert workers not in vars(twin).values() and not twin.persistent_workers
