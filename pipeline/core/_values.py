@@ -4,6 +4,7 @@ import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -91,26 +92,34 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any, *, whole: bool = False)
     """`value` with `fn` applied to each of `tensors_in(value)`. The original stays as it is.
 
     Containers and objects keep their types, and those without tensors are shared. With `whole`,
-    the result is safe to write to: caches are mapped too, and no outer list or dict is shared.
+    the result is safe to write to: caches are mapped too, and the lists, dicts and dataclasses
+    in it are new, also those that a dataclass or an object with a tensor of its own holds.
     """
 
-    def mapped(value: Any, containers: tuple[int, ...], objects: tuple[int, ...]) -> Any:
+    def mapped(value: Any, containers: tuple[int, ...], objects: tuple[int, ...], new: bool) -> Any:
         if isinstance(value, Tensor):
             return fn(value)
         if type(value) in ATOMS or id(value) in containers:
             return value
         if isinstance(value, (list, tuple, deque, dict)):
-            containers = (*containers, id(value))
+            containers, unshared = (*containers, id(value)), new and type(value) in (list, dict)
         elif _opens(value, objects, caches=whole):
             objects = (*objects, id(value))
+            unshared = new = new and _is_record(value)
         else:
             return value
-        pairs = ((key, old, mapped(old, containers, objects)) for key, old in members_of(value))
-        changed = {key: new for key, old, new in pairs if new is not old}
-        unshared = whole and not objects and type(value) in (list, dict)
+        members = members_of(value)
+        pairs = ((key, old, mapped(old, containers, objects, new)) for key, old in members)
+        changed = {key: made for key, old, made in pairs if made is not old}
         return _with_members(value, changed) if changed or unshared else value
 
-    return mapped(value, (), ())
+    return mapped(value, (), (), whole)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether an object is data, and no tool that came along, such as a tokenizer."""
+    holds_tensor = any(isinstance(member, Tensor) for _, member in members_of(value))
+    return holds_tensor or is_dataclass(type(value))
 
 
 def _with_members(value: Any, changed: dict[Any, Any]) -> Any:
