@@ -7,8 +7,8 @@ import sys
 import threading
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar
@@ -18,10 +18,13 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._mode_utils import no_dispatch as no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 T = TypeVar("T")
 
@@ -218,6 +221,69 @@ def running_node_number() -> int | None:
     """The number of the autograd node whose backward is running, if one is."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+_ACCUMULATOR = torch._C._functions.AccumulateGrad
+_backward_patch = threading.RLock()
+
+
+@contextmanager
+def hidden_from_ddp(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Let this thread's `backward()` fill `.grad` without DDP's knowledge, and undo that after.
+
+    DDP hooks each leaf's accumulator, and counts a backward that it did not ask for towards its
+    first step. `autograd.grad` runs no accumulator, so every backward is turned into that, also
+    those that a reentrant checkpoint starts inside it.
+    """
+    thread, before = threading.get_ident(), WeakIdKeyDictionary()
+
+    def run_backward(ends: Any, *args: Any, **options: Any) -> Any:
+        if threading.get_ident() != thread or not options.get("accumulate_grad"):
+            return engine(ends, *args, **options)
+        *settings, inputs = args
+        if leaves := inputs or _leaves_behind(ends):
+            grads = engine(ends, *settings, leaves, allow_unreachable=True, accumulate_grad=False)
+            for leaf, grad in zip(leaves, grads, strict=True):
+                if grad is not None:
+                    before.setdefault(leaf, leaf.grad)
+                    leaf.grad = _accumulated(leaf, grad)
+        return ()
+
+    with _backward_patch, ExitStack() as undo:
+        engine = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+        patches = {"_engine_run_backward": run_backward, "_is_checkpoint_valid": lambda: True}
+        for name, patch in patches.items():
+            undo.callback(setattr, torch.autograd, name, getattr(torch.autograd, name))
+            setattr(torch.autograd, name, patch)
+        # Or an accelerator's inner backward would start on another thread.
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        # With `delay_all_reduce_named_params`, DDP hooks a parameter itself.
+        for hooks in filter(None, (parameter._backward_hooks for parameter in parameters)):
+            for key, hook in hooks.items():
+                if isinstance(getattr(hook, "__self__", None), DistributedDataParallel):
+                    undo.callback(hooks.__setitem__, key, hook)
+                    hooks[key] = lambda grad: None
+        try:
+            yield
+        finally:
+            for leaf, grad in before.items():
+                leaf.grad = grad
+
+
+def _leaves_behind(ends: Iterable[Any]) -> tuple[Tensor, ...]:
+    edges = (get_gradient_edge(end) if isinstance(end, Tensor) else end for end in ends)
+    pending, seen = [edge.node for edge in edges], {}
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = node.variable if isinstance(node, _ACCUMULATOR) else None
+            pending += [earlier for earlier, _ in node.next_functions]
+    return tuple(leaf for leaf in seen.values() if leaf is not None)
+
+
+def _accumulated(leaf: Tensor, grad: Tensor) -> Tensor:
+    if leaf.grad is None:  # a reversible layer may write to its input's gradient
+        return grad if isinstance(leaf, nn.Parameter) else grad.clone()
+    return grad + leaf.grad if leaf.grad.is_sparse else leaf.grad + grad
 
 
 def is_saved(module: nn.Module, name: str) -> bool:

@@ -35,7 +35,7 @@ def probe(
     Undone are writes to parameters, buffers and `.grad`, attributes and hooks set on modules,
     modes, and the random state, with that of generators which modules hold. Tensors keep their
     identity but get other storage inside the block. Compiled modules run eagerly, so that hooks
-    fire and nothing is compiled. SyncBatchNorm waits for no other rank.
+    fire and nothing is compiled. Neither SyncBatchNorm nor a DDP wrapper waits for another rank.
 
     Args:
         seed: the random state that the block starts from.
@@ -73,6 +73,12 @@ def probe(
             tree.root.value.train(training)
         for node in tree.modules:
             _run_alone(node.value)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            for wrapper in model.modules():
+                if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+                    # Its own forward broadcasts buffers, and then waits for a backward.
+                    undo.enter_context(kept_attributes([wrapper]))
+                    vars(wrapper)["forward"] = wrapper.module
         yield tree
 
 
