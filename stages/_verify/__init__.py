@@ -1,16 +1,14 @@
 """The verify stage: run the model on a few batches, and say what would doom its training."""
 
-from typing import Any
-
 from torch import nn
 
 from trainprep._protocol import Context, Stage
 from trainprep.core._walk import Tree
 from trainprep.stages._verify import bounds, coverage, finite, gradients, report, scale, units
 from trainprep.stages._verify import weights as weight_checks
-from trainprep.stages._verify.findings import worded
+from trainprep.stages._verify.findings import as_findings
 from trainprep.stages._verify.options import VerifyOptions
-from trainprep.stages._verify.survey import take_survey
+from trainprep.stages._verify.survey import Surveyor
 
 
 class Verify(Stage):
@@ -18,16 +16,17 @@ class Verify(Stage):
 
     effect = "check"
     Options = VerifyOptions
+    Plan = report.VerifyPlan
     options: VerifyOptions
 
-    def plan(self, model: nn.Module, context: Context) -> dict[str, Any]:
+    def plan(self, model: nn.Module, context: Context) -> report.VerifyPlan:
         tree = Tree(model)
-        rules = bounds.Rules(tree, self.options.rules, f"{self.key}.rules")
-        survey = take_survey(tree, context, self.options, self.key)
+        rules = bounds.MatchedRules(tree, self.options.rules, f"{self.key}.rules")
+        survey = Surveyor(tree, context).run(self.options, self.key)
         faults = [*finite.check(survey), *rules.check(survey), *bounds.own_ranges(survey)]
         faults += units.check(survey)
         faults += weight_checks.check(survey, faults)
         faults += [*scale.check(survey, faults)]
         faults += [*gradients.check(survey, faults), *coverage.check(survey)]
-        findings = worded(faults, survey, context, self.options.on_fail)
+        findings = as_findings(faults, survey, context, self.options.on_fail)
         return report.plan(survey, rules, findings)

@@ -1,4 +1,4 @@
-"""The backward probe: one loss, and the gradient that each parameter gets from it."""
+"""One loss, and each parameter's gradient from it. Run it inside `probe` and `hidden_from_ddp`."""
 
 import math
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from trainprep._compat.torch import has_values
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
 from trainprep.core._errors import TrainprepError
+from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
-from trainprep.stages._verify.flow import tensors_in
-from trainprep.stages._verify.statistics import Moments, measure
+from trainprep.stages._verify.statistics import measure
 
 # As a gradient scaler does for float16: scale the loss up, and back off on an overflow.
 _HALF_SCALES = (1024.0, 1.0, 1 / 1024)
@@ -22,8 +22,8 @@ _HALF_SCALES = (1024.0, 1.0, 1 / 1024)
 
 @dataclass
 class Backward:
-    #: Whose loss it was: "task", "model" or "surrogate".
-    kind: str = "surrogate"
+    #: Whose loss it was: "task", "model" or "surrogate". None if the output gave none.
+    kind: str | None = "surrogate"
     loss: float | None = None
     #: The norm of each trainable parameter's gradient; None for one that got none.
     sizes: dict[Node, float | None] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Backward:
 def run_backward(
     tree: Tree, output: Any, batch: Batch, context: Context, half: bool
 ) -> Backward | None:
-    """None where nothing trains, or where the output holds no floats to take a loss from."""
+    """Take the gradients of a loss of `output`. None if nothing trains."""
     trainable = [n for n in tree.parameters if n.value.requires_grad and has_values(n.value)]
     floats = [each for each in tensors_in(output) if _is_differentiable(each)]
     if not trainable:
@@ -45,7 +45,7 @@ def run_backward(
     with torch.enable_grad():
         loss = _loss(result, output, batch, context)
         if loss is None and not floats:
-            return None
+            return Backward(kind=None)
         if loss is not None:
             floats = [loss.mean()]
             result.loss = float(floats[0].detach())
@@ -93,45 +93,15 @@ def _direction(end: Tensor) -> Tensor:
 def _sizes(
     trainable: list[Node], ends: list[Tensor], scales: tuple[float, ...]
 ) -> dict[Node, float | None]:
-    sizes: dict[Node, float | None] = dict.fromkeys(trainable)
     directions = [_direction(end) for end in ends]
-    for scale in scales if ends else ():
-        scaled = [direction * scale for direction in directions]
-        grads = _gradients([node.value for node in trainable], ends, scaled, len(scales) > 1)
-        got = {node: grad for node, grad in zip(trainable, grads, strict=True) if grad is not None}
-        norms = [_norm(moments) / scale for moments in measure(got.values())]
-        sizes.update(zip(got, norms, strict=True))
+    for scale in scales:
+        for node in trainable:
+            node.value.grad = None
+        # Not autograd.grad: reentrant checkpoints and reversible layers fill only `.grad`.
+        torch.autograd.backward(ends, [each * scale for each in directions], len(scales) > 1)
+        reached = [node for node in trainable if node.value.grad is not None]
+        grads = measure(node.value.grad for node in reached)
+        norms = [math.nan if g.non_finite else math.sqrt(g.squares) / scale for g in grads]
         if all(map(math.isfinite, norms)):
             break
-    return sizes
-
-
-def _norm(gradient: Moments) -> float:
-    return math.nan if gradient.non_finite else math.sqrt(gradient.squares)
-
-
-def _gradients(
-    parameters: list[Tensor], ends: list[Tensor], directions: list[Tensor], again: bool
-) -> list[Tensor | None]:
-    if not _reenters(ends):  # unlike backward(), this tells DDP's reducer nothing
-        return list(torch.autograd.grad(ends, parameters, directions, again, allow_unused=True))
-    for parameter in parameters:
-        parameter.grad = None
-    torch.autograd.backward(ends, directions, again)
-    return [parameter.grad for parameter in parameters]
-
-
-def _reenters(ends: list[Tensor]) -> bool:
-    """Whether the graph has a custom function, which may run a backward of its own.
-
-    Reentrant checkpointing and reversible layers do, and then fill only `.grad`.
-    """
-    pending: list[Any] = [end.grad_fn for end in ends]
-    seen = {None}
-    while pending:
-        if (step := pending.pop()) not in seen:
-            if isinstance(step, torch.autograd.function.BackwardCFunction):
-                return True
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-    return False
+    return dict.fromkeys(trainable) | dict(zip(reached, norms, strict=True))

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from trainprep.core._errors import counted, listing
 from trainprep.core._walk import Node
-from trainprep.stages._verify.findings import Fault, Rank
+from trainprep.stages._verify.findings import Fault, Tier
 from trainprep.stages._verify.survey import Survey
 
 
-def unobserved(survey: Survey) -> list[Node]:
+def unobserved_layers(survey: Survey) -> list[Node]:
     """The layers whose output was never seen. Containers have none to see."""
     return [
         layer.node
-        for layer in survey.layers
+        for layer in survey.layers.values()
         if layer.leaf
         and layer.node not in survey.calls_of
         and type(layer.node.value).__module__ != "torch.nn.modules.container"
@@ -25,14 +25,14 @@ def check(survey: Survey) -> Iterator[Fault]:
     weighted = {
         each for tied in holders if survey.calls_of.keys().isdisjoint(tied) for each in tied
     }
-    paths = [node.path for node in unobserved(survey) if node in weighted]
+    paths = [node.path for node in unobserved_layers(survey) if node in weighted]
     if paths:
         text = f"{counted(len(paths), 'layer')} with weights went unobserved: {listing(paths, 3)}"
         cause = "a parent reads the weights without calling the layer, as attention does with "
         cause += "out_proj, or these batches took another branch"
         node, more = survey.tree[paths[0]], {"paths": paths}
-        yield Fault("unobserved", Rank.COVERAGE, node, 0, text, cause, len(paths), 0, more=more)
+        yield Fault("unobserved", Tier.COVERAGE, node, 0, text, cause, len(paths), 0, more=more)
     if survey.constant_input:
         text = "every input holds a single value, so the signal and dead units cannot be judged"
         cause = "an example batch of zeros or ones; give random or real inputs"
-        yield Fault("constant_input", Rank.COVERAGE, survey.tree.root, 0, text, cause)
+        yield Fault("constant_input", Tier.COVERAGE, survey.tree.root, 0, text, cause)

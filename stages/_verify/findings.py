@@ -3,19 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any
 
-from trainprep._protocol import Context, finding
+from trainprep._protocol import Context, Finding, finding
+from trainprep._protocol.plan import Severity
 from trainprep.core._errors import listing
 from trainprep.core._walk import Node
-from trainprep.stages._verify.calls import Call
+from trainprep.stages._verify.calls import CallStats
 from trainprep.stages._verify.survey import Survey
 
 # More findings of one warning than this are folded into the last.
 _SHOWN = 3
 
 
-class Rank(IntEnum):
+class Tier(IntEnum):
     """Errors come first, then what points at a cause, then what may only follow from one."""
 
     NON_FINITE = 0
@@ -28,8 +29,10 @@ class Rank(IntEnum):
 
 @dataclass
 class Fault:
+    """What a check found, before it becomes a finding."""
+
     check: str
-    rank: Rank
+    tier: Tier
     #: The layer or tensor to name, and its place in the order of execution.
     node: Node
     place: float
@@ -42,10 +45,6 @@ class Fault:
     more: dict[str, Any] = field(default_factory=dict)
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
-
-
 def named(node: Node) -> str:
     return node.path or "the model"
 
@@ -56,33 +55,30 @@ def holder(tensor: Node) -> Node:
     return layers[0] if layers[0].path else tensor
 
 
-def subject(call: Call, survey: Survey) -> str:
-    """How a sentence about a call starts."""
-    if call.function is not None:
-        return f"the {call.function} in the forward of {named(call.layer.node)}"
-    several = len(survey.calls_of[call.layer.node]) > 1
-    return f"the output of call {call.index}" if several else "the output"
-
-
 def at_call(
-    survey: Survey, call: Call, check: str, rank: Rank, text: str, cause: str, **more: Any
+    survey: Survey, call: CallStats, check: str, tier: Tier, text: str, cause: str, *sizes: Any
 ) -> Fault:
-    """A fault of one call. A function has no path, so the layer that feeds it is named."""
+    """A fault of one call. `sizes` are the measured value and its bound."""
     node, feeder = call.layer.node, call.value.layer if call.value else None
-    if call.function and feeder is not None and node in feeder.ancestors():
-        node = feeder
-    place, text = survey.places[call], f"{subject(call, survey)} {text}"
-    fault = Fault(check, rank, node, place, text, cause, weights=feeder, **more)
-    fault.more |= {"call": call.index} | ({"function": call.function} if call.function else {})
-    return fault
+    subject = "the output"
+    more: dict[str, Any] = {"call": call.index}
+    if call.function is not None:
+        subject = f"the {call.function} in the forward of {named(node)}"
+        more["function"] = call.function
+        if feeder is not None and node in feeder.ancestors():  # a function has no path of its own
+            node = feeder
+    elif len(survey.calls_of[node]) > 1:
+        subject += f" of call {call.index}"
+    text, (value, bound) = f"{subject} {text}", sizes
+    return Fault(check, tier, node, call.place, text, cause, value, bound, feeder, more)
 
 
-def worded(
+def as_findings(
     faults: Iterable[Fault], survey: Survey, context: Context, on_fail: str
-) -> list[dict[str, Any]]:
+) -> list[Finding]:
     rules = _rules_by_tensor(survey, context)
     findings = []
-    for fault in _folded(sorted(faults, key=lambda fault: (fault.rank, fault.place))):
+    for fault in _folded(sorted(faults, key=lambda fault: (fault.tier, fault.place))):
         source = fault.weights or fault.node
         tensors = survey.tree.children(source) if source.kind == "module" else [source]
         setters = list(dict.fromkeys(rules[each] for each in tensors if each in rules))
@@ -90,10 +86,8 @@ def worded(
         if setters:
             whose = "Its weights" if source is fault.node else f"The weights of {named(source)}"
             message += f" {whose} were set by {' and '.join(setters)}."
-        failed = fault.rank <= Rank.ERROR
-        severity: Literal["error", "warning"] = "warning"
-        if failed and on_fail == "error":
-            severity = "error"
+        failed = fault.tier <= Tier.ERROR
+        severity: Severity = "error" if failed and on_fail == "error" else "warning"
         details: dict[str, Any] = {"value": fault.value, "bound": fault.bound, "cause": fault.cause}
         details |= {"rule": setters[0] if setters else None, "failed": failed, **fault.more}
         findings.append(finding(fault.check, severity, fault.node.path, message, **details))
@@ -107,7 +101,7 @@ def _folded(faults: list[Fault]) -> list[Fault]:
         kept.setdefault((fault.check, fault.node, fault.more.get("bound_rule")), fault)
     warnings: dict[str, list[Fault]] = {}
     for fault in kept.values():
-        if fault.rank > Rank.ERROR:
+        if fault.tier > Tier.ERROR:
             warnings.setdefault(fault.check, []).append(fault)
     folded: set[int] = set()
     for alike in warnings.values():
@@ -123,7 +117,9 @@ def _rules_by_tensor(survey: Survey, context: Context) -> dict[Node, str]:
     """`stage.rule` of the last rule that wrote each tensor."""
     rules = {}
     for record in context.records:
-        for change in record["changes"] if record["effect"] in ("values", "structure") else ():
+        if record["effect"] not in ("values", "structure"):
+            continue
+        for change in record["changes"]:
             node = survey.tree.get(str(change["path"]))
             if node is None or change.get("rule") is None:
                 continue

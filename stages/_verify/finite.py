@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import torch
 
-from trainprep.core._errors import counted
+from trainprep.core._errors import counted, number
 from trainprep.core._families import in_family
 from trainprep.core._walk import Node
-from trainprep.stages._verify.findings import Fault, Rank, at_call, holder, named, number
+from trainprep.stages._verify.findings import Fault, Tier, at_call, holder, named
 from trainprep.stages._verify.origins import Origin
 from trainprep.stages._verify.survey import Survey
 
@@ -20,22 +20,22 @@ _DOMAINS = {
 
 
 def check(survey: Survey) -> Iterator[Fault]:
-    origin, spoiled = survey.origin, survey.spoiled
+    origin, call = survey.origin, survey.first_invalid
     read = survey.tree.get(origin.name) if origin and origin.kind == "tensor" else None
     broken = sorted(_broken_tensors(survey), key=survey.depth_order)
     if broken := list(dict.fromkeys([read, *broken] if read else broken)):
         yield _in_tensor(survey, broken, read is not None)
-    if spoiled is not None and origin is None:
+    if call is not None and origin is None:
         cause = "state that changes between forwards: a second run of the batch was finite"
         text = "is not finite"
-        yield at_call(survey, spoiled, "finite", Rank.NON_FINITE, text, cause, value=1, bound=0)
+        yield at_call(survey, call, "finite", Tier.NON_FINITE, text, cause, 1, 0)
     elif origin is not None and read is None:
         yield _in_forward(survey, origin)
     loss = survey.backward.loss if survey.backward else None
     if loss is not None and not math.isfinite(loss):
         cause = "a target that is NaN or wholly ignored, or a loss that overflows or takes log(0)"
         text = f"the loss is {loss}, though every layer's output is finite"
-        yield Fault("finite", Rank.NON_FINITE, survey.tree.root, math.inf, text, cause, loss, 0)
+        yield Fault("finite", Tier.NON_FINITE, survey.tree.root, math.inf, text, cause, loss, 0)
 
 
 def _broken_tensors(survey: Survey) -> Iterator[Node]:
@@ -61,31 +61,31 @@ def _in_tensor(survey: Survey, broken: list[Node], was_read: bool) -> Fault:
     place = survey.place(tensor) if was_read else len(survey.calls) + 1
     more = {"tensor": tensor.path, "paths": [each.path for each in broken]}
     return Fault(
-        "finite", Rank.NON_FINITE, holder(tensor), place, text, cause, count, 0, tensor, more
+        "finite", Tier.NON_FINITE, holder(tensor), place, text, cause, count, 0, tensor, more
     )
 
 
 def _in_forward(survey: Survey, origin: Origin) -> Fault:
-    assert survey.spoiled is not None
-    shown, node = survey.spoiled, origin.node
-    count, place = shown.everything.non_finite, survey.places[shown]
+    assert survey.first_invalid is not None
+    shown, node = survey.first_invalid, origin.node
+    count, place = shown.all_outputs.non_finite, shown.place
     if origin.kind == "input":
         text = f"the input {origin.name!r} already holds {origin.what}; it reaches {named(node)}"
         cause = "missing values in the data, or its normalisation dividing by zero"
         root, more = survey.tree.root, {"input": origin.name}
-        return Fault("finite", Rank.NON_FINITE, root, place, text, cause, count, 0, more=more)
+        return Fault("finite", Tier.NON_FINITE, root, place, text, cause, count, 0, more=more)
     calls = survey.calls_of.get(node, [])
     which = f" in call {origin.call}" if len(calls) > 1 or origin.call else ""
     given = "a mask" if origin.from_mask else f"finite inputs (up to {number(origin.peak)})"
     text = f"{origin.name or 'it'} turns {given} into {origin.what}{which}"
-    weighted = any(child.kind == "parameter" for child in survey.tree.children(node))
+    weighted = survey.layers[id(node.value)].has_parameters
     if origin.after is not None and not weighted:
         text += f", after {named(origin.after)}"
     where = "its output" if shown.layer.node is node else f"the output of {named(shown.layer.node)}"
     text += f"; {where} has {counted(int(count), 'non-finite value')}"
     weights, call = node if weighted else origin.after, {"call": origin.call}
     return Fault(
-        "finite", Rank.NON_FINITE, node, place, text, _cause(origin), count, 0, weights, call
+        "finite", Tier.NON_FINITE, node, place, text, _cause(origin), count, 0, weights, call
     )
 
 

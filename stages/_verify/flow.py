@@ -1,16 +1,19 @@
-"""Which values of one forward come from which: the main path, and what can cut it."""
+"""The listener that builds a forward's graph: the main path, and what can cut the signal off."""
 
-import dataclasses
+import inspect
 import weakref
-from collections.abc import Collection, Iterable, Mapping
-from types import SimpleNamespace
+from collections.abc import Collection
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
-from trainprep._compat.torch import base_of
+from trainprep._compat.torch import base_of, unobserved
+from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall
+from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node
+from trainprep.stages._verify.layers import Layers
 
 T = TypeVar("T")
 
@@ -28,33 +31,32 @@ _PRODUCTS = frozenset({"mul", "rmul", "imul", "multiply", "einsum"}) | (_MATMULS
 # A parameter that only joins the signal, such as a class token, makes no layer.
 _JOINS = frozenset({"add", "radd", "iadd", "sub", "cat", "concat", "where", "masked_fill"})
 _REORDERS = frozenset({"permute", "transpose", "movedim", "swapaxes"})
-_ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
-def tensors_in(data: Any, depth: int = 8) -> list[Tensor]:
-    """The tensors in nested tuples, lists, mappings, dataclasses and distributions, in order."""
-    if isinstance(data, Tensor):
-        return [data]
-    items: Iterable[Any]
-    if isinstance(data, (tuple, list)):
-        items = data
-    elif isinstance(data, Mapping):
-        items = data.values()
-    elif isinstance(data, (SimpleNamespace, Distribution)):
-        items = vars(data).values()
-    elif dataclasses.is_dataclass(type(data)):
-        items = [getattr(data, field.name, None) for field in dataclasses.fields(data)]
-    else:
-        return []
-    inner = (item for item in items if depth and type(item) not in _ATOMS)
-    return [tensor for item in inner for tensor in tensors_in(item, depth - 1)]
-
-
-def operands_of(name: str, args: Any, kwargs: Any) -> list[Tensor]:
-    """The tensors whose values an operation reads. `zeros_like` and `type_as` read a shape."""
+def operands_of(call: FunctionCall) -> list[Tensor]:
+    """The tensors whose values a function reads. `zeros_like` and `type_as` read a shape."""
+    name = call.name
     if name.endswith("_like") or name.startswith("new_"):
         return []
-    return tensors_in(args[:1] if name == "to" or name.endswith("_as") else (args, kwargs))
+    if name == "to" or name.endswith("_as"):
+        return tensors_in(call.args[:1])
+    return tensors_in((*call.args, *call.kwargs.values()))
+
+
+def results_of(call: FunctionCall) -> list[Tensor]:
+    """The tensors that a function wrote."""
+    output = call.args[0] if call.name == "__setitem__" else call.output
+    has_tensors = isinstance(output, (Tensor, tuple, list)) and not isinstance(output, torch.Size)
+    return tensors_in(output) if has_tensors else []
+
+
+def _named_arguments(call: ModuleCall) -> list[tuple[str, Any]]:
+    try:
+        names = list(inspect.signature(call.module.forward).parameters)
+    except (TypeError, ValueError):  # a scripted forward
+        names = []
+    names += [str(index) for index in range(len(names), len(call.args))]
+    return [*zip(names, call.args, strict=False), *call.kwargs.items()]
 
 
 class Tags(Generic[T]):
@@ -100,25 +102,56 @@ def unit_axis(tensor: Tensor, value: Value | None) -> int:
     return -axis if moved else axis
 
 
-class Flow:
+class Flow(Listener):
     """The graph of one forward. It holds no tensor."""
 
-    def __init__(self, inputs: Iterable[Tensor], hidden_inputs: bool = False) -> None:
+    def __init__(self, layers: Layers) -> None:
         self.values: list[Value] = []
         #: By a parameter's id, the values that it, or something made of it, went into.
         self.uses: dict[int, list[Value]] = {}
+        #: The forward's argument that each input came in.
+        self.input_names: dict[Value | None, str] = {}
+        #: The deepest of the model's outputs, which is the one that the main path leads to.
+        self.end: Value | None = None
+        self._layers = layers
         self._signal, self._learned = Tags[Value](), Tags[frozenset[int]]()
-        self._sources: dict[Value, None] = {}
-        for tensor in inputs:
-            self._signal.set(tensor, self._new([]))
-        self._blind, self._hidden_inputs = not self.values, hidden_inputs
+        self._sources: set[Value] = set()
+        self._found_no_input = self._is_fed = False
 
-    def enter(self, tensor: Tensor) -> None:
-        """Note a module's first argument. It may be an input that came in some other object."""
-        if self._blind or (self._hidden_inputs and tensor.is_floating_point()):
-            learned = isinstance(tensor, nn.Parameter) or self._learned.get(tensor)
-            if not learned and self.of(tensor) is None:
+    def enter_module(self, call: ModuleCall) -> None:
+        if call.parent is None:
+            for name, argument in _named_arguments(call):
+                for tensor in tensors_in(argument):
+                    self._signal.set(tensor, value := self._new([]))
+                    self.input_names[value] = name
+            self._found_no_input, self._is_fed = not self.values, "feed" in call.kwargs
+
+    def enter_forward(self, call: ModuleCall) -> None:
+        """Inputs that the model's arguments do not show, as a cut's drawn feeds, turn up here."""
+        if not (self._found_no_input or self._is_fed) or self._layers.of(call) is None:
+            return
+        for tensor in tensors_in((call.args, call.kwargs))[:1]:
+            known = isinstance(tensor, nn.Parameter) or self._learned.get(tensor) or self.of(tensor)
+            if not known and (self._found_no_input or tensor.is_floating_point()):
                 self._signal.set(tensor, self._new([]))
+
+    def leave_module(self, call: ModuleCall) -> None:
+        # TorchScript shows no operation, so each of its outputs is linked to all of its inputs.
+        if isinstance(call.module, torch.jit.ScriptModule) and (layer := self._layers.of(call)):
+            inputs = list(filter(None, map(self.of, tensors_in((call.args, call.kwargs)))))
+            for result in tensors_in(call.output):
+                if inputs:
+                    self._signal.set(result, value := self._new(inputs))
+                    self._through_layer(value, "", result, layer.node)
+        if call.parent is None:
+            ends = [end for end in map(self.of, tensors_in(call.output)) if end and end.parents]
+            self.end = max(ends or reversed(self.values), key=lambda end: end.depth, default=None)
+
+    def leave_function(self, call: FunctionCall) -> None:
+        if results := results_of(call):
+            layer, _ = self._layers.around(call)
+            with unobserved():
+                self._record(call.name, operands_of(call), results, layer.node)
 
     def of(self, tensor: Tensor) -> Value | None:
         return self._signal.get(tensor)
@@ -127,7 +160,7 @@ class Flow:
         self.values.append(Value(len(self.values), parents, product))
         return self.values[-1]
 
-    def record(self, name: str, operands: list[Tensor], results: list[Tensor], at: Node) -> None:
+    def _record(self, name: str, operands: list[Tensor], results: list[Tensor], at: Node) -> None:
         """Note that the operation `name`, in the forward of `at`, made `results`."""
         kind, parents, signal = name.strip("_"), [], False
         learned: frozenset[int] = frozenset()
@@ -142,8 +175,9 @@ class Flow:
             else:
                 learned |= self._learned.get(tensor) or frozenset()
         if not signal:
-            for tensor in results if learned else ():
-                self._learned.set(tensor, learned)
+            if learned:
+                for tensor in results:
+                    self._learned.set(tensor, learned)
             return
         value = self._new(parents, kind in _PRODUCTS)
         for parameter in learned:
@@ -157,16 +191,9 @@ class Flow:
         if name.endswith("_") and operands and results[0] is operands[0]:
             self._write_through(results[0], value)
 
-    def bridge(self, inputs: list[Value], result: Tensor, at: Node) -> Value:
-        """Link a module's output to its inputs, where no operation was seen (TorchScript)."""
-        value = self._new(inputs)
-        self._through_layer(value, "", result, at)
-        self._signal.set(result, value)
-        return value
-
     def _through_layer(self, value: Value, kind: str, result: Tensor, at: Node) -> None:
         value.depth, value.layer = value.depth + 1, at
-        self._sources[value.source] = None
+        self._sources.add(value.source)
         axis = 1 if kind in _CHANNELS_FIRST else -1 if kind in _LAYERS or kind in _MATMULS else 0
         if axis and result.ndim > 1 and not result.is_nested:
             value.axis, value.units = axis, result.shape[axis]
@@ -176,31 +203,30 @@ class Flow:
             before = self._signal.get(base)
             self._signal.set(base, self._new([value] if before is None else [before, value]))
 
-    def end(self, output: Any) -> Value | None:
-        """The deepest of the model's outputs, which is the one that the main path leads to."""
-        ends = [value for value in map(self.of, tensors_in(output)) if value and value.parents]
-        return max(ends or reversed(self.values), key=lambda value: value.depth, default=None)
-
-    def main_paths(self, end: Value) -> list[set[Value]]:
-        """For each input that feeds layers, the values that all of its signal to `end` passes."""
+    @cached_property
+    def main_paths(self) -> list[set[Value]]:
+        """For each input, the values from its first layer on that all of its signal passes."""
+        if (end := self.end) is None:
+            return []
         needed = {end}
         for value in reversed(self.values):
             if value in needed:
                 needed.update(value.parents)
         paths = []
-        for source in needed.intersection(self._sources):
+        for source in sorted(needed & self._sources, key=lambda value: value.index):
             reached, path, leap = self._reached(source, ()), set(), end.index
             for value in reversed(self.values):
                 if value in needed and value in reached:
                     if value.index <= leap:  # no edge leaps over it
                         path.add(value)
                     leap = min([leap, *(p.index for p in value.parents if p in reached)])
-            paths.append((source.index, path))
-        return [path for _, path in sorted(paths, key=lambda entry: entry[0])]
+            paths.append({value for value in path if value.depth})
+        return paths
 
-    def cuts_off(self, value: Value, zeros: Collection[Value], end: Value) -> bool:
+    def cuts_off(self, value: Value, zeros: Collection[Value]) -> bool:
         """Whether the signal that runs through `value` no longer gets to `end`, given `zeros`."""
-        return end in self._reached(value, ()) and end not in self._reached(value.source, zeros)
+        before, after = self._reached(value, ()), self._reached(value.source, zeros)
+        return self.end in before and self.end not in after
 
     def _reached(self, source: Value, zeros: Collection[Value]) -> set[Value]:
         reached, zero = {source}, set(zeros)

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from trainprep.core._errors import counted, listing
+from trainprep._compat.torch import overwrote_a_saved_tensor
+from trainprep.core._errors import counted, listing, number
 from trainprep.core._walk import Node
 from trainprep.stages._verify.backward import Backward
-from trainprep.stages._verify.findings import Fault, Rank, holder, named, number
+from trainprep.stages._verify.findings import Fault, Tier, holder, named
 from trainprep.stages._verify.survey import Survey
 
 #: Times the last layer's gradient.
@@ -26,7 +27,7 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
         text = f"the gradient of {broken[-1].path} is not finite, though the forward is"
         text += f"; so are {counted(len(broken) - 1, 'earlier one')}" if broken[1:] else ""
         cause = "an infinite slope in or just after this layer, as of sqrt, log or a norm at zero"
-        yield _fault(survey, "gradient_finite", Rank.ERROR, broken[-1], text, cause, math.nan)
+        yield _fault(survey, "gradient_finite", Tier.ERROR, broken[-1], text, cause, math.nan)
         return
     if survey.dropped_whole:
         return
@@ -36,11 +37,17 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
 
 
 def _fault(
-    survey: Survey, check: str, rank: Rank, tensor: Node, text: str, cause: str, *sizes: float
+    survey: Survey,
+    check: str,
+    tier: Tier,
+    tensor: Node,
+    text: str,
+    cause: str,
+    *sizes: float,
 ) -> Fault:
     """Gradients flow from the output, so the layer nearest to it comes first."""
     place = 2 * len(survey.calls) - survey.place(tensor)
-    fault = Fault(check, rank, holder(tensor), place, text, cause, weights=tensor)
+    fault = Fault(check, tier, holder(tensor), place, text, cause, weights=tensor)
     fault.value, fault.bound = (*sizes, None)[:2]
     fault.more["tensor"] = tensor.path
     return fault
@@ -51,14 +58,14 @@ def _failures(survey: Survey, backward: Backward) -> Iterator[Fault]:
     if (error := backward.loss_failure) is not None:
         text = f"the task's loss raised {error!r:.300}, so gradients come from a surrogate"
         cause = "an output or a target that does not fit the loss"
-        yield Fault("backward", Rank.GRADIENT, root, 0, text, cause)
+        yield Fault("backward", Tier.GRADIENT, root, 0, text, cause)
     if (error := backward.failure) is not None:
-        overwritten = "inplace" in str(error)
+        overwritten = overwrote_a_saved_tensor(error)
         cause = "an in-place operation on a value that the backward needs"
-        rank = Rank.ERROR if overwritten or backward.kind != "surrogate" else Rank.GRADIENT
+        tier = Tier.ERROR if overwritten or backward.kind != "surrogate" else Tier.GRADIENT
         text = f"the backward pass raised: {str(error).partition(' Hint:')[0].rstrip('.'):.400}"
         cause = cause if overwritten else "an operation that has no derivative"
-        yield Fault("backward", rank, root, math.inf, text, cause)
+        yield Fault("backward", tier, root, math.inf, text, cause)
 
 
 def _missing(survey: Survey, backward: Backward, missing: list[Node]) -> Iterator[Fault]:
@@ -73,8 +80,8 @@ def _missing(survey: Survey, backward: Backward, missing: list[Node]) -> Iterato
             cause = "the forward does not use it"
         cause += ". Freeze it or cut it: it will not train, and DDP fails on it"
         text = f"no gradient reaches {listing((each.path for each in reversed(tensors)), 3)}"
-        rank = Rank.ERROR if doomed else Rank.GRADIENT
-        fault = _fault(survey, "no_gradient", rank, tensors[-1], text, cause, 0, 0)
+        tier = Tier.ERROR if doomed else Tier.GRADIENT
+        fault = _fault(survey, "no_gradient", tier, tensors[-1], text, cause, 0, 0)
         fault.more["paths"] = [each.path for each in tensors]
         fault.place += 0 if ran else len(survey.calls)
         yield fault
@@ -109,7 +116,7 @@ def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Itera
     gates = [use for node in zeros if (use := survey.use_of(node)) and use.depth]
     if any(use in survey.main for use in gates) or backward.half:
         return
-    explained = gates or any(call.blank and call.value for call in survey.calls)
+    explained = gates or any(call.all_zero and call.value for call in survey.calls)
     moving = {node.owner for node, size in sizes.items() if size > 0}
     still = [
         node
@@ -121,7 +128,7 @@ def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Itera
     if still:
         text = f"the gradient of {listing((node.path for node in reversed(still)), 3)} is zero"
         cause = "an operation without a slope after it, such as round, sign or a product with zero"
-        fault = _fault(survey, "no_gradient", Rank.GRADIENT, still[-1], text, cause, 0, 0)
+        fault = _fault(survey, "no_gradient", Tier.GRADIENT, still[-1], text, cause, 0, 0)
         fault.more["paths"] = [node.path for node in still]
         yield fault
 
@@ -182,4 +189,4 @@ def _trend_fault(
     check, cause = "gradient_vanishing", "small weights or saturating activations after this layer"
     if explodes:
         check, cause = "gradient_exploding", "large weights, or a norm of tiny values, after it"
-    return _fault(survey, check, Rank.GRADIENT, tensor, text, cause, value, bound)
+    return _fault(survey, check, Tier.GRADIENT, tensor, text, cause, value, bound)

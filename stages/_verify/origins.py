@@ -1,15 +1,18 @@
-"""Where a non-finite value came from. It reads every tensor, so it runs only once one is seen."""
+"""The listener that finds where a non-finite value came from. It reads every tensor: it is slow."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.torch import unobserved
+from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall
+from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
-from trainprep.stages._verify.flow import Tags, tensors_in
+from trainprep.stages._verify.flow import Flow, Tags, operands_of, results_of
+from trainprep.stages._verify.layers import Layers
 from trainprep.stages._verify.statistics import dense
 
 _LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
@@ -47,18 +50,8 @@ def _non_finite(tensor: Tensor) -> str | None:
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
 
 
-def _holds_minimum(tensor: Tensor) -> bool:
-    values = dense(tensor) if tensor.is_floating_point() else None
-    return values is not None and float(values.amin()) == torch.finfo(values.dtype).min
-
-
-def _peak(tensor: Tensor) -> float:
-    values = dense(tensor) if tensor.is_floating_point() else None
-    return 0.0 if values is None else float(values.nan_to_num(0, 0, 0).abs().amax())
-
-
 @dataclass(frozen=True)
-class Operands:
+class _Operands:
     """What an operation was given, read before it could overwrite any of it."""
 
     origins: list[Origin]
@@ -66,18 +59,56 @@ class Operands:
     masking: bool
     weighted: bool
     peak: float
+    #: The last layer with weights before them.
+    after: Node | None
 
 
-class Tracer:
+class Origins(Listener):
     """Follows non-finite values through a forward. `fault` is the first that a module returned."""
 
-    def __init__(self, tree: Tree, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, tree: Tree, layers: Layers, flow: Flow) -> None:
         self.fault: Origin | None = None
-        self._tree, self._origins = tree, Tags[Origin]()
-        self._inputs = Tags[str]()
-        for name, value in inputs.items():
-            for tensor in tensors_in(value):
-                self._inputs.set(tensor, name)
+        self._tree, self._layers, self._flow = tree, layers, flow
+        self._origins = Tags[Origin]()
+        self._open: dict[ModuleCall | FunctionCall, _Operands] = {}
+
+    def enter_forward(self, call: ModuleCall) -> None:
+        if (layer := self._layers.of(call)) is not None:
+            tensors = tensors_in((call.args, call.kwargs))
+            self._open[call] = self._operands(tensors, (), layer.node, call.number)
+
+    def enter_function(self, call: FunctionCall) -> None:
+        if call.name != "__get__" and "empty" not in call.name:
+            layer, number = self._layers.around(call)
+            others = (*call.args, *call.kwargs.values())
+            self._open[call] = self._operands(operands_of(call), others, layer.node, number)
+
+    @unobserved()
+    def leave_function(self, call: FunctionCall) -> None:
+        """Give each non-finite result its origin: an operand's, or else this function."""
+        if (given := self._open.pop(call, None)) is None:
+            return
+        (layer, number), name = self._layers.around(call), call.name.strip("_")
+        for tensor in results_of(call):
+            if (what := _non_finite(tensor)) is not None:
+                new = Origin("operation", name, layer.node, number, tensor.dtype, what)
+                new = replace(new, after=given.after, peak=given.peak)
+                self._origins.set(tensor, _inherited(given, new))
+
+    @unobserved()
+    def leave_module(self, call: ModuleCall) -> None:
+        if (given := self._open.pop(call, None)) is None:
+            return
+        node = self._tree.node_of(call.module)
+        for tensor in tensors_in(call.output):
+            if self.fault or (origin := self._origin(tensor, node, call.number)) is None:
+                continue
+            if origin.kind == "operation" and not origin.name:  # made where no listener can see
+                origin = _inherited(given, origin)
+                self._origins.set(tensor, origin)
+            logarithm = node is self._tree.root and origin.name in _LOGS
+            if not origin.mask or logarithm or (tensor.ndim and bool((tensor == -math.inf).all())):
+                self.fault = origin
 
     def _origin(self, tensor: Tensor, node: Node, call: int) -> Origin | None:
         if (what := _non_finite(tensor)) is None:
@@ -85,44 +116,26 @@ class Tracer:
         if (known := self._origins.get(tensor)) is not None:
             return known
         found = Origin("operation", "", node, call, tensor.dtype, what, mask=what == "-inf")
-        if (name := self._inputs.get(tensor)) is not None:
+        if (name := self._flow.input_names.get(self._flow.of(tensor))) is not None:
             return replace(found, kind="input", name=name)
         held = self._tree.find(tensor)
         return found if held is None else replace(found, kind="tensor", name=held.path)
 
-    def before(self, tensors: list[Tensor], others: Any, node: Node, call: int) -> Operands:
-        origins = [found for each in tensors if (found := self._origin(each, node, call))]
+    @unobserved()
+    def _operands(self, tensors: list[Tensor], others: Any, node: Node, call: int) -> _Operands:
+        floats = [v for t in tensors if t.is_floating_point() and (v := dense(t)) is not None]
         infinite = any(isinstance(each, float) and math.isinf(each) for each in others)
-        return Operands(
-            origins,
-            masking=infinite or not tensors or any(map(_holds_minimum, tensors)),
+        lowest = any(float(each.amin()) == torch.finfo(each.dtype).min for each in floats)
+        return _Operands(
+            origins=[found for each in tensors if (found := self._origin(each, node, call))],
+            masking=infinite or lowest or not tensors,
             weighted=any(isinstance(each, nn.Parameter) for each in tensors),
-            peak=max(map(_peak, tensors), default=0.0),
+            peak=max((float(v.nan_to_num(0, 0, 0).abs().amax()) for v in floats), default=0.0),
+            after=next((value.layer for value in map(self._flow.of, tensors) if value), None),
         )
 
-    def after(self, given: Operands, results: list[Tensor], made: Origin) -> None:
-        """Give each non-finite result its origin: an operand's, or else the operation `made`."""
-        if "empty" in made.name:
-            return
-        for tensor in results:
-            if (what := _non_finite(tensor)) is not None:
-                new = replace(made, what=what, dtype=tensor.dtype, peak=given.peak)
-                self._origins.set(tensor, _inherited(given, new))
 
-    def returned(self, given: Operands, results: list[Tensor], node: Node, call: int) -> None:
-        """A module has returned `results`."""
-        for tensor in results:
-            if self.fault is not None or (origin := self._origin(tensor, node, call)) is None:
-                continue
-            if origin.kind == "operation" and not origin.name:  # made where no mode can see
-                origin = _inherited(given, origin)
-                self._origins.set(tensor, origin)
-            logarithm = node is self._tree.root and origin.name in _LOGS
-            if not origin.mask or logarithm or (tensor.ndim and bool((tensor == -math.inf).all())):
-                self.fault = origin
-
-
-def _inherited(given: Operands, new: Origin) -> Origin:
+def _inherited(given: _Operands, new: Origin) -> Origin:
     if faulty := [origin for origin in given.origins if not origin.mask]:
         return faulty[0]
     if new.what == "-inf":

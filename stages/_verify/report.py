@@ -4,69 +4,102 @@ import math
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch.nn.utils.rnn import pad_sequence
 
+from trainprep._protocol import Finding, Plan, PlanPart
 from trainprep.core._errors import counted
-from trainprep.stages._verify.bounds import Rules
-from trainprep.stages._verify.calls import Call
-from trainprep.stages._verify.coverage import unobserved
+from trainprep.core._layers.activations import Range
+from trainprep.stages._verify.bounds import MatchedRules
+from trainprep.stages._verify.calls import CallStats
+from trainprep.stages._verify.coverage import unobserved_layers
 from trainprep.stages._verify.scale import steps
 from trainprep.stages._verify.survey import Survey
-from trainprep.stages._verify.units import dead_share
 
 _BINS = 16
 _LOSSES = {"task": "the task's loss", "model": "the model's loss", "surrogate": "a surrogate loss"}
 
 
-def plan(survey: Survey, rules: Rules, findings: list[dict[str, Any]]) -> dict[str, Any]:
-    layers = [
-        {**_layer(survey, rules, call), "histogram": histogram}
-        for call, histogram in zip(survey.calls, _histograms(survey.calls), strict=True)
-    ]
+class LayerRow(PlanPart):
+    """One call of a module or of a functional activation."""
+
+    path: str
+    call: int
+    class_name: str = Field(alias="class")
+    function: str | None = None
+    min: float
+    max: float
+    mean: float | None
+    std: float | None
+    non_finite: int
+    dead: float | None
+    saturated: float | None
+    range: Range | None
+    bounds: dict[str, float]
+    main: bool
+    histogram: dict[str, Any] | None
+
+
+class GradientRow(PlanPart):
+    path: str
+    size: float | None
+
+
+class VerifyPlan(Plan):
+    batches: int
+    loss: str | None
+    layers: list[LayerRow]
+    gradients: list[GradientRow]
+    unobserved: list[str]
+
+
+def plan(survey: Survey, rules: MatchedRules, findings: list[Finding]) -> VerifyPlan:
+    calls = zip(survey.calls, _histograms(survey.calls), strict=True)
     sizes = survey.backward.sizes if survey.backward else {}
-    return {
-        "findings": findings,
-        "summary": _summary(survey),
-        "metrics": _metrics(survey, findings),
-        "batches": survey.batches,
-        "loss": survey.backward.kind if survey.backward else None,
-        "layers": layers,
-        "gradients": [
-            {"path": node.path, "size": _short(sizes[node])}
-            for node in sorted(sizes, key=survey.depth_order)
-        ],
-        "unobserved": [node.path for node in unobserved(survey)],
-    }
+    order = sorted(sizes, key=survey.depth_order)
+    return VerifyPlan(
+        findings=findings,
+        summary=_summary(survey),
+        metrics=_metrics(survey, findings),
+        batches=survey.batches,
+        loss=survey.backward.kind if survey.backward else None,
+        layers=[_row(survey, rules, call, histogram) for call, histogram in calls],
+        gradients=[GradientRow(path=node.path, size=_short(sizes[node])) for node in order],
+        unobserved=[node.path for node in unobserved_layers(survey)],
+    )
 
 
 def _short(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.6g}")
 
 
-def _layer(survey: Survey, rules: Rules, call: Call) -> dict[str, Any]:
-    seen = call.everything
-    return {
-        "path": call.path,
-        "call": call.index,
-        "class": call.function or type(call.layer.node.value).__name__,
-        **({"function": call.function} if call.function else {}),
-        "min": seen.low if seen.count else math.nan,
-        "max": seen.high if seen.count else math.nan,
-        "mean": _short(call.output.mean),
-        "std": _short(call.output.std),
-        "non_finite": int(seen.non_finite),
-        "dead": _short(dead_share(call)),
-        "saturated": _short(call.saturated),
-        "range": call.range,
-        "bounds": {bound: limit for bound, (limit, _) in rules.bounds_of(call).items()},
-        "main": call.value in survey.main,
-    }
+def _row(survey: Survey, rules: MatchedRules, call: CallStats, histogram: Any) -> LayerRow:
+    seen = call.all_outputs
+    row = LayerRow(  # type: ignore[call-arg]
+        path=call.layer.node.path,
+        call=call.index,
+        class_name=call.function or type(call.layer.node.value).__name__,
+        min=seen.low if seen.count else math.nan,
+        max=seen.high if seen.count else math.nan,
+        mean=_short(call.output.mean),
+        std=_short(call.output.std),
+        non_finite=int(seen.non_finite),
+        dead=_short(call.dead),
+        saturated=_short(call.saturated),
+        range=call.range,
+        bounds={bound: limit for bound, (limit, _) in rules.bounds_of(call).items()},
+        main=call.value in survey.main,
+        histogram=histogram,
+    )
+    if call.function:  # a module's row is stored without this key
+        row.function = call.function
+    return row
 
 
-def _histograms(calls: list[Call]) -> list[dict[str, Any] | None]:
-    samples = [torch.empty(0) if call.sample is None else call.sample for call in calls]
-    if not samples:
+def _histograms(calls: list[CallStats]) -> list[dict[str, Any] | None]:
+    if not calls:
         return []
+    samples = [call.sample for call in calls]
     values = pad_sequence(samples, batch_first=True, padding_value=math.nan).double()
     ends = [(call.output.low, call.output.high, call.output.peak) for call in calls]
     low, high, peak = torch.tensor(ends, dtype=torch.float64, device="cpu").split(1, dim=1)
@@ -84,18 +117,21 @@ def _summary(survey: Survey) -> list[str]:
     seen = counted(len(survey.calls) - functions, "module call")
     seen += f" and {counted(functions, 'functional activation')}" if functions else ""
     lines = [f"measured {seen} on {survey.batches:,} batch{'es' if survey.batches > 1 else ''}"]
-    if survey.backward is not None and survey.backward.sizes:
-        tensors = counted(len(survey.backward.sizes), "tensor")
-        lines.append(f"checked the gradients of {tensors}, with {_LOSSES[survey.backward.kind]}")
+    if (backward := survey.backward) is not None:
+        if backward.kind is None:
+            lines.append("checked no gradients: no loss, and no float tensor in the output")
+        elif backward.sizes:
+            tensors = counted(len(backward.sizes), "tensor")
+            lines.append(f"checked the gradients of {tensors}, with {_LOSSES[backward.kind]}")
     return lines
 
 
-def _metrics(survey: Survey, findings: list[dict[str, Any]]) -> dict[str, float]:
-    errors = sum(found["failed"] for found in findings)
+def _metrics(survey: Survey, findings: list[Finding]) -> dict[str, float]:
+    errors = sum(bool(found.get("failed")) for found in findings)
     activations = [call for call in survey.calls if call.activation]
     shares = {
-        "max_abs": [call.everything.peak for call in survey.calls if call.everything.count],
-        "max_dead": [share for call in activations if (share := dead_share(call)) is not None],
+        "max_abs": [call.all_outputs.peak for call in survey.calls if call.all_outputs.count],
+        "max_dead": [call.dead for call in activations if call.dead is not None],
         "max_saturated": [call.saturated for call in survey.calls if call.saturated is not None],
     }
     metrics: dict[str, float] = {"errors": errors, "warnings": len(findings) - errors}

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from trainprep.stages._verify.calls import Call
-from trainprep.stages._verify.findings import Fault, Rank, at_call, named, number
+from trainprep.core._errors import number
+from trainprep.stages._verify.calls import CallStats
+from trainprep.stages._verify.findings import Fault, Tier, at_call, named
 from trainprep.stages._verify.survey import Survey
 
 VANISHES, EXPLODES, RUN = 1e-4, 1e4, 3
@@ -18,14 +19,12 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
     trends = (_trend(survey, steps(survey, path)) for path in survey.main_paths)
     if not survey.constant_input and (fault := next(filter(None, trends), None)):
         yield _blamed(fault, earlier)
-    if crowded := next((call for call in survey.sound_calls if _is_crowded(call)), None):
+    if crowded := next(filter(_lacks_headroom, survey.judged_calls), None):
         peak, bound = _peak(crowded), FP16_MAX / HEADROOM
         room = "beyond" if peak > FP16_MAX else f"within a factor of {HEADROOM} of"
         text = f"reaches {number(peak)}, {room} the limit of float16 (fp16), 65,504"
         cause = "weights or inputs that are too large; it matters if training uses float16"
-        yield at_call(
-            survey, crowded, "headroom", Rank.SYMPTOM, text, cause, value=peak, bound=bound
-        )
+        yield at_call(survey, crowded, "headroom", Tier.SYMPTOM, text, cause, peak, bound)
 
 
 def _blamed(trend: Fault, earlier: list[Fault]) -> Fault:
@@ -39,30 +38,27 @@ def _blamed(trend: Fault, earlier: list[Fault]) -> Fault:
     return replace(trend, node=culprit.node, weights=culprit.weights, text=text, cause=cause)
 
 
-def steps(survey: Survey, path: list[Call]) -> list[Call]:
+def steps(survey: Survey, path: list[CallStats]) -> list[CallStats]:
     """The calls of a main path that compute something: no dropout, reshape or pass-through."""
-    kept: list[Call] = []
+    kept: list[CallStats] = []
     for call in path:
-        if survey.places[call] >= len(survey.sound_calls):
+        if call.place >= len(survey.judged_calls):
             break
         if call.repeats or call.output.count < 2 or "dropout" in call.layer.families:
             continue
-        if not kept or _depth(call) > _depth(kept[-1]) or not _same(call, kept[-1]):
+        same_std = kept and math.isclose(call.output.std, kept[-1].output.std, rel_tol=1e-5)
+        if not same_std or _depth(call) > _depth(kept[-1]):
             kept.append(call)
     return kept
 
 
-def _depth(call: Call) -> int:
+def _depth(call: CallStats) -> int:
     return call.value.depth if call.value else 0
 
 
-def _same(one: Call, other: Call) -> bool:
-    return math.isclose(one.output.std, other.output.std, rel_tol=1e-5)
-
-
-def _trend(survey: Survey, path: list[Call]) -> Fault | None:
-    start: Call | None = None
-    run: list[Call] = []
+def _trend(survey: Survey, path: list[CallStats]) -> Fault | None:
+    start: CallStats | None = None
+    run: list[CallStats] = []
     for call in path:
         std = call.output.std
         # A norm that brings the signal nearer to 1 does its job, however far that is.
@@ -79,11 +75,13 @@ def _trend(survey: Survey, path: list[Call]) -> Fault | None:
     return None
 
 
-def _off(call: Call) -> float:
+def _off(call: CallStats) -> float:
     return abs(math.log(call.output.std)) if call.output.std > 0 else math.inf
 
 
-def _trend_fault(survey: Survey, start: Call | None, first: Call, path: list[Call]) -> Fault:
+def _trend_fault(
+    survey: Survey, start: CallStats | None, first: CallStats, path: list[CallStats]
+) -> Fault:
     ratio = first.output.std / start.output.std if start else 0.0
     explodes = ratio > 1
     check, bound = ("exploding", EXPLODES) if explodes else ("vanishing", VANISHES)
@@ -95,21 +93,20 @@ def _trend_fault(survey: Survey, start: Call | None, first: Call, path: list[Cal
     jump = first.output.std / before if before else 0.0
     size = "large" if explodes else "small"
     cause = f"weights that are a little too {size} in every layer; use a scheme that keeps variance"
+    batchnorms = (layer for layer in survey.layers.values() if "batchnorm" in layer.families)
     if not 1 / 100 < jump < 100:
         cause = f"weights that are far too {size} in this layer"
-    elif not explodes and any(
-        "batchnorm" in layer.families and not layer.node.value.training for layer in survey.layers
-    ):
+    elif not explodes and any(not layer.node.value.training for layer in batchnorms):
         cause = "BatchNorm in eval mode without trained statistics; call model.train() first"
-    return at_call(survey, first, check, Rank.ERROR, text, cause, value=ratio, bound=bound)
+    return at_call(survey, first, check, Tier.ERROR, text, cause, ratio, bound)
 
 
-def _peak(call: Call) -> float:
+def _peak(call: CallStats) -> float:
     """Far below zero is also what a mask of -1e4 or -1e9 looks like, in scores or by itself."""
     return call.output.peak if call.layer.multiplies else call.output.high
 
 
-def _is_crowded(call: Call) -> bool:
+def _lacks_headroom(call: CallStats) -> bool:
     # bfloat16 and float64 runs have chosen their range, and a loss is taken in float32.
     relevant = call.dtype in (torch.float16, torch.float32) and call.output.count > call.batches
     return relevant and _depth(call) > 0 and _peak(call) > FP16_MAX / HEADROOM

@@ -1,13 +1,16 @@
 """Statistics of tensors. They stay on the device until all of a batch's are read at once."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from trainprep._compat.torch import has_values
+
+T = TypeVar("T")
 
 # Sums run in float32 over one chunk and in float64 across chunks. Small tensors skip float32.
 _CHUNK, _SMALL = 1 << 20, 1 << 14
@@ -18,13 +21,14 @@ _MASK_SHARE = 0.99
 
 @dataclass
 class Moments:
-    """Of the finite values that are no mask; `non_finite` counts the others but for masks."""
+    """Running sum, min and max of a tensor, without NaN, inf and mask fill values."""
 
     count: float = 0
     total: float = 0.0
     squares: float = 0.0
     low: float = math.inf
     high: float = -math.inf
+    #: How many NaN and infinities were left out.
     non_finite: float = 0
 
     def merge(self, other: "Moments") -> None:
@@ -116,15 +120,15 @@ def _exact_part(part: Tensor, floor: float) -> Tensor:
     counted = finite & (part > floor)
     kept = part.where(counted, 0)
     low, high = part.where(counted, math.inf).amin(), part.where(counted, -math.inf).amax()
-    faulty = ~finite & (part != -math.inf)
-    sums = (counted.sum(), kept.sum(), kept.dot(kept), low, high, faulty.sum(), (~finite).sum())
+    invalid = ~finite & (part != -math.inf)
+    sums = (counted.sum(), kept.sum(), kept.dot(kept), low, high, invalid.sum(), (~finite).sum())
     return torch.stack(sums)
 
 
 class Reading:
     """One tensor's statistics. `read` fills `moments`.
 
-    A quick reading takes four passes, and says when its result is `doubtful`. An `exact` one
+    A quick reading takes four passes, and says if its result `is_unreliable`. An `exact` one
     counts non-finite values, leaves out masks, and sums in float64. Without an `axis`, only the
     mean and the root mean square are measured.
     """
@@ -133,8 +137,8 @@ class Reading:
         flat = _flat(tensor)
         self.size, self.dtype, self.exact = flat.numel(), tensor.dtype, exact
         self.moments = Moments()
-        #: NaN and +inf, which no mask holds.
-        self.faulty = 0
+        #: The number of NaN and +inf, which no mask holds.
+        self.invalid = 0
         #: Each unit's greatest magnitude, and some of the values.
         self.peaks: Tensor | None = None
         self.sample: Tensor | None = None
@@ -150,20 +154,20 @@ class Reading:
         sums = parts.sum(0)
         return [*sums[:3], parts[:, 3].amin(), parts[:, 4].amax(), *sums[5:]]
 
-    def settle(self, numbers: list[float]) -> None:
+    def receive(self, numbers: list[float]) -> None:
         self.pending = []
         if self.exact:
-            *moments, faulty, non_finite = numbers
-            self.moments, self.faulty = Moments(*moments), int(faulty)
+            *moments, invalid, non_finite = numbers
+            self.moments, self.invalid = Moments(*moments), int(invalid)
             self.moments.non_finite = non_finite
             return
         self.moments = Moments(self.size, *numbers)
         if self.peaks is not None:  # at least one, where an extreme shows it
-            self.faulty = int(not self.moments.high < math.inf)
-            self.moments.non_finite = int(self.faulty or self.moments.low == -math.inf)
+            self.invalid = int(not self.moments.high < math.inf)
+            self.moments.non_finite = int(self.invalid or self.moments.low == -math.inf)
 
     @property
-    def doubtful(self) -> bool:
+    def is_unreliable(self) -> bool:
         """Whether it takes an exact reading to get this tensor's statistics right."""
         seen = self.moments
         if self.exact:
@@ -185,51 +189,42 @@ def count_outside(tensor: Tensor, low: float, high: float) -> Tensor:
     return torch.stack(counts).sum(dtype=_widest(tensor))
 
 
-def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Flat CPU copies, in one transfer for each device."""
-    moved = list(tensors)
-    for device in {tensor.device for tensor in tensors}:
-        places = [index for index, tensor in enumerate(tensors) if tensor.device == device]
-        joined = torch.cat([tensors[index].reshape(-1) for index in places]).cpu()
-        parts = joined.split([tensors[index].numel() for index in places])
-        for index, part in zip(places, parts, strict=True):
-            moved[index] = part
-    return moved
+def _by_device(tensors: Sequence[Tensor], fetch: Callable[[list[Tensor]], Iterable[T]]) -> list[T]:
+    """One result for each tensor, from one `fetch` for each device."""
+    groups: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.device, []).append(tensor)
+    fetched = {device: iter(fetch(group)) for device, group in groups.items()}
+    return [next(fetched[tensor.device]) for tensor in tensors]
+
+
+def to_cpu(vectors: Sequence[Tensor]) -> list[Tensor]:
+    return _by_device(vectors, lambda group: torch.cat(group).cpu().split(list(map(len, group))))
 
 
 def numbers(scalars: Sequence[Tensor]) -> list[float]:
-    """The values of 0-dimensional tensors, in one transfer for each device."""
-    values = [0.0] * len(scalars)
-    for device in {scalar.device for scalar in scalars}:
-        places = [index for index, scalar in enumerate(scalars) if scalar.device == device]
-        stacked = torch.stack([scalars[index] for index in places])
-        for index, value in zip(places, stacked.tolist(), strict=True):
-            values[index] = value
-    return values
+    return _by_device(scalars, lambda group: torch.stack(group).tolist())
 
 
 def read(readings: Iterable[Reading]) -> None:
     waiting = [reading for reading in dict.fromkeys(readings) if reading.pending]
     values = iter(numbers([scalar for reading in waiting for scalar in reading.pending]))
     for reading in waiting:
-        reading.settle([next(values) for _ in reading.pending])
+        reading.receive([next(values) for _ in reading.pending])
 
 
 def measure(tensors: Iterable[Tensor]) -> list[Moments]:
     """Count, mean, root mean square and non-finite count of each, such as a model's weights."""
     values = [dense(tensor) for tensor in tensors]
-    quick = {at: Reading(each) for at, each in enumerate(values) if each is not None}
-    read(quick.values())
-    # float32 squares overflow above 1e19 and vanish below 1e-19.
-    exact = {
-        at: Reading(each, exact=True)
-        for at, each in enumerate(values)
-        if each is not None and _out_of_reach(quick[at].moments)
-    }
-    read(exact.values())
-    readings = quick | exact
+    readings = {at: Reading(each) for at, each in enumerate(values) if each is not None}
+    read(readings.values())
+    for at, each in enumerate(values):
+        if each is not None and _is_beyond_float32(readings[at].moments):
+            readings[at] = Reading(each, exact=True)
+    read(readings.values())
     return [readings[at].moments if at in readings else Moments() for at in range(len(values))]
 
 
-def _out_of_reach(seen: Moments) -> bool:
+def _is_beyond_float32(seen: Moments) -> bool:
+    """Its squares overflow above 1e19, and vanish below 1e-19."""
     return not math.isfinite(seen.squares) or (seen.rms < 1e-17 and seen.total != 0)

@@ -1,109 +1,107 @@
 """Taking the measurements that all checks read."""
 
+import bisect
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from trainprep._compat.torch import has_values
+from trainprep._compat.torch import has_values, hidden_from_ddp, lacked_a_graph
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError
 from trainprep.core._layers.ranges import output_range
 from trainprep.core._random import derive_seed, reseed
 from trainprep.core._trace.probe import probe
+from trainprep.core._trace.tracer import trace
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._verify.backward import Backward, run_backward
-from trainprep.stages._verify.calls import Call, Key, Layer, count_units, layers_of
+from trainprep.stages._verify.calls import CallStats, Key, count_units
 from trainprep.stages._verify.flow import Flow, Value
+from trainprep.stages._verify.layers import Layers
 from trainprep.stages._verify.options import VerifyOptions
-from trainprep.stages._verify.origins import Origin
+from trainprep.stages._verify.origins import Origin, Origins
 from trainprep.stages._verify.statistics import Moments, measure, numbers
 from trainprep.stages._verify.watch import Watch
-
-#: Below this, the output of an activation that only nears zero counts as zero.
-FADED = 0.02
 
 
 @dataclass
 class Survey:
+    """All that was measured of a model. It judges nothing."""
+
     tree: Tree
-    layers: list[Layer]
+    layers: Layers
     #: Every registered float tensor, as training will hold it.
     weights: dict[Node, Moments]
+    #: The first batch's graph.
+    flow: Flow
     #: In the order in which they returned, with the statistics of all batches.
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallStats] = field(default_factory=list)
     batches: int = 0
-    #: The first batch's graph, its deepest output, and the calls that it made.
-    flow: Flow = field(default_factory=lambda: Flow(()))
-    end: Value | None = None
+    #: The calls that the first batch made.
     first_calls: set[Key] = field(default_factory=set)
     #: Whether every input held one value throughout, as a batch of zeros does.
     constant_input: bool = True
     #: Where the first non-finite output came from, and the call that first returned one.
     origin: Origin | None = None
-    spoiled: Call | None = None
+    first_invalid: CallStats | None = None
     backward: Backward | None = None
 
     @cached_property
-    def main_paths(self) -> list[list[Call]]:
+    def main_paths(self) -> list[list[CallStats]]:
         """For each input, the calls that all of its signal passes, from the first layer on."""
-        return [[call for call in self.calls if call.value in path] for path in self._paths]
+        return [[c for c in self.calls if c.value in path] for path in self.flow.main_paths]
 
     @cached_property
     def main(self) -> set[Value]:
-        return set().union(*self._paths)
+        return set().union(*self.flow.main_paths)
 
     @cached_property
-    def _paths(self) -> list[set[Value]]:
-        paths = self.flow.main_paths(self.end) if self.end else []
-        return [{value for value in path if value.depth} for path in paths]
-
-    @cached_property
-    def sound_calls(self) -> list[Call]:
+    def judged_calls(self) -> list[CallStats]:
         """The calls before an output that is non-finite or dropped. What follows says nothing."""
-        ends = [self.spoiled, *(call for call in self.dropped_whole if call.output.peak == 0)]
-        return self.calls[: min((self.places[call] for call in ends if call), default=None)]
+        ends = [self.first_invalid, *(call for call in self.dropped_whole if call.output.peak == 0)]
+        return self.calls[: min((call.place for call in ends if call), default=None)]
 
     @cached_property
-    def dropped_whole(self) -> list[Call]:
+    def dropped_whole(self) -> list[CallStats]:
         """Stochastic depth on the main path, where it happened to drop all of a small batch."""
         return [
             call
             for call in self.calls
-            if call.blank and call.given.rms > 0 and call.value in self.main
+            if call.all_zero and call.input.rms > 0 and call.value in self.main
             if "dropout" in call.layer.families and getattr(call.layer.node.value, "p", 0) != 1
         ]
 
     @cached_property
-    def calls_of(self) -> dict[Node, list[Call]]:
-        calls: dict[Node, list[Call]] = {}
+    def calls_of(self) -> dict[Node, list[CallStats]]:
+        calls: dict[Node, list[CallStats]] = {}
         for call in self.calls:
             if call.function is None:
                 calls.setdefault(call.layer.node, []).append(call)
         return calls
-
-    @cached_property
-    def places(self) -> dict[Call, int]:
-        return {call: place for place, call in enumerate(self.calls)}
 
     def place(self, node: Node) -> int:
         """When a module, or the nearest observed one around a module or tensor, first returned."""
         holders = [holder for holder, _ in node.links] if node.kind != "module" else [node]
         for around in (holders, *([each] for each in node.ancestors())):
             if seen := [self.calls_of[each][0] for each in around if each in self.calls_of]:
-                return min(self.places[call] for call in seen)
+                return min(call.place for call in seen)
         return len(self.calls)
 
     def place_after(self, value: Value) -> int:
         """The place of the first call that returned once `value` was computed."""
-        later = (call for call in self.calls if call.value and call.value.index >= value.index)
-        return next((self.places[call] for call in later), len(self.calls))
+        return bisect.bisect_left(self._newest_values, value.index)
+
+    @cached_property
+    def _newest_values(self) -> list[int]:
+        indices = (call.value.index if call.value else -1 for call in self.calls)
+        return list(accumulate(indices, max))
 
     def use_of(self, tensor: Node, which: int = 0) -> Value | None:
         """The first value that a parameter went into; with -1, the last."""
@@ -127,98 +125,103 @@ class Survey:
         return before
 
 
-def take_survey(tree: Tree, context: Context, options: VerifyOptions, key: str) -> Survey:
-    with ExitStack() as probing:
-        surveyor = _Surveyor(tree, context, probing)
-        batches = context.batches(tree.root.value, options.batches, key)
-        for batch in context.progress(batches, "verify", options.batches):
-            surveyor.add(batch, backward=options.backward and not surveyor.survey.batches)
-            if surveyor.survey.spoiled is not None:
-                break
-        return surveyor.finish()
+class Surveyor:
+    """Runs a model on batches under verify's listeners, and leaves it as it was."""
 
-
-class _Surveyor:
-    def __init__(self, tree: Tree, context: Context, probing: ExitStack) -> None:
-        self._context, self._probing = context, probing
-        self._calls: dict[Key, tuple[int, Call]] = {}
+    def __init__(self, tree: Tree, context: Context) -> None:
+        self._tree, self._context, self._probing = tree, context, ExitStack()
+        self._calls: dict[Key, CallStats] = {}
         self._exact: set[Key] = set()
         self._needs_grad = False
-        self._start_over(tree)
-        tensors = [
-            node
-            for node in tree.tensors
-            if node.registered and not is_lazy(node.value) and node.value.is_floating_point()
-        ]
-        weights = zip(tensors, measure(node.value for node in tensors), strict=True)
-        self.survey = Survey(tree, layers_of(tree), {n: w for n, w in weights if _has_any(w)})
 
-    def _start_over(self, tree: Tree) -> None:
+    def run(self, options: VerifyOptions, key: str) -> Survey:
+        tree, context = self._tree, self._context
+        with self._probing:
+            self._start_over()
+            layers = Layers(tree)
+            survey = self._survey = Survey(tree, layers, _weights(tree), Flow(layers))
+            batches = context.batches(tree.root.value, options.batches, key)
+            for batch in context.progress(batches, "verify", options.batches):
+                self._add(batch, backward=options.backward and not survey.batches)
+                if survey.first_invalid is not None:
+                    break
+            survey.calls = sorted(self._calls.values(), key=lambda call: call.place)
+            for place, call in enumerate(survey.calls):
+                call.place = place
+            count_units(survey.calls)
+        return survey
+
+    def _start_over(self) -> None:
+        model, device, dtype = self._tree.root.value, self._context.device, self._context.dtype
         self._probing.close()
-        device, dtype = self._context.device, self._context.dtype
         self._probing.enter_context(torch.inference_mode(False))
-        self._probing.enter_context(
-            probe(tree.root.value, device=device, dtype=dtype, stay_lazy=True)
-        )
+        self._probing.enter_context(probe(model, device=device, dtype=dtype, stay_lazy=True))
+        self._probing.enter_context(hidden_from_ddp(node.value for node in self._tree.parameters))
 
-    def add(self, batch: Batch, backward: bool) -> None:
-        survey = self.survey
+    def _add(self, batch: Batch, backward: bool) -> None:
+        survey = self._survey
         watch, output = self._forward(batch, self._exact, backward)
-        if watch.doubtful:
+        if watch.needs_exact_pass:
             del output
-            quick, self._exact = watch, self._exact | watch.doubtful
-            self._start_over(survey.tree)  # the first try may have spoiled running statistics
+            quick, self._exact = watch, self._exact | watch.needs_exact_pass
+            self._start_over()  # the first try may have spoiled running statistics
             watch, output = self._forward(batch, None, backward)
-            survey.origin = watch.tracer.fault if watch.tracer else None
-            if survey.origin is None and _first_faulty(quick.calls):  # it did not happen again
+            if survey.origin is None and quick.first_invalid:  # it did not happen again
                 watch = quick
         self._merge(watch)
         if survey.batches == 1:
-            survey.flow, survey.end = watch.flow, watch.flow.end(output)
-            survey.first_calls = set(self._calls)
+            survey.flow, survey.first_calls = watch.flow, set(self._calls)
         survey.constant_input = survey.constant_input and _is_constant(batch)
-        spoiled = _first_faulty(watch.calls)
+        invalid = watch.first_invalid
         if survey.origin is not None:
-            spoiled = next((c for c in watch.calls if _shows(c, survey.origin)), spoiled)
-            spoiled = spoiled or watch.calls[-1]
-        if spoiled is not None:
-            survey.spoiled = self._calls[spoiled.key][1]
+            negative = survey.origin.what == "-inf"
+            shown = (c for c in watch.calls if c.invalid or (negative and c.all_outputs.non_finite))
+            invalid = next(shown, invalid or watch.calls[-1])
+        if invalid is not None:
+            survey.first_invalid = self._calls[invalid.key]
         elif backward:
             half = any(call.dtype == torch.float16 for call in watch.calls)
             survey.backward = run_backward(survey.tree, output, batch, self._context, half)
 
     def _forward(self, batch: Batch, exact: set[Key] | None, grad: bool) -> tuple[Watch, object]:
-        survey = self.survey
+        """Watch one forward. With None for `exact`, also look for the origin of any NaN or inf."""
+        survey, model = self._survey, self._survey.tree.root.value
         reseed(derive_seed(self._context.seed, "verify", survey.batches))
-        watch = Watch(survey.tree, survey.layers, exact)
+        flow, copy = Flow(survey.layers), batch.to()
+        origins = Origins(survey.tree, survey.layers, flow)
+        watch = Watch(survey.layers, flow, exact)
+        listeners = (flow, origins, watch) if exact is None else (flow, watch)
+        grad = grad or self._needs_grad
         try:
-            with _grad_mode(grad or self._needs_grad), self._context.autocast():
-                return watch, watch.run(batch.to())
+            with _grad_mode(grad), self._context.autocast(), trace(model, *listeners):
+                output = copy.run(model)
         except RecipeError as error:
             # A forward may take gradients itself, as a physics-informed network's does.
-            if grad or self._needs_grad or "require grad" not in str(error):
+            if grad or not lacked_a_graph(error.__cause__):
                 raise
-        self._needs_grad = True
-        return self._forward(batch, exact, grad)
+            self._needs_grad = True
+            return self._forward(batch, exact, grad)
+        watch.finish()
+        survey.origin = origins.fault
+        return watch, output
 
     def _merge(self, watch: Watch) -> None:
-        self.survey.batches += 1
+        self._survey.batches += 1
         for place, call in enumerate(watch.calls):
-            if call.key in self._calls:
-                self._calls[call.key][1].merge(call)
-            else:
-                self._calls[call.key] = place, call
+            call.place = place
+            if (kept := self._calls.setdefault(call.key, call)) is not call:
+                kept.merge(call)
             # A range may follow the data, as an observer's does: it is read after each batch.
             if call.function is None and (now := output_range(call.layer.node.value)):
-                kept = self._calls[call.key][1]
                 before = kept.range or now
                 kept.range = min(before[0], now[0]), max(before[1], now[1])
 
-    def finish(self) -> Survey:
-        ordered = sorted(self._calls.values(), key=lambda entry: entry[0])
-        self.survey.calls = [call for _, call in ordered]
-        count_units(self.survey.calls, FADED)
-        return self.survey
+
+def _weights(tree: Tree) -> dict[Node, Moments]:
+    held = (node for node in tree.tensors if node.registered and not is_lazy(node.value))
+    floats = [node for node in held if node.value.is_floating_point()]
+    measured = zip(floats, measure(node.value for node in floats), strict=True)
+    return {node: seen for node, seen in measured if seen.count or seen.non_finite}
 
 
 @contextmanager
@@ -227,19 +230,6 @@ def _grad_mode(enabled: bool) -> Iterator[None]:
         if not enabled:  # reentrant checkpointing would complain of what we chose
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         yield
-
-
-def _has_any(weights: Moments) -> bool:
-    return weights.count + weights.non_finite > 0
-
-
-def _first_faulty(calls: list[Call]) -> Call | None:
-    """Only what a module returns counts: inside it, a NaN may yet be replaced on purpose."""
-    return next((call for call in calls if call.faulty and call.function is None), None)
-
-
-def _shows(call: Call, origin: Origin) -> bool:
-    return bool(call.faulty or (origin.what == "-inf" and call.everything.non_finite))
 
 
 def _is_constant(batch: Batch) -> bool:

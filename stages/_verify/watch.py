@@ -1,194 +1,80 @@
-"""One forward, watched: statistics of every module call and every functional activation."""
+"""The listener that takes statistics of every module call and every functional activation."""
 
-import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Container
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
 from trainprep._compat.torch import unobserved, write_count
-from trainprep.core._batch import Batch
-from trainprep.core._layers.activations import function_name, function_range
-from trainprep.core._walk import Tree
-from trainprep.stages._verify.calls import Call, Key, Layer, saturation_limits
-from trainprep.stages._verify.flow import Flow, Tags, Value, operands_of, tensors_in, unit_axis
-from trainprep.stages._verify.origins import Operands, Origin, Tracer
-from trainprep.stages._verify.statistics import (
-    Reading,
-    count_outside,
-    dense,
-    numbers,
-    read,
-    to_host,
-)
+from trainprep.core._layers.activations import function_name, function_range, traits_of
+from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall
+from trainprep.core._values import tensors_in
+from trainprep.stages._verify.calls import CallStats, Key, saturation_limits
+from trainprep.stages._verify.flow import Flow, Tags, operands_of, results_of, unit_axis
+from trainprep.stages._verify.layers import Layer, Layers
+from trainprep.stages._verify.statistics import Reading, count_outside, dense, numbers, read, to_cpu
 
 
-@dataclass
-class _Frame:
-    """A module's call that has not returned yet."""
+class _Unread(NamedTuple):
+    """A call's readings, while they are still on the device."""
 
-    layer: Layer
-    call: int
-    inputs: list[Value] = field(default_factory=list)
-    given: Reading | None = None
-    operands: Operands | None = None
-    output: Any = None
-
-
-@dataclass
-class _Taken:
-    """A call's readings, until they are read."""
-
-    call: Call
+    stats: CallStats
     outputs: list[Reading]
-    given: Reading | None
+    input: Reading | None
     saturated: Tensor | None
 
 
-class Watch(TorchFunctionMode):
-    """Watches one forward. It keeps no activation, and waits for the device only at the end.
+class Watch(Listener):
+    """Measures one forward. It keeps no activation, and waits for the device only in `finish`.
 
     Args:
-        exact: the calls to read exactly. None means all, and traces non-finite values too.
+        flow: the graph of the same forward. It must come before this listener in the trace.
+        exact: the calls to read exactly. None means all.
     """
 
-    def __init__(self, tree: Tree, layers: list[Layer], exact: Container[Key] | None) -> None:
-        super().__init__()
-        self._tree, self._layers, self._exact = tree, layers, exact
-        self._stack = [_Frame(layers[0], 0)]
-        self._counts: Counter[Any] = Counter()
+    def __init__(self, layers: Layers, flow: Flow, exact: Container[Key] | None) -> None:
+        self._layers, self.flow, self._exact = layers, flow, exact
+        self._counts: Counter[tuple[Layer, str]] = Counter()
         self._known = Tags[tuple[int, Reading]]()
-        self._taken: list[_Taken] = []
-        self.flow = Flow(())
-        self.tracer: Tracer | None = None
+        #: The first input of each open call, read before the call could overwrite it.
+        self._inputs: dict[ModuleCall | FunctionCall, Reading | None] = {}
+        self._unread: list[_Unread] = []
         #: The calls, in the order in which they returned.
-        self.calls: list[Call] = []
-        #: The calls that need an exact reading, or hold values that only a trace can judge.
-        self.doubtful: set[Key] = set()
+        self.calls: list[CallStats] = []
+        self.first_invalid: CallStats | None = None
+        #: The calls that a quick reading gets wrong, or whose non-finite values need an origin.
+        self.needs_exact_pass: set[Key] = set()
 
-    def run(self, batch: Batch) -> Any:
-        model = self._tree.root.value
-        # A cut draws its own example feeds, so they are in no batch.
-        self.flow = Flow(tensors_in((batch.args, batch.kwargs)), "feed" in batch.kwargs)
-        if self._exact is None:
-            self.tracer = Tracer(self._tree, _by_name(model, batch))
-        with self._hooks(), self:
-            output = batch.run(model)
-        with unobserved():
-            self._unwind(1)
-            if self.tracer is not None:
-                nothing = self.tracer.before([], (), self._tree.root, 0)
-                self.tracer.returned(nothing, tensors_in(output), self._tree.root, 0)
-            self._read()
-        return output
+    def enter_forward(self, call: ModuleCall) -> None:
+        layer = self._layers.of(call)
+        if layer is not None and (layer.leaf or layer.multiplies):
+            self._read_input(call, tensors_in((call.args, call.kwargs)))
 
-    @contextmanager
-    def _hooks(self) -> Iterator[None]:
-        # Through the class, since a scripted module refuses what its Python call does support.
-        before, after = nn.Module.register_forward_pre_hook, nn.Module.register_forward_hook
-        with ExitStack() as hooks:
-            for layer in self._layers:
-                module = layer.node.value
-                hooks.enter_context(before(module, partial(self._enter, layer), with_kwargs=True))
-                hooks.enter_context(after(module, partial(self._hold, layer), prepend=True))
-                hooks.enter_context(after(module, partial(self._leave, layer)))
-            yield
+    def leave_module(self, call: ModuleCall) -> None:
+        # A call that raised has an output if a hook ended the forward, as a cut does at its fetch.
+        if (layer := self._layers.of(call)) is not None:
+            stats = CallStats(layer, call.number, None, layer.activation, layer.range)
+            self._read_outputs(stats, tensors_in(call.output), self._inputs.pop(call, None))
 
-    def _enter(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> None:
-        frame = _Frame(layer, self._next(layer.node))
-        with unobserved():
-            tensors = tensors_in((args, kwargs))
-            if tensors:
-                self.flow.enter(tensors[0])
-            frame.inputs = [value for value in map(self.flow.of, tensors) if value is not None]
-            if layer.reads_input and tensors:
-                frame.given = self._reading(tensors[0], None)
-            if self.tracer is not None:
-                frame.operands = self.tracer.before(tensors, (), layer.node, frame.call)
-        self._stack.append(frame)
+    def enter_function(self, call: FunctionCall) -> None:
+        # No check asks for the input of a softmax, which may be as large as attention's scores.
+        if (activation := self._activation(call)) and not traits_of(activation).normalises:
+            self._read_input(call, operands_of(call))
 
-    def _hold(self, layer: Layer, module: nn.Module, args: Any, output: Any) -> None:
-        """Keep the output, in case a later hook ends the forward, as a cut does at its fetch."""
-        if self._stack[-1].layer is layer:
-            self._stack[-1].output = output
+    def leave_function(self, call: FunctionCall) -> None:
+        if (activation := self._activation(call)) is not None:
+            layer, _ = self._layers.around(call)
+            limits = function_range(call.function, call.args, call.kwargs)
+            index = self._counts[layer, activation]
+            stats = CallStats(layer, index, activation, activation, limits)
+            self._counts[layer, activation] += 1
+            self._read_outputs(stats, results_of(call), self._inputs.pop(call, None))
 
-    def _leave(self, layer: Layer, module: nn.Module, args: Any, output: Any) -> None:
-        for height in range(len(self._stack) - 1, 0, -1):
-            if self._stack[height].layer is layer:
-                self._stack[height].output = output
-                with unobserved():
-                    self._unwind(height)
-                return
-
-    def _unwind(self, height: int) -> None:
-        while len(self._stack) > height:
-            frame = self._stack.pop()
-            layer, tensors = frame.layer, tensors_in(frame.output)
-            if self.tracer is not None and frame.operands is not None:
-                self.tracer.returned(frame.operands, tensors, layer.node, frame.call)
-            if layer.opaque and frame.inputs:
-                for tensor in tensors:
-                    self.flow.bridge(frame.inputs, tensor, layer.node)
-            call = Call(layer, frame.call, None, layer.activation, layer.range)
-            self._take(call, tensors, frame.given)
-
-    def _next(self, counted: Any) -> int:
-        self._counts[counted] += 1
-        return self._counts[counted] - 1
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, frame = kwargs or {}, self._stack[-1]
-        activation = None if frame.layer.silent else function_name(func)
-        if activation is None and self.tracer is None:
-            output = func(*args, **kwargs)
-            self._follow(func, args, kwargs, output)
-            return output
-        name, given, before = getattr(func, "__name__", ""), None, None
-        with unobserved():
-            operands = operands_of(name, args, kwargs)
-            if activation is not None and "max" not in activation and operands:
-                given = self._reading(operands[0], None)
-            if self.tracer is not None and name != "__get__":
-                others = (*args, *kwargs.values())
-                before = self.tracer.before(operands, others, frame.layer.node, frame.call)
-            value = next(filter(None, map(self.flow.of, operands)), None)
-        output = func(*args, **kwargs)
-        results = self._follow(func, args, kwargs, output)
-        with unobserved():
-            if self.tracer is not None and before is not None and results:
-                made = Origin(
-                    *("operation", name.strip("_"), frame.layer.node, frame.call),
-                    *(torch.float32, ""),
-                    after=value.layer if value else None,
-                )
-                self.tracer.after(before, results, made)
-            if activation is not None:
-                index = self._next((frame.layer.node, activation))
-                limits = function_range(func, args, kwargs)
-                self._take(Call(frame.layer, index, activation, activation, limits), results, given)
-        return output
-
-    def _follow(self, func: Any, args: Any, kwargs: Any, output: Any) -> list[Tensor]:
-        """Add an operation to the graph, and return the tensors that it wrote."""
-        name = getattr(func, "__name__", "")
-        if name == "__setitem__":
-            output = args[0]
-        if not isinstance(output, (Tensor, tuple, list)) or isinstance(output, torch.Size):
-            return []
-        if results := tensors_in(output):
-            with unobserved():
-                operands = operands_of(name, args, kwargs)
-                self.flow.record(name, operands, results, self._stack[-1].layer.node)
-        return results
+    def _activation(self, call: FunctionCall) -> str | None:
+        name = function_name(call.function)
+        return None if name is None or self._layers.around(call)[0].is_activation_module else name
 
     def _reading(self, tensor: Tensor, axis: int | None, exact: bool = False) -> Reading | None:
         """Nested modules often return one tensor, and the next layer takes it: read it once."""
@@ -203,8 +89,14 @@ class Watch(TorchFunctionMode):
         self._known.set(tensor, (write_count(tensor), reading))
         return reading
 
-    def _take(self, call: Call, tensors: list[Tensor], given: Reading | None) -> None:
-        exact = self._exact is None or call.key in self._exact
+    def _read_input(self, call: ModuleCall | FunctionCall, tensors: list[Tensor]) -> None:
+        if tensors:
+            with unobserved():
+                self._inputs[call] = self._reading(tensors[0], None)
+
+    @unobserved()
+    def _read_outputs(self, stats: CallStats, tensors: list[Tensor], input: Reading | None) -> None:
+        exact = self._exact is None or stats.key in self._exact
         floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
         outputs: list[Reading] = []
         saturated = None
@@ -215,33 +107,29 @@ class Watch(TorchFunctionMode):
             if (reading := self._reading(tensor, axis, exact)) is None:
                 continue
             if not outputs:
-                call.value, limits = value if floats else None, saturation_limits(call)
+                stats.value, limits = value if floats else None, saturation_limits(stats)
                 if limits is not None and (values := dense(tensor)) is not None:
                     saturated = count_outside(values, *limits)
             outputs.append(reading)
         if outputs:
-            self._taken.append(_Taken(call, outputs, given, saturated))
+            self._unread.append(_Unread(stats, outputs, input, saturated))
 
-    def _read(self) -> None:
-        taken, self._taken = self._taken, []
-        read(each for one in taken for each in (*one.outputs, one.given) if each is not None)
-        counts = iter(numbers([one.saturated for one in taken if one.saturated is not None]))
-        samples = to_host([s for one in taken if (s := one.outputs[0].sample) is not None])
-        first_with: dict[Reading, Call] = {}
-        for one, sample in zip(taken, samples, strict=True):
-            call, first = one.call, one.outputs[0]
-            call.fill(first, one.outputs, one.given, sample)
-            call.saturated_count = math.nan if one.saturated is None else next(counts)
-            call.repeats = first_with.setdefault(first, call) is not call
-            self.calls.append(call)
-            if any(each.doubtful or (each.faulty and not call.function) for each in one.outputs):
-                self.doubtful.add(call.key)
-
-
-def _by_name(model: nn.Module, batch: Batch) -> dict[str, Any]:
-    try:
-        names = list(inspect.signature(model.forward).parameters)
-    except (TypeError, ValueError):  # a scripted forward
-        names = []
-    names += [str(index) for index in range(len(names), len(batch.args))]
-    return dict(zip(names, batch.args, strict=False)) | batch.kwargs
+    @unobserved()
+    def finish(self) -> None:
+        """After the forward: fetch all readings from the device, and fill `calls` with them."""
+        unread, self._unread = self._unread, []
+        read(each for one in unread for each in (*one.outputs, one.input) if each is not None)
+        counts = iter(numbers([one.saturated for one in unread if one.saturated is not None]))
+        samples = to_cpu([s for one in unread if (s := one.outputs[0].sample) is not None])
+        first_with: dict[Reading, CallStats] = {}
+        for (stats, outputs, input, saturated), sample in zip(unread, samples, strict=True):
+            stats.fill(outputs, input, sample)
+            stats.saturated_count = math.nan if saturated is None else next(counts)
+            stats.repeats = first_with.setdefault(outputs[0], stats) is not stats
+            self.calls.append(stats)
+            # Only what a module returns counts: inside it, a NaN may yet be replaced on purpose.
+            invalid = stats.invalid and stats.function is None
+            if invalid and self.first_invalid is None:
+                self.first_invalid = stats
+            if invalid or any(each.is_unreliable for each in outputs):
+                self.needs_exact_pass.add(stats.key)

@@ -3,13 +3,15 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
+from trainprep.core._errors import number
 from trainprep.core._families import families_of
+from trainprep.core._layers.fans import Layout, layout_of
 from trainprep.core._walk import Node
-from trainprep.stages._verify.findings import Fault, Rank, at_call, holder, number
+from trainprep.stages._verify.findings import Fault, Tier, at_call, holder
 from trainprep.stages._verify.statistics import Moments, numbers
 from trainprep.stages._verify.survey import Survey
 
@@ -29,23 +31,20 @@ class Matrix:
     tensor: Node
     layer: Node
     rms: float
-    fan_in: float
-    fan_out: float
-    #: The axis that runs over output units; None where the units have inputs of their own.
-    unit_axis: int | None
+    layout: Layout
 
     @property
     def gain(self) -> float:
         """For inputs that are uncorrelated."""
-        return self.rms * math.sqrt(self.fan_in)
+        return self.rms * math.sqrt(self.layout.fans()[0])
 
 
 # The ways in which libraries scale their weights: not at all, by fan-in, by fan-out.
 _Scaling = Callable[[Matrix], float]
 _SCALINGS: tuple[_Scaling, ...] = (
     lambda matrix: 1.0,
-    lambda matrix: matrix.fan_in**-0.5,
-    lambda matrix: matrix.fan_out**-0.5,
+    lambda matrix: matrix.layout.fans()[0] ** -0.5,
+    lambda matrix: replace(matrix.layout, groups=1).fans()[1] ** -0.5,  # as torch counts it
 )
 
 
@@ -55,7 +54,7 @@ def check(survey: Survey, earlier: list[Fault]) -> list[Fault]:
         for node, weights in survey.weights.items()
         if node.kind == "parameter" and not weights.non_finite
     }
-    matrices = [m for node, seen in sound.items() for m in _matrices(survey, node, seen)]
+    matrices = [m for node, seen in sound.items() for m in _matrices(node, seen)]
     offs = _off_usual(matrices)
     faults = [*_identical(survey, matrices), *_measured_only(survey, matrices)]
     faults += filter(None, (_gain(survey, matrix, offs) for matrix in matrices))
@@ -67,30 +66,21 @@ def check(survey: Survey, earlier: list[Fault]) -> list[Fault]:
     return list(first.values())
 
 
-def _matrices(survey: Survey, tensor: Node, seen: Moments) -> Iterator[Matrix]:
-    shape = tensor.value.shape
-    for layer, name in tensor.links if len(shape) > 1 else ():
-        module, families = layer.value, families_of(layer.value)
-        size, groups = math.prod(shape[2:]), getattr(module, "groups", 1)
-        if name == "weight" and "deconv" in families:
-            fan_in = shape[0] * size / groups / math.prod(getattr(module, "stride", ()))
-            axis = 1 if groups == 1 else None
-            yield Matrix(tensor, layer, seen.rms, fan_in, shape[1] * size, axis)
-        elif name == "weight" and "conv" in families:
-            axis = 0 if groups == 1 else None
-            yield Matrix(tensor, layer, seen.rms, shape[1] * size, shape[0] * size, axis)
-        elif name == "weight" and type(module).__name__ == "Conv1D" and "linear" in families:
-            yield Matrix(tensor, layer, seen.rms, shape[0], shape[1], 1)
-        elif _is_plain_matrix(tensor, name, families):
-            yield Matrix(tensor, layer, seen.rms, shape[-1], shape[-2], len(shape) - 2)
+def _matrices(tensor: Node, seen: Moments) -> Iterator[Matrix]:
+    shape = tuple(tensor.value.shape)
+    for layer, name in tensor.links:
+        families, layout = families_of(layer.value), layout_of(layer.value, name, shape)
+        if name == "weight" and len(shape) > 1 and ("conv" in families or "deconv" in families):
+            yield Matrix(tensor, layer, seen.rms, layout)
+        elif len(shape) in (2, 3) and _is_plain_matrix(name, families):
+            yield Matrix(tensor, layer, seen.rms, replace(layout, stacked=len(shape) == 3))
 
 
-def _is_plain_matrix(tensor: Node, name: str, families: list[str]) -> bool:
+def _is_plain_matrix(name: str, families: list[str]) -> bool:
     """A Linear's or an RNN's weight, or a module's own: fused projections, stacked experts."""
     named = name.startswith("weight") or name.endswith(("weight", "proj"))
     raw = name.endswith(("_g", "_v", "_orig")) or "bias" in name
-    other = not {"embedding", "norm", "conv", "deconv"}.isdisjoint(families)
-    return named and not raw and not other and tensor.value.ndim <= 3
+    return named and not raw and {"embedding", "norm", "conv", "deconv"}.isdisjoint(families)
 
 
 def _off_usual(matrices: list[Matrix]) -> dict[Matrix, float]:
@@ -119,11 +109,11 @@ def _bias(survey: Survey, layer: Node) -> float:
 
 def _measured_gain(survey: Survey, layer: Node) -> tuple[float, float] | None:
     """The output's std over the input's root mean square, and the share that a bias may add."""
-    call = next((c for c in survey.calls_of.get(layer, []) if c.given.rms > 0), None)
-    if call is None or not call.layer.multiplies or call.faulty:
+    call = next((c for c in survey.calls_of.get(layer, []) if c.input.rms > 0), None)
+    if call is None or not call.layer.multiplies or call.invalid:
         return None
     spread = call.output.std if call.output.count > call.batches else call.output.rms
-    return spread / call.given.rms, _bias(survey, layer) / call.given.rms
+    return spread / call.input.rms, _bias(survey, layer) / call.input.rms
 
 
 def _is_meant(survey: Survey, matrix: Matrix, last: bool) -> bool:
@@ -159,7 +149,7 @@ def _gain(survey: Survey, matrix: Matrix, offs: dict[Matrix, float]) -> Fault | 
     if _is_meant(survey, matrix, last):
         return None
     cause = f"a std of {number(matrix.rms)} is too {'large' if gain > 1 else 'small'} for "
-    cause += f"a fan-in of {matrix.fan_in:,.0f}"
+    cause += f"a fan-in of {matrix.layout.fans()[0]:,.0f}"
     return _fault(survey, "gain", matrix.tensor, matrix.layer, text, cause, value, bound)
 
 
@@ -172,18 +162,14 @@ def _measured_only(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
             if gain > HIGH_GAIN + 2 * from_bias:
                 text = f"it has a gain of {number(gain)} (bound {HIGH_GAIN:g})"
                 cause, place = "weights that are too large", survey.place(layer)
-                yield Fault("gain", Rank.CAUSE, layer, place, text, cause, gain, HIGH_GAIN)
-    for call in survey.sound_calls:
+                yield Fault("gain", Tier.CAUSE, layer, place, text, cause, gain, HIGH_GAIN)
+    for call in survey.judged_calls:
         std, inner = call.output.std, call.value in survey.main and not survey.is_last(call.value)
-        if (
-            inner
-            and "norm" in call.layer.families
-            and std < LOW_GAIN / 10
-            and call.given.std > 0.01
-        ):
+        shrinks = std < LOW_GAIN / 10 and call.input.std > 0.01
+        if inner and shrinks and "norm" in call.layer.families:
             text = f"of this norm has a std, and so a gain, of {number(std)} (bound 0.001)"
             cause = "a scale near zero, which suits only the end of a residual branch"
-            yield at_call(survey, call, "gain", Rank.CAUSE, text, cause, value=std, bound=0.001)
+            yield at_call(survey, call, "gain", Tier.CAUSE, text, cause, std, 0.001)
 
 
 def _large(
@@ -195,20 +181,14 @@ def _large(
         return
     families, size = families_of(layer.value), f"has a root mean square of {number(rms)}"
     if name.startswith("bias") or name.endswith("_bias"):
-        if (
-            rms > LARGE_BIAS
-            and layer not in explained
-            and not survey.is_last(survey.use_of(tensor))
-        ):
+        last = survey.is_last(survey.use_of(tensor))
+        if rms > LARGE_BIAS and layer not in explained and not last:
             text = f"{size} (bound {LARGE_BIAS:g}), which drowns or saturates the signal"
             yield _fault(survey, "bias", tensor, layer, text, "a mistaken value", rms, LARGE_BIAS)
     elif "norm" in families:
         if rms > HIGH_GAIN:
-            text, cause = (
-                f"gives a gain of {number(rms)} (bound {HIGH_GAIN:g})",
-                "a scale far from 1",
-            )
-            yield _fault(survey, "gain", tensor, layer, text, cause, rms, HIGH_GAIN)
+            text = f"gives a gain of {number(rms)} (bound {HIGH_GAIN:g})"
+            yield _fault(survey, "gain", tensor, layer, text, "a scale far from 1", rms, HIGH_GAIN)
     elif tensor.value.ndim > 1 and ("embedding" in families or "emb" in name or "token" in name):
         typical = statistics.median([matrix.rms for matrix in matrices if matrix.rms] or [rms])
         if rms > (bound := min(HIGH_GAIN, OUTLIER * typical)):
@@ -218,17 +198,15 @@ def _large(
 
 def _identical(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
     rows = {
-        m.tensor: (m.layer, m.rms, m.tensor.value.detach().movedim(m.unit_axis, 0))
+        m.tensor: (m.layer, m.rms, m.tensor.value.detach().movedim(m.layout.unit_axis, 0))
         for m in matrices
-        if m.unit_axis is not None
+        if m.layout.unit_axis is not None
     }
     for node, seen in survey.weights.items():
         if isinstance(node.parent, nn.Embedding) and node.name == "weight" and seen.rms > 0:
             table = node.value.detach()
-            padding = node.parent.padding_idx
-            table = (
-                table if padding is None else max(table[:padding], table[padding + 1 :], key=len)
-            )
+            if (padding := node.parent.padding_idx) is not None:
+                table = max(table[:padding], table[padding + 1 :], key=len)
             rows[node] = node.links[0][0], seen.rms, table
     rows = {node: row for node, row in rows.items() if node.value.requires_grad and len(row[2]) > 1}
     suspects = numbers([(units[0] == units[-1]).all() for _, _, units in rows.values()])
@@ -252,4 +230,4 @@ def _fault(
     if use is not None and tensor.owner is layer:  # what a module holds itself may come first
         place = min(place, survey.place_after(use))
     text = f"its {name} {text}"
-    return Fault(check, Rank.CAUSE, node, place - 0.5, text, cause, value, bound, tensor, more)
+    return Fault(check, Tier.CAUSE, node, place - 0.5, text, cause, value, bound, tensor, more)

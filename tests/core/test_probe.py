@@ -71,7 +71,7 @@ def trained(before):
 def errors(model, **options):
     """Verify alone: through a recipe, build would first construct the lazy layer."""
     plan = Verify(**options).plan(model, Context(0, {}, None, data=lambda: [Batch((IDS,))] * 2))
-    return [each["path"] for each in plan["findings"] if each["severity"] == "error"]
+    return [each["path"] for each in plan.findings if each["severity"] == "error"]
 
 
 def passes(model):

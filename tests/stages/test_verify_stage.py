@@ -1,20 +1,25 @@
 """Rules, options, the record, and what verify copes with."""
 
+import cProfile
 import json
 import math
 import weakref
+from collections import OrderedDict
+from dataclasses import dataclass, field
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import trainprep
 from tests.faults import verified
 from tests.helpers import findings, record
 from tests.stages.verify_models import Net, first, found, layers, mlp
 from trainprep._protocol import Context
+from trainprep._protocol.plain import plain
 from trainprep.core import Batch
 from trainprep.stages._verify import Verify
 
@@ -24,7 +29,7 @@ X = torch.randn(64, 32, generator=torch.Generator().manual_seed(1))
 def planned(model, batches, options=None, **context):
     """The stage's plan on these batches, under a context with these fields."""
     context = Context(0, {}, None, data=lambda: (Batch((x,)) for x in batches), **context)
-    return Verify(**{"batches": len(batches), **(options or {})}).plan(model, context)
+    return plain(Verify(**{"batches": len(batches), **(options or {})}).plan(model, context))
 
 
 def test_statistics_stream_over_all_batches():
@@ -261,6 +266,96 @@ def test_inputs_inside_a_custom_object_are_followed_from_the_first_layer():
     model = Net(lambda m, graph: m.net(graph.x), net=mlp())
     model.net[2].bias.data.fill_(-100)
     assert found(model, Graph()) == [("error", "dead", "net.3")]
+
+
+@dataclass
+class Record:
+    x: torch.Tensor
+    loss: object = None
+    notes: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted:
+    x: torch.Tensor
+    loss: object = None
+    notes: dict = field(default_factory=dict)
+
+
+class Plain:
+    def __init__(self, x, loss=None):
+        self.x, self.loss, self.notes = x, loss, {}
+
+
+@pytest.mark.parametrize("cls", [Record, Slotted, Plain])
+def test_what_a_forward_writes_to_an_input_object_does_not_reach_the_caller(cls):
+    def fn(m, inputs):
+        assert not inputs[0].notes
+        inputs[0].notes["seen"] = True
+        object.__setattr__(inputs[0], "loss", 1)
+        return m.net(inputs[0].x.mul_(2))
+
+    given = cls(X.clone())
+    assert found(Net(fn, net=mlp()), [given]) == []
+    assert given.x.equal(X) and given.loss is None and given.notes == {}
+
+
+@pytest.mark.parametrize("cls", [Record, Slotted, Plain])
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_an_object_as_output_is_checked_as_a_dict_is(cls, own_loss):
+    def checked(pack):
+        def fn(m, x):
+            y = m.a(x) + m.b(x).detach()
+            return pack(x=y, loss=y.square().mean() if own_loss else None)
+
+        torch.manual_seed(0)
+        return planned(Net(fn, a=mlp(), b=mlp(1)), [X])
+
+    plan = checked(cls)
+    assert [(each["check"], each["path"]) for each in plan["findings"]] == [("no_gradient", "b.0")]
+    assert plan["loss"] == ("model" if own_loss else "surrogate")
+    assert plan == checked(dict)
+
+
+def test_an_output_without_floats_says_that_no_gradient_was_checked():
+    plan = planned(Net(lambda m, x: m.net(x).argmax(1), net=mlp()), [X])
+    assert plan["summary"][-1].startswith("checked no gradients") and plan["loss"] is None
+
+
+def test_rules_with_exact_paths_cost_about_linear_time():
+    def steps(count):
+        names = [f"of{count:04}_{at:04}" for at in range(2 * count)]  # no pattern is cached
+        model = nn.Sequential(OrderedDict((name, nn.Identity()) for name in names))
+        rules = {name: {"path": name, "max": 9} for name in names[::2]}
+        with cProfile.Profile() as profile:
+            plan = planned(model, [X[:2]], {"rules": rules})
+        assert [bool(each["bounds"]) for each in plan["layers"][:-1]] == [True, False] * count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    steps(1)  # pydantic builds its validators on first use
+    assert steps(1000) < 12 * steps(100)  # not 10, as 1,000 patterns overflow the cache of `re`
+
+
+def test_transposed_experts_have_the_fan_in_that_init_gives_them():
+    def fn(m, x):
+        return torch.einsum("bi,eio->bo", x.repeat(1, 32), m.up_proj)
+
+    weight = nn.Parameter(torch.randn(4, 1024, 2))
+    finding = first(Net(fn, up_proj=weight, num_experts=4, is_transposed=True), X)
+    assert finding["check"] == "gain" and "a fan-in of 1,024" in finding["message"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_tensor_outside_the_model_keeps_its_gradient(reentrant):
+    scale = torch.ones((), requires_grad=True)
+    scale.grad = before = torch.tensor(5.0)
+
+    def fn(m, x):
+        return checkpoint(lambda h: m.b(h) * scale, m.a(x), use_reentrant=reentrant)
+
+    plan = planned(Net(fn, a=mlp(1), b=mlp(1)), [X], loss=lambda y, batch: (y * scale).mean())
+    assert len(plan["gradients"]) == 4 and all(each["size"] for each in plan["gradients"])
+    assert scale.grad is before and before == 5
 
 
 @pytest.mark.gpu

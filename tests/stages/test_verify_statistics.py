@@ -11,7 +11,7 @@ from trainprep.stages._verify.statistics import Reading, count_outside, dense, m
 def reading(tensor, axis=-1):
     quick = Reading(tensor, axis)
     read([quick])
-    if not quick.doubtful:
+    if not quick.is_unreliable:
         return quick
     exact = Reading(tensor, axis, exact=True)
     read([exact])
@@ -42,7 +42,7 @@ def test_non_finite_values_are_counted_exactly_and_masks_are_left_out():
     tensor[[5, 1 << 21]], tensor[9] = math.nan, math.inf
     tensor[10], tensor[11], tensor[-1] = -math.inf, torch.finfo().min, -7
     seen = reading(tensor)
-    assert (seen.faulty, seen.moments.non_finite) == (3, 4)
+    assert (seen.invalid, seen.moments.non_finite) == (3, 4)
     assert (seen.moments.low, seen.moments.high) == (-7, 1)
 
 
