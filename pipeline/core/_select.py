@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -120,20 +120,24 @@ class _Index:
         return {layer: at for at, layer in enumerate(self._modules)}
 
     @cached_property
-    def sites(self) -> list[Site]:
-        """Every site, in walk order. The other tables hold positions in this list."""
+    def sites(self) -> list[tuple[Node, Node, str]]:
+        """Each site's tensor, layer and name, in walk order. Sites go by their position here."""
         sites = []
         for tensor in self._tensors:
             for layer, name in tensor.links:
                 if type(layer.value) is ParametrizationList and layer.owner:
                     layer, name = list(layer.ancestors())[1], layer.name
-                sites.append(Site(tensor, layer, name))
+                sites.append((tensor, layer, name))
         return sites
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {name for _, _, name in self.sites} | {tensor.name for tensor in self._tensors}
 
     @cached_property
     def site_paths(self) -> PathIndex:
         paths = []
-        for at, (tensor, layer, name, _) in enumerate(self.sites):
+        for at, (tensor, layer, name) in enumerate(self.sites):
             paths += [(join(alias, name), at) for alias in layer.aliases]
             if tensor.owner is not layer and len(tensor.links) == 1:  # behind a parametrization
                 paths += [(alias, at) for alias in tensor.aliases]
@@ -142,8 +146,8 @@ class _Index:
     @cached_property
     def _by_layer(self) -> dict[Node, list[int]]:
         by_layer: dict[Node, list[int]] = {}
-        for at, site in enumerate(self.sites):
-            by_layer.setdefault(site.layer, []).append(at)
+        for at, (_, layer, _) in enumerate(self.sites):
+            by_layer.setdefault(layer, []).append(at)
         return by_layer
 
     def sites_of(self, layers: Iterable[Node]) -> set[int]:
@@ -192,19 +196,18 @@ class _Search:
             typed = self._of_type(self.tree.modules, selector, key, optional)
             taken &= index.sites_of(with_insides(self.tree, typed))
         elif selector.type:
-            holders = [sites[at].layer for at in named]
+            holders = [sites[at][1] for at in named]
             typed = self._of_type([*layers, *holders], selector, key, optional)
             taken &= index.sites_of(typed)
             if self.blocks:
                 taken |= index.sites_of(with_insides(self.tree, set(typed).intersection(layers)))
         for entry, (whole, direct) in zip(selector.path, hits, strict=True):
-            hit = chain(whole, (sites[at].tensor for at in direct))
+            hit = chain(whole, (sites[at][0] for at in direct))
             self._require(hit, join(key, "path"), entry, optional, "path", self._path_hint)
-        found = [Site(*sites[at][:3], True) if at in named else sites[at] for at in sorted(taken)]
         if selector.param:
-            found = self._with_name(found, selector, join(key, "param"), optional)
+            taken = named = self._with_name(taken, selector, join(key, "param"), optional)
         spared = self.spared(selector, key, optional)
-        return [site for site in found if site.tensor not in spared]
+        return [Site(*sites[at], at in named) for at in sorted(taken) if sites[at][0] not in spared]
 
     def spared(self, selector: Selector, key: str, optional: bool) -> set[Node]:
         search = partial(self.tensors, excluding=True)
@@ -245,14 +248,18 @@ class _Search:
         layers = self._layers_at(entry, key)
         return layers, self.index.site_paths.matching(entry) - self.index.sites_of(layers)
 
-    def _with_name(
-        self, sites: list[Site], selector: Selector, key: str, optional: bool
-    ) -> list[Site]:
-        tests = [self._parsed(_name_test, entry, key) for entry in selector.param]
-        for entry, test in zip(selector.param, tests, strict=True):
-            hit = filter(test, chain(sites, self.index.sites))
+    def _with_name(self, among: set[int], selector: Selector, key: str, optional: bool) -> set[int]:
+        sites, found = self.index.sites, set[int]()
+        for entry in selector.param:
+            matches = self._parsed(name_matcher, entry, key)
+            # In a plain container, the last part of a name is enough.
+            names = {n for n in self.index.names if matches(n) or matches(n.rpartition(".")[2])}
+            own = {at for at in among if sites[at][2] in names or sites[at][0].name in names}
+            anywhere = (tensor for tensor, _, name in sites if {name, tensor.name} & names)
+            hit = chain((sites[at][0] for at in own), anywhere)
             self._require(hit, key, entry, optional, "tensor", self._name_hint)
-        return [Site(*site[:3], True) for site in sites if any(test(site) for test in tests)]
+            found |= own
+        return found
 
     def _of_type(
         self, layers: list[Node], selector: Selector, key: str, optional: bool
@@ -285,7 +292,7 @@ class _Search:
 
     def _require(
         self,
-        hit: Iterable[Node | Site],
+        hit: Iterable[Node],
         key: str,
         entry: str,
         optional: bool,
@@ -334,7 +341,7 @@ class _Search:
     def _name_hint(self, entry: str) -> str:
         if "." in entry:
             return "`param` takes a tensor's own name, such as 'weight'; give a path in `path`."
-        return did_you_mean(entry, (site.name for site in self.index.sites))
+        return did_you_mean(entry, (name for _, _, name in self.index.sites))
 
     def finish(self, found: list[ItemT], selector: Selector, key: str, noun: str) -> list[ItemT]:
         self.problems.raise_any()
@@ -371,13 +378,6 @@ def with_insides(tree: Tree, layers: Iterable[Node]) -> set[Node]:
 def _only_dropped(hit: Iterable[Node | Site]) -> str:
     cuts = " and ".join(sorted({repr(item.dropped) for item in hit}))
     return f"matches only what the cut {cuts} dropped."
-
-
-def _name_test(pattern: str) -> Callable[[Site], bool]:
-    """Whether `param` takes a site. In a plain container, a name's last part is enough."""
-    matches = name_matcher(pattern)
-    takes = cache(lambda name: bool(matches(name) or matches(name.rpartition(".")[2])))
-    return lambda site: takes(site.name) or takes(site.tensor.name)
 
 
 def select_layers(

@@ -28,7 +28,7 @@ DROPPED = "_trainprep_dropped"
 
 _BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _BASE_COUNT = len(_BASE_ATTRIBUTES)
-_BOOKKEEPING = _BASE_ATTRIBUTES | RNN_WEIGHT_LISTS | SAVED_HYPERPARAMETERS
+_BOOKKEEPING = _BASE_ATTRIBUTES | RNN_WEIGHT_LISTS
 # Sharing at every level doubles the names at every level; this bounds the work.
 _MAX_DESCENTS = 1024
 
@@ -109,13 +109,10 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
 
 
-def _loose_members(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Modules and tensors held by plain attributes, directly or in nested containers.
-
-    A LightningModule's saved hyperparameters may hold a copy of its network, and are left out.
-    """
+def _loose_members(module: nn.Module, skipped: frozenset[str]) -> Iterator[tuple[str, Any]]:
+    """Modules and tensors held by plain attributes, directly or in nested containers."""
     for attribute, held in module.__dict__.items():
-        if attribute in _BOOKKEEPING or type(held) in ATOMS or attribute.startswith(OWN_PREFIX):
+        if attribute in skipped or type(held) in ATOMS or attribute.startswith(OWN_PREFIX):
             continue
         if type(held) is tuple and ATOMS.issuperset(map(type, held)):
             continue
@@ -136,7 +133,8 @@ def _loose_members(module: nn.Module) -> Iterator[tuple[str, Any]]:
 class Tree:
     """The result of one walk, with constant-time look-ups. It does not follow later edits.
 
-    `tensors=False` leaves tensors out, which is faster.
+    `tensors=False` leaves tensors out, which is faster. A LightningModule's saved hyperparameters
+    may hold a copy of its network, and are no part of the model.
     """
 
     def __init__(
@@ -170,9 +168,13 @@ class Tree:
         if self._repeats:
             self._add_aliases()
 
+    def _skipped(self) -> frozenset[str]:
+        """The attributes that are not searched for modules and tensors."""
+        return _BOOKKEEPING | SAVED_HYPERPARAMETERS
+
     def _scan(self, top: Node | None, top_name: str, start: nn.Module, registered: bool) -> None:
         by_id, with_tensors, wrapped = self._by_id, self._with_tensors, _WrappedAttribute()
-        only_atoms = ATOMS.issuperset
+        only_atoms, skipped = ATOMS.issuperset, self._skipped()
         stack: list[tuple[Node | None, Iterator[tuple[str, Any]]]]
         stack = [(top, iter([(top_name, start)]))]
         while stack:
@@ -196,7 +198,7 @@ class Tree:
                 # nn.Module's own attributes end with a dict, so this test cannot miss one that
                 # a constructor set before calling super().__init__().
                 if not only_atoms(map(type, islice(module.__dict__.values(), _BASE_COUNT, None))):
-                    self._loose.extend((node, *member) for member in _loose_members(module))
+                    self._loose += [(node, *each) for each in _loose_members(module, skipped)]
                 if child_table(module):
                     stack.append((node, iter(child_table(module).items())))
                     break
@@ -296,7 +298,15 @@ class Tree:
 
     def get(self, path: str) -> Node | None:
         """The node that has `path` among its aliases."""
-        return self._by_path.get(path)
+        node = self._by_path.get(path)
+        if node is None and not SAVED_HYPERPARAMETERS.isdisjoint(path.split(".")):
+            return self._with_hyperparameters.get(path)
+        return node
+
+    @cached_property
+    def _with_hyperparameters(self) -> dict[str, Node]:
+        """The plans and weights that release 0.1.0 stored name the copies in hyperparameters."""
+        return _TreeWithHyperparameters(self.root.value)._by_path
 
     def __getitem__(self, path: str) -> Node:
         if (node := self.get(path)) is None:
@@ -322,6 +332,11 @@ class Tree:
 
     def path_of(self, value: nn.Module | Tensor) -> str:
         return self.node_of(value).path
+
+
+class _TreeWithHyperparameters(Tree):
+    def _skipped(self) -> frozenset[str]:
+        return _BOOKKEEPING
 
 
 class NotInModel(TrainprepError, ValueError):

@@ -222,7 +222,9 @@ def test_what_an_operator_declares():
 def test_the_operators_behind_conversions_and_experts():
     experts = torch.ones(1, 8, 8)
     with Operators() as operators:
-        nn.Linear(1, 1).half()
+        with torch.inference_mode():
+            nn.Linear(1, 1).half()
+        experts.half()
         nn.functional.grouped_mm(experts, experts)
     assert {compat.to_copy, compat.can_share_data, compat.grouped_mm} <= set(operators.seen)
 

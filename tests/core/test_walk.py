@@ -179,3 +179,6 @@ def test_saved_hyperparameters_are_no_part_of_the_model():
     trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     assert trainable == ["net.1.weight", "net.1.bias"]
     assert not any(stage["findings"] for stage in result.manifest["stages"])
+    # A stored plan may still name the copy.
+    copy = Tree(model)["_hparams_initial.net.1"].value
+    assert copy is model._hparams_initial["net"][1] and copy is not model.net[1]
