@@ -6,9 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from trainprep._cli.arguments import parse
-
-PASSED, FAILED, WRONG_RECIPE, CRASHED = range(4)
+from trainprep._cli.arguments import CRASHED, PASSED, WRONG_RECIPE, parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:

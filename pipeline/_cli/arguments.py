@@ -1,4 +1,4 @@
-"""The command's arguments and its help."""
+"""The command's arguments, its help and its exit statuses."""
 
 import argparse
 import textwrap
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainprep import __version__, conf
+
+PASSED, FAILED, WRONG_RECIPE, CRASHED = range(4)
 
 _DESCRIPTION = """\
 Build, initialise, cut and verify a PyTorch model from one recipe.

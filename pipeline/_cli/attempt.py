@@ -17,9 +17,12 @@ from trainprep._storage.run_directory import save_model
 from trainprep._training.groups import parameter_groups
 from trainprep.core._errors import TrainprepError
 
+#: A job's manifest, and the traceback of an unexpected error.
+Report = tuple[Manifest, str]
 
-def attempt(recipe: Recipe, directory: Path, ranks: Ranks | None = None) -> tuple[Manifest, str]:
-    """The manifest, and the traceback of an unexpected error. Of the files, it saves the model."""
+
+def attempt(recipe: Recipe, directory: Path, ranks: Ranks | None = None) -> Report:
+    """Run the recipe and save its model. The manifest records any error."""
     settings, rank = recipe.settings, own_rank(recipe.settings.trainer)
     if rank is not None:
         trainer = with_started_processes(settings.trainer)

@@ -9,10 +9,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from trainprep._cli import CRASHED, FAILED, PASSED, WRONG_RECIPE
+from trainprep._cli.arguments import CRASHED, FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.attempt import attempt, trace_if_unexpected
+from trainprep._cli.ranks import run_on_ranks
 from trainprep._cli.topology import node_rank, own_rank, processes_to_start
-from trainprep._recipe import Recipe, check_recipe
+from trainprep._recipe import check_recipe
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._report import terminal
@@ -28,7 +29,7 @@ def exit_status(manifest: Manifest) -> int:
 
 @dataclass
 class Job:
-    """Hydra's task function. Launchers pickle it, and a failure ends in the manifest, not in it."""
+    """Hydra's task function. Launchers pickle it. It records a failure in the manifest."""
 
     document: Document
     #: Where the command was started. Hydra may run the job somewhere else.
@@ -47,7 +48,7 @@ class Job:
         return manifest
 
     def _run(self, config: DictConfig, directory: Path) -> tuple[Manifest, bool]:
-        """The manifest, and whether this process is one to tell of it."""
+        """The manifest, and whether this process should print it."""
         try:
             recipe = check_recipe(config, self.document)
             check_can_save(recipe)
@@ -59,7 +60,7 @@ class Job:
         seed, trainer = recipe.settings.seed, recipe.settings.trainer
         recipe = with_seed(recipe, torch.initial_seed() if seed is None else seed)
         count = processes_to_start(trainer) if recipe.settings.mode in ("prep", "fit") else 0
-        outcome = _supervised(recipe, directory, count) if count else attempt(recipe, directory)
+        outcome = run_on_ranks(recipe, directory, count) if count else attempt(recipe, directory)
         manifest, trace = outcome
         print(trace, end="", file=sys.stderr)
         first = not (node_rank(trainer) if count else own_rank(trainer))
@@ -74,12 +75,3 @@ def _mode_of(config: DictConfig) -> str:
     """The mode of a recipe that may be wrong, in this key too."""
     mode = OmegaConf.select(config, "mode", throw_on_resolution_failure=False)
     return str(mode) if mode in ("fit", "plan", "inspect") else "prep"
-
-
-def _supervised(recipe: Recipe, directory: Path, count: int) -> tuple[Manifest, str]:
-    from trainprep._cli.supervisor import run_on_ranks, unfinished
-
-    try:
-        return run_on_ranks(recipe, directory, count)
-    except (Exception, KeyboardInterrupt) as error:
-        return unfinished(recipe, error), trace_if_unexpected(error, recipe.environment)

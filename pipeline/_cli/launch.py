@@ -4,16 +4,17 @@ import argparse
 import json
 from pathlib import Path
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 
-from trainprep._cli import PASSED
+from trainprep._cli.arguments import PASSED
 from trainprep._cli.job import Job
+from trainprep._cli.starters import packaged_recipe, starter_recipe
+from trainprep._compat.hydra import Hydra
 from trainprep._recipe.compose import composer, with_null_groups
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import read_recipe
+from trainprep._recipe.schema import json_schema
 
 
 def launch(arguments: argparse.Namespace) -> int:
@@ -22,8 +23,8 @@ def launch(arguments: argparse.Namespace) -> int:
         return PASSED
     document, overrides = _document(arguments), with_null_groups(arguments.overrides)
     folders = [arguments.config_dir] if arguments.config_dir else []
-    with composer(document, overrides, folders, command=True) as ready:
-        hydra, name = Hydra("trainprep", ConfigLoaderImpl(ready.search_path)), ready.config_name
+    with composer(document, overrides, folders, command=True) as (loader, name):
+        hydra = Hydra("trainprep", loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(hydra)
         try:
@@ -46,16 +47,10 @@ def launch(arguments: argparse.Namespace) -> int:
 
 def _text_asked_for(arguments: argparse.Namespace) -> str | None:
     if arguments.schema:
-        from trainprep._recipe.schema import json_schema
-
         return json.dumps(json_schema(), indent=2) + "\n"
     if arguments.copy is not None:
-        from trainprep._cli.starters import packaged_recipe
-
         return packaged_recipe(arguments.copy)
     if arguments.new is not None:
-        from trainprep._cli.starters import starter_recipe
-
         return starter_recipe(arguments.new, arguments.overrides)
     return None
 

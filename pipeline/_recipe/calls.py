@@ -73,7 +73,7 @@ def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def check_calls(parsed: dict[str, Any], data: dict[str, Any], problems: Problems) -> None:
-    """`parsed` holds those of `task`, `optimizer` and `scheduler` that fit their schema."""
+    """Check the calls in `parsed`: those of `task`, `optimizer` and `scheduler` that parse."""
     for key, call in parsed.items():
         if call is not None:
             with problems.collect():
@@ -93,13 +93,15 @@ def _check_call(key: str, call: Any, problems: Problems) -> None:
         locate(inner, where)
     parameters = parameters_of(target)
     written = {key: call.arguments}
-    for name, group in getattr(call, "groups", {}).items() if key == "optimizer" else ():
+    groups = call.groups if key == "optimizer" else {}
+    for name, group in groups.items():
         written[f"{key}.groups.{name}"] = group.arguments
         if not group.arguments:
             problems.add(f"{key}.groups.{name}", "sets no option.", "Add one, such as `lr: 1e-4`.")
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return
-    known = list(parameters)[key != "task" :]
+    # The first argument of an optimizer is the parameters, and of a scheduler the optimizer.
+    known = list(parameters) if key == "task" else list(parameters)[1:]
     own = [field.alias or name for name, field in type(call).model_fields.items()]
     for where, arguments in written.items():
         beside = own if where == key else ["type", "path", "param", "exclude", "optional"]
@@ -110,7 +112,9 @@ def _check_call(key: str, call: Any, problems: Problems) -> None:
             elif key == "scheduler":
                 with problems.collect():
                     with_totals(value, lambda _: 1000, f"{where}.{name}")
-    for name in known if key != "task" else ():
+    if key == "task":  # its first argument may be the network
+        return
+    for name in known:
         needed = parameters[name].default is inspect.Parameter.empty and name not in LENGTHS
         if needed and name not in call.arguments and name != "args":
             problems.add(f"{key}.{name}", f"is required by {call.target}.")

@@ -1,20 +1,13 @@
 """Hydra composition: the neutral settings, the recipe, its groups, and overrides."""
 
-import re
-import traceback
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -25,6 +18,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainprep import _resolvers, conf
+from trainprep._compat import hydra as compat
+from trainprep._compat.hydra import ConfigLoaderImpl
 from trainprep._protocol.options import LIST_FOR_MAPPING
 from trainprep._recipe.files import Document, read_document
 from trainprep.core._errors import RecipeError, did_you_mean, problem
@@ -32,10 +27,12 @@ from trainprep.core._errors import RecipeError, did_you_mean, problem
 PACKAGED = Path(conf.__file__).parent
 _NEUTRAL, _COMMAND = "/_neutral@_global_", "/_command@_global_"
 _DEFAULTS_FORM = "Each entry is `group: option` or a file's name: `defaults: [model: resnet18]`."
+# Hydra keeps its version base for the whole process.
+_composing = threading.RLock()
 
 
-class RecipeSource(FileConfigSource):
-    """A folder of groups, read as forgivingly as a recipe: any BOM, and `.yml` too."""
+class RecipeSource(compat.FileConfigSource):
+    """A folder of groups, whose files are read as a recipe is, `.yml` too."""
 
     @staticmethod
     def scheme() -> str:
@@ -53,7 +50,7 @@ class RecipeSource(FileConfigSource):
         file = self._file(config_path)
         assert file is not None
         document = read_document(file)
-        header = self._get_header_dict(document.text)
+        header = compat.header_of(document.text)
         return ConfigResult(self.provider, self.full_path(), as_config(document), header)
 
 
@@ -65,46 +62,36 @@ def as_config(document: Document) -> DictConfig:
         raise RecipeError(document.located(mistake)) from None
 
 
-@dataclass(frozen=True)
-class Composer:
-    """What Hydra needs to compose one recipe."""
-
-    search_path: ConfigSearchPath
-    config_name: str
-
-
 @contextmanager
 def composer(
     document: Document,
     overrides: Sequence[str],
     folders: Sequence[Path] = (),
     command: bool = False,
-) -> Iterator[Composer]:
+) -> Iterator[tuple[ConfigLoaderImpl, str]]:
     """Make `document` a primary config for the block, and word Hydra's errors as ours.
 
-    The document goes into Hydra's store under a name of its own, so no file can shadow it. The
-    Hydra app that may be calling us is left alone.
+    Gives a loader, and the name that the document has in Hydra's store, which no file can shadow.
+    The Hydra app that may be calling us is left alone.
     """
     _resolvers.register()
-    SourcesRegistry.instance().register(RecipeSource)
-    search_path = create_config_search_path(None)
+    compat.SourcesRegistry.instance().register(RecipeSource)
+    search_path = compat.create_config_search_path(None)
     beside = [document.folder] if document.folder else []
     for folder in (*beside, *folders, PACKAGED):
         location = f"trainprep://{folder.resolve()}"
         search_path.prepend("trainprep", location, SearchPathQuery(provider="schema"))
     name, store = f"recipe_{uuid.uuid4().hex}", ConfigStore.instance()
-    loader, base = ConfigLoaderImpl(search_path), version.VersionBase.instance()
-    host_version = base.version_base
-    version.setbase("1.3")
+    loader = ConfigLoaderImpl(search_path)
     try:
-        store.store(name, _primary(document, loader, name, overrides, command))
-        yield Composer(search_path, name)
+        with compat.version_base("1.3"):
+            store.store(name, _primary(document, loader, name, overrides, command))
+            yield loader, name
     except Exception as error:
-        if not _from_composition(error):
+        if not compat.is_composition_error(error):
             raise
-        raise _explained(error, loader, name, overrides) from error
+        raise explained(error, loader, name, overrides) from error
     finally:
-        base.version_base = host_version
         store.repo.pop(f"{name}.yaml", None)
 
 
@@ -120,9 +107,8 @@ def with_null_groups(overrides: Sequence[str]) -> list[str]:
 
 def compose(document: Document, overrides: Sequence[str]) -> DictConfig:
     overrides = with_null_groups(overrides)
-    with composer(document, overrides) as ready:
-        loader = ConfigLoaderImpl(ready.search_path)
-        config = loader.load_configuration(ready.config_name, list(overrides), RunMode.RUN, False)
+    with _composing, composer(document, overrides) as (loader, name):
+        config = loader.load_configuration(name, list(overrides), RunMode.RUN, False)
     with open_dict(config):
         del config["hydra"]
     return config
@@ -131,6 +117,7 @@ def compose(document: Document, overrides: Sequence[str]) -> DictConfig:
 def _primary(
     document: Document, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str], command: bool
 ) -> DictConfig:
+    """The document, with a defaults list that has the neutral settings and every chosen group."""
     config = as_config(document)
     written = document.data.get("defaults") or []
     if not isinstance(written, list):
@@ -139,15 +126,16 @@ def _primary(
     for key in ("stages", "trainer", "save", "vars"):  # Hydra cannot merge these over a mapping
         if isinstance(document.data.get(key), list):
             raise RecipeError(document.located(problem(key, *LIST_FOR_MAPPING)))
-    last = [e for e in written if isinstance(e, dict) and str(*list(e)[:1]).startswith("override ")]
+    last = [entry for entry in written if _overridden_group(entry)]  # Hydra wants these last
     defaults: list[Any] = [_NEUTRAL, _COMMAND] if command else [_NEUTRAL]
     defaults += [entry for entry in written if entry not in last]
     defaults += [] if "_self_" in defaults else ["_self_"]
-    for entry in _without_a_default(last, defaults, loader, name):
+    # No group has a default, so `override /trainer: cpu` may have nothing to override.
+    known = _groups_in(defaults, loader, name) if last else {}
+    for entry in [each for each in last if _overridden_group(each).lstrip("/") not in known]:
         last.remove(entry)
         plain = {key.removeprefix("override ").strip(): value for key, value in entry.items()}
         defaults.insert(defaults.index("_self_"), plain)
-    config.defaults = defaults + last
 
     # `model=timm` should work on any recipe, also one that has no such entry in its defaults.
     chosen = [
@@ -158,46 +146,38 @@ def _primary(
         and not (override.is_delete() or override.is_hydra_override())
         and not isinstance(override.value(), dict)
     ]
-    if chosen:
-        ConfigStore.instance().store(name, config)
-        known = loader.compute_defaults_list(name, [], RunMode.MULTIRUN).overrides.known_choices
-        for override in chosen:
-            group = override.key_or_group
-            if override.get_key_element() in known:
-                continue
-            if not override.is_add():
-                defaults.append({override.get_key_element(): None})
-            # A chosen model replaces the written one; merged, their arguments would mix.
-            if group in ("model", "data") and "_target_" in (document.data.get(group) or {}):
-                del config[group]
-                if group == "model":
-                    config.pop("inputs", None)
-        config.defaults = defaults + last
+    known = _groups_in(defaults + last, loader, name) if chosen else {}
+    for override in chosen:
+        group = override.key_or_group
+        if override.get_key_element() in known:
+            continue
+        if not override.is_add():
+            defaults.append({override.get_key_element(): None})
+        # A chosen model replaces the written one; merged, their arguments would mix.
+        if group in ("model", "data") and "_target_" in (document.data.get(group) or {}):
+            del config[group]
+            if group == "model":
+                config.pop("inputs", None)
+    config.defaults = defaults + last
     return config
 
 
-def _without_a_default(
-    entries: list[dict[str, Any]], defaults: list[Any], loader: ConfigLoaderImpl, name: str
-) -> list[dict[str, Any]]:
-    """The `override /trainer: cpu` entries with nothing to override: no group has a default."""
-    if not entries:
-        return []
+def _overridden_group(entry: Any) -> str:
+    """`/trainer` for the defaults entry `override /trainer: cpu`, and nothing for other entries."""
+    key = str(next(iter(entry), "")) if isinstance(entry, dict) else ""
+    return key.removeprefix("override ").strip() if key.startswith("override ") else ""
+
+
+def _groups_in(defaults: list[Any], loader: ConfigLoaderImpl, name: str) -> dict[str, Any]:
+    """The groups that a defaults list reaches, directly or through the files that it names."""
     ConfigStore.instance().store(name, {"defaults": defaults})
-    known = loader.compute_defaults_list(name, [], RunMode.MULTIRUN).overrides.known_choices
-    groups = [next(iter(entry)).removeprefix("override ").strip("/ ") for entry in entries]
-    return [entry for entry, group in zip(entries, groups, strict=True) if group not in known]
+    return loader.compute_defaults_list(name, [], RunMode.MULTIRUN).overrides.known_choices
 
 
-def _from_composition(error: Exception) -> bool:
-    """Hydra refuses a malformed defaults list with a plain ValueError, or an assertion."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    inside = frame.f_globals["__name__"].startswith(("hydra._internal.", "hydra.core.default_"))
-    return inside or isinstance(error, (HydraException, OmegaConfBaseException))
-
-
-def _explained(
+def explained(
     error: Exception, loader: ConfigLoaderImpl, name: str, overrides: Sequence[str]
 ) -> RecipeError:
+    """An error of Hydra's composition, with the key and the fix."""
     if isinstance(error, OverrideParseException):
         hint = "Write key=value, and quote a value with special characters: \"key='a=b (c)'\"."
         return RecipeError(problem(error.override, "is not a valid override.", hint))
@@ -205,14 +185,11 @@ def _explained(
         group, _, option = error.missing_cfg_file.rpartition("/")
         hint = did_you_mean(option, loader.get_group_options(group, ObjectType.CONFIG))
         return RecipeError(problem(group or "defaults", f"has no option {option!r}.", hint))
+    if key := compat.missing_key(error):
+        hints = _near_key(key, loader, name, overrides), f"To add the key, write +{key}=..."
+        text = "is not in the recipe, so it cannot be overridden."
+        return RecipeError(problem(key, text, *hints))
     text = (str(error) or str(error.__cause__)).replace(name, "the recipe")
-    if missing := re.match(r"Could not override '([^']+)'\.\nTo append", text):
-        key = missing[1]
-        add = f"To add the key, write +{key}=..."
-        hint = _near_key(key, loader, name, overrides)
-        return RecipeError(
-            problem(key, "is not in the recipe, so it cannot be overridden.", hint, add)
-        )
     if not isinstance(error, (HydraException, OmegaConfBaseException)):
         return RecipeError(problem("defaults", text or "is malformed.", _DEFAULTS_FORM))
     cause = str(error.__cause__ or "").splitlines()[:1] if str(error) else []

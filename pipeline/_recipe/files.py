@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf._utils import get_yaml_loader
 
+from trainprep._compat.hydra import get_yaml_loader
 from trainprep.core._errors import Problem, RecipeError, did_you_mean, problem
 from trainprep.core._walk import join
 
@@ -41,7 +41,7 @@ class Document:
         return mistake.with_hints(f"At {self.path}, line {line}.") if line else mistake
 
     def as_composed(self, composed: Any) -> "Document":
-        """Without the lines whose values an override or a group has replaced."""
+        """This document without the lines whose values an override or a group has replaced."""
         replaced = tuple(f"{key}." for key in _replaced(self.data, composed, ""))
         lines = {k: line for k, line in self.lines.items() if not f"{k}.".startswith(replaced)}
         return replace(self, lines=lines)
@@ -56,20 +56,23 @@ def _replaced(written: Any, composed: Any, key: str) -> Iterator[str]:
 
 
 def read_document(path: Path) -> Document:
-    text = _read_text(path)
+    raw = _read_bytes(path)
+    try:
+        loader = get_yaml_loader()(raw)  # reads 1e-3 as a number, and dates as text
+    except yaml.reader.ReaderError as error:
+        raise _unreadable(path, raw, error) from None
+    text = raw.decode(loader.encoding).removeprefix("\ufeff")
     try:
         _check_size(path, text)
-        loader = get_yaml_loader()(text)  # reads 1e-3 as a number, and dates as text
         root, lines = loader.get_single_node(), dict[str, int]()
         _index_keys(path, root, "", lines)
         data = None if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, text, error) from None
+    except RecipeError:
+        raise
     except (yaml.YAMLError, ValueError, TypeError) as error:
-        if isinstance(error, RecipeError):
-            raise
-        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-        raise _refusal(path, line, f"is not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise _refusal(path, 1, f"is not valid YAML: {str(error).splitlines()[0]}.") from None
     if data is not None and not isinstance(data, dict):
         found = "a list" if isinstance(data, list) else "a single value"
         raise _refusal(path, 1, f"holds {found}, but a recipe is a mapping, as in `model: ...`.")
@@ -80,7 +83,7 @@ def _refusal(path: Path, line: int, text: str, *hints: str) -> RecipeError:
     return RecipeError(problem(f"{path}, line {line}", text, *hints))
 
 
-def _read_text(path: Path) -> str:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -92,15 +95,17 @@ def _read_text(path: Path) -> str:
         raise RecipeError(problem(str(path), f"cannot be read: {error.strerror}.")) from None
     if len(raw) > MAX_BYTES:
         raise RecipeError(problem(str(path), "is larger than 1 MiB, the limit for a recipe."))
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise _refusal(path, line, "is not UTF-8 text.", "Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise _refusal(path, 1, "is not UTF-8 text.", "Save the file as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+    return raw
+
+
+def _unreadable(path: Path, raw: bytes, error: yaml.reader.ReaderError) -> RecipeError:
+    """PyYAML names a byte that it cannot decode, or a decoded character that YAML forbids."""
+    forbidden = error.encoding == "unicode"
+    offset = raw.find(chr(error.character).encode()) if forbidden else error.position
+    line = raw.count(b"\n", 0, max(offset, 0)) + 1
+    if forbidden and error.character:  # zeros come from UTF-16 without its byte-order mark
+        return _refusal(path, line, f"has the control character U+{error.character:04X}.")
+    return _refusal(path, line, "is not UTF-8 text.", "Save the file as UTF-8.")
 
 
 def _check_size(path: Path, text: str) -> None:
@@ -136,6 +141,7 @@ def _check_size(path: Path, text: str) -> None:
 
 
 def _index_keys(path: Path, node: yaml.Node | None, key: str, lines: dict[str, int]) -> None:
+    """Add the line of each key path to `lines`, and refuse keys that YAML would misread."""
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
             lines[join(key, str(index))] = item.start_mark.line + 1
@@ -166,7 +172,7 @@ def _index_keys(path: Path, node: yaml.Node | None, key: str, lines: dict[str, i
 def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeError:
     mark = error.problem_mark or error.context_mark
     number = mark.line + 1 if mark else 1
-    line = "".join(text.split("\n")[number - 1 : number])
+    line = "".join(text.splitlines()[number - 1 : number])
     cause = " ".join(filter(None, (error.context, error.problem)))
     hint = ""
     if "'\\t'" in cause:
@@ -178,7 +184,7 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeE
         hint = "Quote an interpolation inside braces or brackets: '${...}'."
     elif "escape" in cause:
         hint = "Put text with backslashes in single quotes."
-    elif odd := [n for n, each in enumerate(text.split("\n")[:number], 1) if _has_nbsp(each)]:
+    elif odd := [n for n, each in enumerate(text.splitlines()[:number], 1) if _has_nbsp(each)]:
         hint = f"Line {odd[-1]} has a no-break space; replace it with a plain one."
     elif error.context_mark and error.context_mark.line + 1 != number:
         hint = f"That part starts on line {error.context_mark.line + 1}."

@@ -2,55 +2,32 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 from typing import Annotated, Any, Self
 
 import torch
 from pydantic import NonNegativeInt, model_validator
 
-from trainprep._compat.torch import tree_leaves, tree_map_only
 from trainprep._protocol import Number, Options, listed, one_of, validated
+from trainprep._protocol.plain import map_leaves
 from trainprep.core._batch import Batch
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import derive_seed
 
 MAX_BATCH_BYTES = 4 << 30
 
-_DTYPES = (
-    "float32",
-    "float64",
-    "float16",
-    "bfloat16",
-    "int64",
-    "int32",
-    "int16",
-    "int8",
-    "uint8",
-    "bool",
-)
-_SPELLINGS = {
-    "float": "float32",
-    "double": "float64",
-    "half": "float16",
-    "long": "int64",
-    "int": "int64",
-}
-_Dtype = Annotated[
-    str,
-    one_of(
-        *_DTYPES,
-        **_SPELLINGS,
-        **{f"torch.{k}": _SPELLINGS.get(k, k) for k in (*_DTYPES, *_SPELLINGS)},
-    ),
-]
+_FLOATS = ("float32", "float64", "float16", "bfloat16")
+_DTYPES = (*_FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
+_SPELLINGS = {"float": "float32", "double": "float64", "half": "float16"}
+_SPELLINGS |= {"long": "int64", "int": "int64"}
+_SPELLINGS |= {f"torch.{name}": _SPELLINGS.get(name, name) for name in (*_DTYPES, *_SPELLINGS)}
 
 
 class TensorSpec(Options):
     """One tensor of the example batch. Floats are standard normal unless given limits."""
 
     shape: Annotated[list[NonNegativeInt], listed(NonNegativeInt)]
-    dtype: _Dtype = "float32"
+    dtype: Annotated[str, one_of(*_DTYPES, **_SPELLINGS)] = "float32"
     low: Number | None = None
     """The least value; 0 where only `high` is given."""
     high: Number | None = None
@@ -98,7 +75,7 @@ class TensorSpec(Options):
 
 def parse_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
     """`inputs` with a TensorSpec for each tensor. Other values go to forward as they are."""
-    problems = Problems()
+    problems, specs = Problems(), list[TensorSpec]()
 
     def parse(value: Any, key: str) -> Any:
         if isinstance(value, list):
@@ -108,11 +85,11 @@ def parse_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
         if value and all(isinstance(item, dict) for item in value.values()):
             return {name: parse(item, f"{key}.{name}") for name, item in value.items()}
         with problems.collect():
-            return validated(TensorSpec, value, key)
+            specs.append(validated(TensorSpec, value, key))
+            return specs[-1]
 
     parsed = {name: parse(v, f"inputs.{name}") for name, v in inputs.items() if v is not None}
     problems.raise_any()
-    specs = [leaf for leaf in tree_leaves(parsed) if isinstance(leaf, TensorSpec)]
     if parsed and not specs:
         hint = "Write each by the name of forward's argument: `x: {shape: [8, 3, 64, 64]}`."
         raise RecipeError(problem("inputs", "describes no tensor.", hint))
@@ -125,8 +102,8 @@ def parse_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def random_batches(specs: dict[str, Any], seed: int) -> Iterator[Batch]:
     """Endless batches, each with values of its own."""
+    generator = torch.Generator()
     for index in count():
-        generator = torch.Generator().manual_seed(derive_seed(seed, "inputs", index))
-        yield Batch(
-            kwargs=tree_map_only(TensorSpec, partial(TensorSpec.draw, generator=generator), specs)
-        )
+        generator.manual_seed(derive_seed(seed, "inputs", index))
+        drawn = map_leaves(specs, lambda v: v.draw(generator) if isinstance(v, TensorSpec) else v)
+        yield Batch(kwargs=drawn)

@@ -1,9 +1,10 @@
 """A recipe, checked as a whole before any model is built."""
 
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from omegaconf import Container, DictConfig, OmegaConf
 
+from trainprep._compat.hydra import has_parent
 from trainprep._compat.lightning import trainer_arguments
 from trainprep._protocol import validated
 from trainprep._protocol.plain import plain
@@ -43,11 +45,9 @@ class Recipe:
     environment: dict[str, str]
     document: Document
 
-    @contextmanager
-    def imports(self) -> Iterator[None]:
+    def imports(self) -> AbstractContextManager[None]:
         """Let `_target_` find modules beside the recipe's file and in the working directory."""
-        with importing_from(self.document.folder, Path.cwd()):
-            yield
+        return importing_from(self.document.folder, Path.cwd())
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def load_recipe(
             return check_recipe(source, Document({}), handed_in=handed_in)
         # Part of a larger config: its interpolations may point outside it, so they go first.
         problems = Problems()
-        inner = source._get_parent() is not None
+        inner = has_parent(source)
         document = Document(resolve(source, problems).stored if inner else _from_python(source))
         problems.raise_any()
     elif isinstance(source, Mapping):
@@ -115,7 +115,7 @@ def _from_python(source: Any) -> Any:
         if isinstance(value, torch.dtype):
             return str(value).removeprefix("torch.")
         if callable(value) and hasattr(value, "__qualname__"):
-            return qualified_name(value)
+            return _dotted_name(value, key)
         try:
             return plain(value)
         except TypeError as error:
@@ -125,12 +125,26 @@ def _from_python(source: Any) -> Any:
     return convert(source, "", 0)
 
 
+def _dotted_name(value: Any, key: str) -> str:
+    """The name that stands for a class or function in a recipe, and must lead back to it."""
+    owner = getattr(value, "__self__", None)
+    if isinstance(owner, type):  # a classmethod's own name is that of the base that defines it
+        return f"{qualified_name(owner)}.{value.__name__}"
+    name = found = qualified_name(value)
+    with suppress(ImportError, AttributeError, ValueError):  # a selector needs the name alone
+        found = pkgutil.resolve_name(name)
+    if not isinstance(value, type) and found not in (name, value):
+        hint = "Call an object's method, or a wrapped function, from a top-level function."
+        raise RecipeError(problem(key, f"is not what its name, {name}, imports.", hint))
+    return name
+
+
 def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = False) -> Recipe:
     """Resolve and check a composed recipe. One RecipeError holds all of its mistakes."""
     problems = Problems()
     resolved = resolve(config, problems)
     document = document.as_composed(OmegaConf.to_container(config))
-    unresolved = tuple(mistake.key for mistake in problems.found)
+    unresolved = {mistake.key for mistake in problems.found}
     data, stored, checks = resolved.data, resolved.stored, Problems()
     settings, inputs, steps = None, {}, []
     with checks.collect():
@@ -168,7 +182,7 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
 
 
 def with_seed(recipe: Recipe, seed: int) -> Recipe:
-    """The recipe with the seed that a run settled on written into it."""
+    """The recipe with `seed`, unless it has one of its own."""
     if recipe.settings.seed is not None:
         return recipe
     return replace(

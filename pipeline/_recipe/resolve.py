@@ -2,21 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from omegaconf.resolvers import oc
 
 from trainprep import _resolvers
+from trainprep._compat.hydra import resolution_failure, watching_resolver
 from trainprep._protocol.plain import escaped, map_leaves
 from trainprep._recipe.files import MAX_VALUES
 from trainprep.core._errors import Problem, Problems, RecipeError, problem
+from trainprep.core._values import members_of
 from trainprep.core._walk import join
 
+_Path = tuple[str, ...]
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
 _ENV = re.compile(r"\$\{oc\.env:(\w+)\}")
 # These hold trainprep's own words and the model's paths, which a short value may equal by chance.
@@ -38,9 +38,16 @@ def resolve(config: DictConfig, problems: Problems) -> Resolved:
     _check_expansion(config)
     resolved, reads = Resolved(), list[str]()
 
+    def note_read(arguments: tuple[Any, ...], value: Any) -> None:
+        name, *default = map(str, arguments)
+        reads.append(name)
+        # A host's own resolver may have its values from elsewhere.
+        if name in os.environ or str(value) not in default:
+            resolved.environment[name] = str(value)
+
     def visit(node: Any, raw: Any, key: str) -> tuple[Any, Any]:
         data, stored = {}, {}
-        for name, written in raw.items() if isinstance(raw, dict) else enumerate(raw):
+        for name, written in members_of(raw):
             inner, before = join(key, str(name)), len(reads)
             try:
                 value = node[name]
@@ -54,63 +61,44 @@ def resolve(config: DictConfig, problems: Problems) -> Resolved:
             except MissingMandatoryValue:
                 problems.add(inner, "has no value yet (`???`).", f"Set it: {inner}=...")
             except (OmegaConfBaseException, RecursionError) as error:
-                reason = re.sub(r"^\w+ raised while resolving interpolation: ", "", str(error))
-                problems.add(inner, f"cannot resolve {written!r}.", reason.splitlines()[0])
+                problems.add(inner, f"cannot resolve {written!r}.", resolution_failure(error))
         if isinstance(raw, dict):
             return data, stored
         return list(data.values()), list(stored.values())
 
-    with _watching_environment(reads):
+    with watching_resolver("oc.env", note_read):
         resolved.data, resolved.stored = visit(config, OmegaConf.to_container(config), "")
-    resolved.environment = {name: os.environ[name] for name in reads if name in os.environ}
     return resolved
-
-
-@contextmanager
-def _watching_environment(reads: list[str]) -> Iterator[None]:
-    def watched(name: str, *default: Any) -> Any:
-        reads.append(name)
-        return oc.env(name, *default)
-
-    OmegaConf.register_new_resolver("oc.env", watched, replace=True)
-    try:
-        yield
-    finally:
-        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
 
 
 def _check_expansion(config: DictConfig) -> None:
     """Refuse references that multiply at each step: OmegaConf would follow every one."""
-    root = OmegaConf.to_container(config)
-    sizes: dict[tuple[str, ...], int] = {}
+    leads_to: dict[_Path, list[_Path]] = {}  # a container's members, or a text's references
+    sizes: dict[_Path, int] = {}
 
-    def size(path: tuple[str, ...]) -> int:
+    def index(value: Any, path: _Path) -> _Path:
+        if isinstance(value, str):
+            leads_to[path] = [
+                (*(path[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", name))
+                for dots, name in _REFERENCE.findall(value)
+            ]
+        elif isinstance(value, (dict, list)):
+            leads_to[path] = [index(item, (*path, str(name))) for name, item in members_of(value)]
+        return path
+
+    def size(path: _Path) -> int:
         if path not in sizes:
             sizes[path] = 1  # a cycle is OmegaConf's to report
-            value: Any = root
-            for step in path:
-                value = _members(value).get(step)
-            below = [(*path, name) for name in _members(value)]
-            for dots, name in _REFERENCE.findall(value) if isinstance(value, str) else ():
-                below.append(
-                    (*(path[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", name))
-                )
-            sizes[path] += sum(map(size, below))
+            sizes[path] += sum(map(size, leads_to.get(path, ())))
         return sizes[path]
 
     try:
-        too_large = size(()) > MAX_VALUES
+        too_large = size(index(OmegaConf.to_container(config), ())) > MAX_VALUES
     except RecursionError:
         too_large = True
     if too_large:
         text = f"expands to more than {MAX_VALUES:,} values, the limit, through its `${{...}}`."
         raise RecipeError(problem("recipe", text))
-
-
-def _members(value: Any) -> dict[str, Any]:
-    if isinstance(value, list):
-        return {str(index): item for index, item in enumerate(value)}
-    return {str(name): item for name, item in value.items()} if isinstance(value, dict) else {}
 
 
 def redacted(data: Any, environment: dict[str, str]) -> Any:
@@ -139,7 +127,7 @@ def redacted(data: Any, environment: dict[str, str]) -> Any:
 
 
 def unredacted(data: Any, key: str) -> Any:
-    """Undo `redacted`, from today's environment."""
+    """Undo `redacted`, from this process's environment."""
 
     def value_of(match: re.Match[str]) -> str:
         if match[1] not in os.environ:

@@ -1,5 +1,6 @@
 """The recipes' JSON Schema, generated from the options that validate them."""
 
+import copy
 from typing import Any
 
 from pydantic import BaseModel
@@ -36,7 +37,7 @@ def json_schema() -> Schema:
         return found
 
     for kind, model in options.items():
-        own = definition(model)
+        own = copy.deepcopy(definition(model))  # `_admit_unresolved` changes each definition
         common = {
             "kind": {"const": kind},
             "before": {"type": "string", "description": "The stage that this one runs before."},
@@ -87,7 +88,7 @@ def _stage(default_kind: str | None) -> Schema:
 
 
 def _admit_unresolved(schema: Schema) -> None:
-    """A file may be one layer of a composition, so no key is required of it either."""
+    """Let each key be null, an interpolation, or absent: a file may be one layer of several."""
     schema.pop("required", None)
     for name, value in schema.get("properties", {}).items():
         notes = {key: value.pop(key) for key in ("description", "default") if key in value}

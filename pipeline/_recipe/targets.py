@@ -10,8 +10,10 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate as hydra_instantiate
 
+from trainprep._compat.python import globals_along
 from trainprep._protocol.plain import escaped
 from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, problem
+from trainprep.core._values import members_of
 from trainprep.core._walk import join
 
 _EXTRAS = {
@@ -30,7 +32,7 @@ def targets_in(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(data, dict) and isinstance(data.get("with"), str):
         yield join(key, "with"), data["with"]
     if isinstance(data, (dict, list)):
-        for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+        for name, value in members_of(data):
             yield from targets_in(value, join(key, str(name)))
 
 
@@ -106,11 +108,11 @@ def _spells_a_number(value: Any) -> bool:
 
 def _argument_names(error: BaseException, target: str) -> list[str]:
     """The arguments of the callable that refused one. A factory passes them on to a class."""
-    callables = [pkgutil.resolve_name(target)]
-    trace = error.__traceback__
-    while trace is not None:
-        callables.append(trace.tb_frame.f_globals.get(str(error).partition(".__init__")[0]))
-        trace = trace.tb_next
+    refusing = str(error).partition(".__init__")[0]
+    callables = [
+        pkgutil.resolve_name(target),
+        *(each.get(refusing) for each in globals_along(error)),
+    ]
     try:
         signature = inspect.signature([each for each in callables if callable(each)][-1])
     except ValueError:

@@ -45,7 +45,7 @@ class Save(Options):
     """`pretrained` also writes a folder that transformers opens alone."""
 
 
-class Call(Options):
+class CallKeys(Options):
     """A `_target_`, or a short `name` for one. Other keys are its arguments."""
 
     model_config = ConfigDict(extra="allow")
@@ -61,12 +61,12 @@ class Call(Options):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Null leaves an argument at its default."""
+        """The target's arguments, without those that null leaves at their defaults."""
         extra = self.model_extra or {}
         return {k: v for k, v in extra.items() if v is not None and k not in _HYDRA_KEYS}
 
 
-class TaskKeys(Call):
+class TaskKeys(CallKeys):
     """What to train for: `classification`, `regression`, `causal_lm`, or a `_target_`."""
 
     short_names = TASKS
@@ -88,7 +88,7 @@ class Group(Rule):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class OptimizerKeys(Call):
+class OptimizerKeys(CallKeys):
     """The optimizer. Other keys are its arguments."""
 
     short_names = OPTIMIZERS
@@ -108,7 +108,7 @@ class OptimizerKeys(Call):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class SchedulerKeys(Call):
+class SchedulerKeys(CallKeys):
     """The learning-rate scheduler. Other keys are its arguments, and may use `total_steps`."""
 
     short_names = SCHEDULERS
@@ -122,7 +122,7 @@ class SchedulerKeys(Call):
 
 
 def _none_if_blank(value: Any) -> Any:
-    """The neutral settings list keys as null, so that they can be overridden."""
+    """None for a mapping of nulls, as the neutral settings have so that overrides need no `+`."""
     if isinstance(value, Mapping):
         return value if any(item is not None for item in value.values()) else None
     return None if str(value).lower() == "none" else value

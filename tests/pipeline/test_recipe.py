@@ -1,11 +1,18 @@
 """Checking, composing and resolving recipes."""
 
+import cProfile
+import functools
+import pstats
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+import yaml
 from omegaconf import OmegaConf
+from omegaconf.resolvers import oc
 
 from tests.pipeline.test_recipe_files import refusal, written
-from trainprep import RecipeError
+from trainprep import RecipeError, prepare
 from trainprep._recipe import load_recipe
 from trainprep._recipe.inputs import random_batches
 from trainprep._resolvers import calc
@@ -191,3 +198,68 @@ def test_inputs():
     assert not torch.equal(first["ids"], second["ids"])
     assert torch.equal(first["ids"], next(random_batches(specs, seed=0)).kwargs["ids"])
     assert "describes no tensor" in refusal({"model": LINEAR, "inputs": {"x": [8, 4]}})
+
+
+@pytest.mark.parametrize("overrides", [[], ["seed=1"]])
+def test_a_hosts_own_resolvers_are_used_and_stay(overrides):
+    recipe = {"model": LINEAR, "stages": {"tag": {**TAG, "value": "${oc.env:IN_VAULT}"}}}
+    OmegaConf.register_new_resolver("oc.env", lambda name: f"{name} is hunter2", replace=True)
+    try:
+        with ThreadPoolExecutor(2) as threads:
+            loaded = list(threads.map(lambda _: load_recipe(recipe, overrides), range(4)))
+        manifest = prepare(recipe).manifest
+        assert OmegaConf.create({"a": "${oc.env:PATH}"}).a == "PATH is hunter2"
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+    for each in loaded:
+        assert each.data["stages"]["tag"]["value"] == "IN_VAULT is hunter2"
+        assert each.stored["stages"]["tag"]["value"] == "${oc.env:IN_VAULT}"
+        assert each.environment == {"IN_VAULT": "IN_VAULT is hunter2"}
+    assert "hunter2" not in str(manifest)
+
+
+def test_the_default_of_an_unset_variable_is_no_secret():
+    recipe = load_recipe({"model": LINEAR, "vars": {"a": "${oc.env:NOT_SET_ANYWHERE,fallback}"}})
+    assert (recipe.settings.vars, recipe.environment) == ({"a": "fallback"}, {})
+
+
+class Base(torch.nn.Tanh):
+    @classmethod
+    def create(cls):
+        return cls()
+
+    @staticmethod
+    def plain():
+        return Base()
+
+    def twin(self):
+        return type(self)()
+
+
+class Derived(Base):
+    pass
+
+
+@pytest.mark.parametrize(("target", "built"), [(Derived.create, Derived), (Derived.plain, Base)])
+def test_an_inherited_method_builds_what_calling_it_would(target, built):
+    result = prepare({"model": {"_target_": target}})
+    assert type(result.model) is built
+
+
+@pytest.mark.parametrize("target", [Derived().twin, functools.wraps(Base.plain)(lambda: Derived())])
+def test_a_callable_whose_name_imports_something_else_is_refused(target):
+    assert refusal({"model": {"_target_": target}}).startswith("model._target_: is not what its")
+
+
+@pytest.mark.parametrize("overrides", [[], ["seed=1"]])
+def test_the_work_of_reading_grows_in_step_with_the_rules(tmp_path, overrides):
+    def calls(count):
+        rules = {f"rule{n}": {"path": f"layers.{n}", "scheme": "ones"} for n in range(count)}
+        text = yaml.safe_dump({"model": LINEAR, "stages": {"init": {"rules": rules}}})
+        with cProfile.Profile() as profile:
+            load_recipe(written(tmp_path, text), overrides)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # imports
+    none, few, many = calls(1), calls(21), calls(201)
+    assert many - none < 10.5 * (few - none)

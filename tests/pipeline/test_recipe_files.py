@@ -37,6 +37,7 @@ def refusal(source, overrides=()):
     [
         ("bom.yaml", CLEAN.encode("utf-8-sig")),
         ("crlf.yaml", CLEAN.replace("\n", "\r\n")),
+        ("cr.yaml", CLEAN.replace("\n", "\r")),
         ("utf16.yaml", CLEAN.replace("\n", "\r\n").encode("utf-16")),
         ("utf16be.yaml", ("\ufeff" + CLEAN).encode("utf-16-be")),
         ("short.yml", CLEAN),
@@ -84,6 +85,11 @@ REFERENCES = "vars:\n  a0: x\n" + "".join(
         (CLEAN + "vars:\n  a: ${seed\n", ["vars.a", "line 10"]),
         (CLEAN + "vars: &v {a: *v}\n", ["line 9", "contains itself"]),
         (CLEAN + "vars: !!python/object/apply:os.getcwd []\n", ["line 9"]),
+        (CLEAN.encode("utf-16-le"), ["UTF-8"]),
+        (CLEAN.replace("größe", "a").encode("utf-16-le"), ["line 1", "UTF-8"]),
+        (CLEAN + "vars: {a: \x1b}\n", ["line 9", "U+001B"]),
+        ((CLEAN + "vars: {a: \x1b}\n").encode("utf-16"), ["line 9", "U+001B"]),
+        ((CLEAN + "vars: {a: *b}\n").replace("\n", "\r\n").encode("utf-16"), ["line 9", "'*b'"]),
         (CLEAN.encode("cp1252"), ["line 6", "UTF-8"]),
         (
             CLEAN.partition("stages")[0] + "stages:\n  - verify: {}\n",

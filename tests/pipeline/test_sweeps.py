@@ -2,7 +2,6 @@ import functools
 import json
 import math
 import signal
-import sys
 import time
 
 import pytest
@@ -11,6 +10,7 @@ import yaml
 from hydra.experimental.callback import Callback
 
 from tests.helpers import ROOT, command, python, record, started
+from tests.pipeline.test_processes import SPOIL_FORKS
 from tests.pipeline.training_parts import FIT, HERE, Result, same
 from trainprep._cli import main
 
@@ -32,7 +32,8 @@ LAUNCHERS = {
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    return functools.partial(Result, tmp_path)
+    # Earlier tests may have left this process unable to fork, and its jobs would start slowly.
+    return functools.partial(Result, tmp_path, apart=True)
 
 
 def column(result, name):
@@ -40,8 +41,7 @@ def column(result, name):
 
 
 def test_no_kind_of_failure_stops_the_other_jobs(run):
-    # Apart: earlier tests may have left this process unable to fork a job.
-    result = run(ENDING, "-m", "model.how=raise,exit,vanish,kill,well", apart=True)
+    result = run(ENDING, "-m", "model.how=raise,exit,vanish,kill,well")
     assert result.status == 1
     assert column(result, "status") == ["error"] * 4 + ["passed"]
     assert [result.job(number)["status"] for number in range(5)] == column(result, "status")
@@ -71,7 +71,7 @@ def test_a_group_is_swept_with_null_among_its_options(run):
 
 
 def test_a_mistake_that_all_jobs_share_is_the_recipes(run, capfd):
-    assert run(ENDING, "-m", "sed=0,1").status == 2
+    assert run(ENDING, "-m", "sed=0,1", apart=False).status == 2
     assert "Did you mean 'seed'" in capfd.readouterr().err
 
 
@@ -82,54 +82,28 @@ def test_a_job_gives_the_same_result_alone_and_in_a_sweep(run):
     assert not same(swept.weights(1), swept.weights(0))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="jobs are forked on Linux only")
 def test_a_job_sees_nothing_of_its_predecessor(run):
-    swept = run({"model": {"_target_": f"{HERE}.leaky"}}, "-m", "+vars.repeat=0,1", apart=True)
+    swept = run({"model": {"_target_": f"{HERE}.leaky"}}, "-m", "+vars.repeat=0,1")
     assert same(swept.weights(0), swept.weights(1))
     bias = swept.weights(1)["fc.bias"]
     assert (bias.dtype, bias.shape) == (torch.float32, (3,))
 
 
-def test_without_a_fork_failures_are_still_contained():
-    from trainprep._cli import isolation
+def test_where_a_fork_is_unsafe_jobs_are_as_isolated_and_know_hydra(tmp_path):
+    recipe = {"model": {"_target_": f"{HERE}.ending"}, "vars": {"job": "${hydra:job.num}"}}
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump({**recipe, "mode": "plan"}))
+    launch = f"{SPOIL_FORKS}\nfrom trainprep._cli import main; raise SystemExit(main())"
+    arguments = ["r.yaml", "-m", "+model.how=kill,well", "hydra.sweep.dir=out"]
+    done = python("-c", launch, *arguments, cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    rows = (tmp_path / "out/summary.csv").read_text().splitlines()[1:]
+    assert "killed by signal 9" in rows[0] and ",passed," in rows[1]
+    assert yaml.safe_load((tmp_path / "out/1/recipe.yaml").read_text())["vars"] == {"job": 1}
 
-    def work():
-        torch.set_default_dtype(torch.float64)
-        sys.exit(4)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(isolation, "_can_train", lambda: False)
-        assert isolation.run_isolated(work) == "ended with SystemExit: 4"
-    assert torch.get_default_dtype() == torch.float32
-
-
-def test_a_job_can_use_what_its_parent_has_used(tmp_path):
-    script = """
-import os, torch
-from trainprep._cli.isolation import run_isolated
-parent = os.getpid()
-
-def threads():
-    torch.ones(1 << 20).exp().sum()
-
-def backward():
-    torch.ones(2, requires_grad=True).sum().backward()
-
-def forked():
-    threads()
-    assert os.getpid() != parent
-
-torch.set_num_threads(2)
-threads()
-assert run_isolated(forked) is None
-# With a device, even a fake one, a backward starts threads that no fork can use.
-with torch._subclasses.FakeTensorMode():
-    torch.ones(1)
-    backward()
-assert run_isolated(backward) is None
-"""
-    done = python("-c", script, cwd=tmp_path, timeout=120)
-    assert done.returncode == 0, done.stderr
+def test_a_jobs_loader_has_workers(run):
+    recipe = {**FIT, "data": {"_target_": f"{HERE}.own_order", "workers": 1}}
+    assert column(run(recipe, "-m", "trainer.max_epochs=1"), "status") == ["passed"]
 
 
 class Returns(Callback):
@@ -138,7 +112,7 @@ class Returns(Callback):
             print(job_return.return_value, file=file)
 
 
-def test_the_objective_ranks_settings_and_is_returned(run, tmp_path, capfd):
+def test_the_objective_ranks_settings_and_is_returned(run, tmp_path):
     hydra = {"callbacks": {"returns": {"_target_": f"{__name__}.Returns"}}}
     result = run({**SCORED, "hydra": hydra}, "-m", "stages.judge.value=-2,13,5", "seed=0,1")
     assert result.status == 1
@@ -148,22 +122,22 @@ def test_the_objective_ranks_settings_and_is_returned(run, tmp_path, capfd):
     assert column(result, "mean")[::2] == ["-1.5", "13.0", "5.5"]
     assert float(column(result, "spread")[0]) == pytest.approx(0.5**0.5)
     assert result.rows()[3]["finding"] == "error [luck] fc: unlucky"
-    assert "1 of 2" in capfd.readouterr().out
+    assert "1 of 2" in result.output
 
 
-def test_an_objective_that_no_job_has_is_a_mistake(run, capfd):
+def test_an_objective_that_no_job_has_is_a_mistake(run):
     result = run(SCORED, "-m", "seed=0,1", "objective.metric=judge/scor")
     assert result.status == 2 and column(result, "status") == ["passed"] * 2
-    assert "Did you mean 'judge/score'" in capfd.readouterr().err
+    assert "Did you mean 'judge/score'" in result.errors
 
 
-def test_summaries_hold_no_formula_markup_or_secret(run, monkeypatch, capfd):
+def test_summaries_hold_no_formula_markup_or_secret(run, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cr3t-t0ken")
     values = "'=1+1','[red]<b>x',-0.5,'${oc.env:TOKEN}'"
     result = run(SCORED, "-m", f"stages.judge.label={values}")
     assert column(result, "stages.judge.label") == ["'=1+1", "[red]<b>x", "-0.5", "${oc.env:TOKEN}"]
     assert "<b>x" not in (result.directory / "summary.html").read_text()
-    assert "[red]<b>x" in capfd.readouterr().out
+    assert "[red]<b>x" in result.output
     for file in filter(lambda path: path.is_file(), result.directory.rglob("*")):
         assert b"s3cr3t" not in file.read_bytes(), file
 
@@ -211,7 +185,8 @@ def test_an_interrupt_ends_the_sweep_and_keeps_its_summary(tmp_path):
 
 
 def test_verifys_verdicts_predict_which_digits_runs_learn(tmp_path):
-    assert main(["experiment=digits", "seed=0", f"hydra.sweep.dir={tmp_path}"]) == 0
+    done = command("experiment=digits", "seed=0", f"hydra.sweep.dir={tmp_path}", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
     accuracies = {True: [], False: []}
     for file in tmp_path.glob("*/manifest.json"):
         manifest = json.loads(file.read_text())

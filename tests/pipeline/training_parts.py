@@ -130,7 +130,7 @@ class Result:
         places = [f"hydra.{kind}.dir={self.directory}" for kind in ("run", "sweep")]
         if apart:
             done = command(file, *arguments, *places, cwd=folder)
-            self.status, self.output = done.returncode, done.stdout
+            self.status, self.output, self.errors = done.returncode, done.stdout, done.stderr
         else:
             self.status = main([str(file), *arguments, *places])
 

@@ -5,15 +5,16 @@ import shutil
 import sys
 from pathlib import Path
 
-from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from trainprep._cli import FAILED, PASSED, WRONG_RECIPE
+from trainprep._cli.arguments import FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.job import Job
 from trainprep._cli.sweep.job import Entry, Ledger, SweepJob
-from trainprep._cli.sweep.launcher import SweepLoader, guarded_plugins
+from trainprep._cli.sweep.launcher import SweepLoader, guarded_launches
+from trainprep._compat.hydra import Hydra
 from trainprep._report import sweep_tables, terminal
+from trainprep._report.html import render_summary
 from trainprep._report.sweep import Sweep, read_job
 from trainprep._storage.atomic import write_text
 from trainprep.core._errors import did_you_mean, problem
@@ -24,7 +25,7 @@ def run_sweep(hydra: Hydra, config_name: str, job: Job, overrides: list[str]) ->
     hydra.config_loader = SweepLoader(hydra.config_loader.get_search_path())
     ledger = Ledger(f".jobs-{secrets.token_hex(4)}")
     try:
-        with guarded_plugins(ledger):
+        with guarded_launches(ledger):
             hydra.multirun(config_name, SweepJob(job, ledger), overrides)
     finally:
         sweep = _summarise(ledger)
@@ -32,8 +33,6 @@ def run_sweep(hydra: Hydra, config_name: str, job: Job, overrides: list[str]) ->
 
 
 def _summarise(ledger: Ledger) -> Sweep | None:
-    from trainprep._report.html import render_summary
-
     if ledger.sweep_directory is None:
         return None
     entries = ledger.entries()
@@ -60,7 +59,7 @@ def _collected(directory: Path, entries: list[Entry]) -> Sweep:
 
 
 def _key_and_value(override: str) -> tuple[str, str]:
-    """As the user would read them: without `+`, quotes or escapes, and with `${...}` unresolved."""
+    """An override's two sides, without `+`, quotes or escapes, and with `${...}` unresolved."""
     key, _, text = override.partition("=")
     try:
         value = OverridesParser.create().parse_override(override).value()

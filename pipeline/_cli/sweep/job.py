@@ -1,19 +1,22 @@
 """One job of a sweep, in whichever process its launcher put it."""
 
 import math
-import pkgutil
+import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import configure_log, setup_globals
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel
 
-from trainprep._cli.isolation import is_library, run_isolated
 from trainprep._cli.job import Job
+from trainprep._cli.processes import run_in_processes
+from trainprep._cli.sweep.imports import import_libraries
 from trainprep._recipe.objective import Objective
 from trainprep._recipe.recipe import importing_from
 from trainprep._recipe.resolve import redacted, resolve
@@ -94,24 +97,35 @@ class SweepJob:
         if REFUSED in config:
             record_failure(directory, RecipeError(config[REFUSED]))
         else:
-            self._import_libraries(config)
-            if failure := run_isolated(lambda: self.job(config)):
-                record_failure(directory, TrainprepError(f"The job {failure}"), config)
+            self._import_ahead(config)
+            work = partial(self._run, config, HydraConfig.instance().cfg)
+            outcome = run_in_processes(work, [os.environ], fork=True)
+            if outcome.failure:
+                record_failure(directory, TrainprepError(f"The job {outcome.failure}"), config)
+            import_libraries(outcome.value or ())
         self.ledger.write(entry.model_copy(update={"ended": True}))
         return entry.score()
 
-    def _import_libraries(self, config: DictConfig) -> None:
-        """Import once, here, what every job would. The user's own modules are left to each job."""
+    def _import_ahead(self, config: DictConfig) -> None:
         written: Any = OmegaConf.to_container(config)
         names = [str(target) for _, target in targets_in(written) if target]
         if written.get("mode") in ("prep", "fit"):
-            names += ["trainprep._training.fit", "pytorch_lightning"]
+            # Lightning first: it has torch look for GPUs in a way that leaves CUDA to the forks.
+            names = ["pytorch_lightning", "trainprep._training.fit", *names]
         html.compile_templates()
         with importing_from(self.job.document.folder, self.job.cwd):
-            for name in names:
-                with suppress(Exception):  # the job will say what is wrong
-                    if is_library(name):
-                        pkgutil.resolve_name(name)
+            import_libraries(names)
+
+    def _run(self, config: DictConfig, hydra: Any) -> list[str]:
+        """Run the job in its own process, and name the modules that it had to import."""
+        if not HydraConfig.initialized():  # a new interpreter, not a fork
+            setup_globals()
+            HydraConfig.instance().cfg = hydra
+            configure_log(hydra.hydra.job_logging, hydra.hydra.verbose)
+        known = set(sys.modules)
+        with suppress(KeyboardInterrupt):  # the job has recorded it
+            self.job(config)
+        return [name for name in list(sys.modules) if name not in known]
 
 
 def objective_of(config: DictConfig) -> Objective | None:

@@ -6,26 +6,22 @@ Left alone, it ends a sweep when one job's overrides do not compose, or a launch
 import copy
 import itertools
 import re
-import sys
-import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
-from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from trainprep._cli.sweep.job import REFUSED, Entry, Ledger, objective_of, record_failure
+from trainprep._compat.hydra import ConfigLoaderImpl, error_of, patched_sweeps, submitted_jobs
 from trainprep._protocol.plain import escaped
-from trainprep._recipe.compose import _explained, with_null_groups
+from trainprep._recipe.compose import explained, with_null_groups
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 Batch = Sequence[Sequence[str]]
@@ -33,6 +29,8 @@ _COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, RecipeError, Valu
 
 
 class SweepLoader(ConfigLoaderImpl):
+    """Composes a sweep, and each of its jobs, whether or not the others compose."""
+
     def load_configuration(
         self,
         config_name: str | None,
@@ -64,7 +62,7 @@ class SweepLoader(ConfigLoaderImpl):
             config = super().load_sweep_config(master_config, overrides)
         except _COMPOSITION_ERRORS as error:
             if not isinstance(error, RecipeError):
-                error = _explained(error, self, master_config.hydra.job.config_name, overrides)
+                error = explained(error, self, master_config.hydra.job.config_name, overrides)
             config = _refusal(master_config, str(error), overrides)
         config.hydra.overrides.task = list(sweep_overrides)
         return config
@@ -89,42 +87,20 @@ def _refusal(master: DictConfig, reason: str, overrides: list[str]) -> DictConfi
     with read_write(config.hydra), open_dict(config):
         config[REFUSED] = escaped(reason)
         config.hydra.job.override_dirname = ",".join(sorted(overrides))
-        subdir = str(config.hydra.sweep._get_node("subdir"))
-        if re.search(r"\$\{(?!hydra[.:]job\.)", subdir):  # values that this job does not have
+        written: Any = OmegaConf.to_container(config.hydra.sweep)
+        if re.search(r"\$\{(?!hydra[.:]job\.)", str(written["subdir"])):  # values that it lacks
             config.hydra.sweep.subdir = "${hydra.job.num}"
     return config
 
 
-class _Unburdened(Callback):
-    """A sweeper keeps every job's result, and with it two whole configs."""
+def guarded_launches(ledger: Ledger) -> AbstractContextManager[None]:
+    """For the block, put a `_GuardedLauncher` between the sweeper and its launcher."""
 
-    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        job_return.cfg = job_return.hydra_cfg = None
-
-
-@contextmanager
-def guarded_plugins(ledger: Ledger) -> Iterator[None]:
-    """Guard the launcher that the block's sweeper makes. Hydra offers no hook between the two."""
-    plugins = Plugins.instance()
-    make_sweeper, make_launcher = plugins.instantiate_sweeper, plugins.instantiate_launcher
-
-    def sweeper(*, hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
+    def on_start(config: DictConfig) -> None:
         _align_direction(config)
         ledger.sweep_directory = Path(config.hydra.sweep.dir).absolute()
-        hydra_context.callbacks.callbacks.insert(0, _Unburdened())  # the first is told last
-        made = make_sweeper(hydra_context=hydra_context, task_function=task_function, config=config)
-        # Composing every job twice is slow, and a job that does not compose now says so itself.
-        vars(made)["validate_batch_is_legal"] = lambda batch: None
-        return made
 
-    def launcher(hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
-        return _GuardedLauncher(make_launcher(hydra_context, task_function, config), ledger)
-
-    vars(plugins).update(instantiate_sweeper=sweeper, instantiate_launcher=launcher)
-    try:
-        yield
-    finally:
-        del vars(plugins)["instantiate_sweeper"], vars(plugins)["instantiate_launcher"]
+    return patched_sweeps(on_start, lambda launcher: _GuardedLauncher(launcher, ledger))
 
 
 def _align_direction(config: DictConfig) -> None:
@@ -160,13 +136,15 @@ class _GuardedLauncher:
             if all(result.status == JobStatus.COMPLETED for result in results):
                 return results
             # A job's own errors end in its manifest, so this one is about the sweep's directory.
-            raise next(r._return_value for r in results if r.status != JobStatus.COMPLETED)
+            raise next(error_of(r) for r in results if r.status != JobStatus.COMPLETED)
         except Exception as error:
-            independent = _wait_for_submitted(error)
+            submitted = submitted_jobs(error)
+            for job in submitted:
+                job.wait()
             started = self._started(jobs)
-            if not started and not independent:
+            if not started and not submitted:
                 raise  # the launcher itself does not work
-            if independent or len(jobs) == 1:
+            if submitted or len(jobs) == 1:
                 self._give_up(jobs, error)
             else:
                 self._launch_again(jobs, started)
@@ -176,10 +154,11 @@ class _GuardedLauncher:
         return {entry.number: entry for entry in self._ledger.entries() if entry.number in jobs}
 
     def _launch_again(self, jobs: dict[int, Sequence[str]], started: dict[int, Entry]) -> None:
-        """A pool dies as a whole. Those that were running go alone, which shows who killed it."""
+        """Launch what a dead pool left. Jobs that were running go alone, to show which kills."""
         for was_started, run in itertools.groupby(jobs, started.__contains__):
             numbers = [n for n in run if not (was_started and started[n].ended)]
-            for batch in [[n] for n in numbers] if was_started else [numbers]:
+            batches = [[n] for n in numbers] if was_started else [numbers]
+            for batch in batches:
                 self.launch([jobs[n] for n in batch], batch[0])
 
     def _give_up(self, jobs: dict[int, Sequence[str]], error: Exception) -> None:
@@ -197,18 +176,6 @@ class _GuardedLauncher:
                 lost = TrainprepError(f"The launcher lost the job's worker. {reason}")
                 record_failure(Path(entry.directory), lost)
                 self._ledger.write(entry.model_copy(update={"ended": True}))
-
-
-def _wait_for_submitted(error: Exception) -> bool:
-    """submitit raises for the first lost job while the others run on. Wait for those, if so."""
-    submitit = sys.modules.get("submitit")
-    for frame, _ in traceback.walk_tb(error.__traceback__) if submitit else ():
-        jobs = frame.f_locals.get("jobs")
-        if submitit and isinstance(jobs, list) and jobs and isinstance(jobs[0], submitit.Job):
-            for job in jobs:
-                job.wait()
-            return True
-    return False
 
 
 def _result(entry: Entry) -> JobReturn:

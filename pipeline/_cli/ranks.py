@@ -1,0 +1,79 @@
+"""Running one job in a process for each device.
+
+Lightning's own launchers would repeat the whole command, a sweep included, in every rank, and
+leave the other ranks waiting when one fails. Here the ranks get one job, and the process that
+started them stays outside the group: it ends them all at the first failure, and goes on.
+"""
+
+import atexit
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+from hydra.core.hydra_config import HydraConfig
+
+from trainprep._cli.attempt import Report, attempt, trace_if_unexpected
+from trainprep._cli.processes import run_in_processes
+from trainprep._cli.topology import node_count, node_rank
+from trainprep._recipe import Recipe
+from trainprep._run.ranks import Supervised
+from trainprep._run.runner import Run
+from trainprep.core._errors import RecipeError, TrainprepError, problem
+
+
+def run_on_ranks(recipe: Recipe, directory: Path, count: int) -> Report:
+    """The report of the first rank that fails, or else of rank 0, which saves the model."""
+    first = node_rank(recipe.settings.trainer) * count
+    work = partial(_run_rank, recipe, directory, HydraConfig.instance().cfg)
+    try:
+        with _rendezvous(count, node_count(recipe.settings.trainer)) as shared:
+            ranks = [{**shared, "LOCAL_RANK": str(n), "RANK": str(first + n)} for n in range(count)]
+            # No fork: Lightning, and maybe the user's modules, read the rank as they are imported.
+            outcome = run_in_processes(work, ranks, lambda report: report[0]["status"] != "passed")
+        if outcome.failure:
+            raise TrainprepError(f"Rank {first + outcome.index} {outcome.failure}")
+    except (Exception, KeyboardInterrupt) as error:
+        run = Run(recipe)
+        run.fail(error)
+        return {**run.manifest, "files": []}, trace_if_unexpected(error, recipe.environment)
+    report: Report = outcome.value
+    return report
+
+
+def _run_rank(recipe: Recipe, directory: Path, hydra: object) -> Report:
+    HydraConfig.instance().cfg = hydra  # type: ignore[assignment]
+    manifest, trace = attempt(recipe, directory, Supervised())
+    if manifest["status"] == "passed" and dist.is_initialized():
+        atexit.register(dist.destroy_process_group)  # after the report, as it may block
+    return manifest, trace
+
+
+@contextmanager
+def _rendezvous(count: int, nodes: int) -> Iterator[dict[str, str]]:
+    """The environment by which the ranks find each other."""
+    # With SLURM_NTASKS, Lightning would take each rank for the job's one task.
+    environment = {name: value for name, value in os.environ.items() if name != "SLURM_NTASKS"}
+    environment["WORLD_SIZE"] = str(count * nodes)
+    if nodes > 1:
+        needed = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+        if missing := [name for name in needed if name not in environment]:
+            hint = "Set them on each node, or start the command with torchrun or srun."
+            text = f"is {nodes}, but the environment has no {', '.join(missing)}."
+            raise RecipeError(problem("trainer.num_nodes", text, hint))
+        yield environment
+        return
+    for _, interface in socket.if_nameindex():
+        if interface in ("lo", "lo0"):
+            environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # With the store held here, as torchrun holds it, no other job can take the port.
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    environment |= {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "NODE_RANK": "0"}
+    yield {**environment, "TORCHELASTIC_USE_AGENT_STORE": "True"}

@@ -1,0 +1,137 @@
+"""The private names, stack frames, error texts and patches of Hydra, its plugins and OmegaConf."""
+
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource as FileConfigSource
+from hydra._internal.hydra import Hydra as Hydra
+from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
+from hydra._internal.utils import create_config_search_path as create_config_search_path
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+from omegaconf._utils import get_yaml_loader as get_yaml_loader
+from omegaconf.basecontainer import BaseContainer
+from omegaconf.errors import OmegaConfBaseException
+
+from trainprep._compat.python import globals_along
+
+#: The `# @package` line and its like at the top of a file's text, by key.
+header_of = FileConfigSource._get_header_dict
+_resolvers_lock = threading.RLock()
+
+
+def has_parent(config: DictConfig) -> bool:
+    return config._get_parent() is not None
+
+
+def error_of(failed: JobReturn) -> Any:
+    """What a job raised. The public `return_value` also prints the job's overrides."""
+    return failed._return_value
+
+
+@contextmanager
+def version_base(base: str) -> Iterator[None]:
+    """Hydra's version base for the block. A host's may be unset, which `setbase` cannot restore."""
+    state = version.VersionBase.instance()
+    hosts = state.version_base
+    version.setbase(base)
+    try:
+        yield
+    finally:
+        state.version_base = hosts
+
+
+@contextmanager
+def watching_resolver(name: str, tell: Callable[[tuple[Any, ...], Any], None]) -> Iterator[None]:
+    """In the block, `tell` the arguments and result of each call of the resolver `name`."""
+    thread = threading.current_thread()
+
+    def watched(config: Any, parent: Any, node: Any, args: tuple[Any, ...], texts: Any) -> Any:
+        result = resolver(config, parent, node, args, texts)
+        if threading.current_thread() is thread:
+            tell(args, result)
+        return result
+
+    with _resolvers_lock:
+        registry = BaseContainer._resolvers
+        if name not in registry:
+            yield
+            return
+        resolver, registry[name] = registry[name], watched
+        try:
+            yield
+        finally:
+            registry[name] = resolver
+
+
+def resolution_failure(error: BaseException) -> str:
+    """Why an interpolation failed, in the resolver's own words."""
+    return re.sub(r"^\w+ raised while resolving interpolation: ", "", str(error)).splitlines()[0]
+
+
+def is_composition_error(error: Exception) -> bool:
+    """Hydra refuses a malformed defaults list with a plain ValueError, or an assertion."""
+    module = globals_along(error)[-1].get("__name__", "")
+    inside = module.startswith(("hydra._internal.", "hydra.core.default_"))
+    return inside or isinstance(error, (HydraException, OmegaConfBaseException))
+
+
+def missing_key(error: Exception) -> str | None:
+    """The key of an override that Hydra refused as it was not in the config."""
+    found = re.match(r"Could not override '([^']+)'\.\nTo append", str(error))
+    return found[1] if found else None
+
+
+class _DropJobConfigs(Callback):
+    """Takes the two whole configs out of a job's result, which the sweeper keeps to its end."""
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        job_return.cfg = job_return.hydra_cfg = None
+
+
+@contextmanager
+def patched_sweeps(
+    on_start: Callable[[DictConfig], None], wrap_launcher: Callable[[Any], Any]
+) -> Iterator[None]:
+    """Step in before the block's sweeper is made, and between it and its launcher.
+
+    The sweeper then keeps no job's config, and does not compose every job ahead of its launch.
+    """
+    plugins = Plugins.instance()
+    make_sweeper, make_launcher = plugins.instantiate_sweeper, plugins.instantiate_launcher
+
+    def sweeper(*, hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
+        on_start(config)
+        hydra_context.callbacks.callbacks.insert(0, _DropJobConfigs())  # the first is told last
+        made = make_sweeper(hydra_context=hydra_context, task_function=task_function, config=config)
+        vars(made)["validate_batch_is_legal"] = lambda batch: None
+        return made
+
+    def launcher(hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
+        return wrap_launcher(make_launcher(hydra_context, task_function, config))
+
+    vars(plugins).update(instantiate_sweeper=sweeper, instantiate_launcher=launcher)
+    try:
+        yield
+    finally:
+        del vars(plugins)["instantiate_sweeper"], vars(plugins)["instantiate_launcher"]
+
+
+def submitted_jobs(error: Exception) -> list[Any]:
+    """The submitit jobs of the launch that raised `error` for a lost one. The others run on."""
+    if submitit := sys.modules.get("submitit"):
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            jobs = frame.f_locals.get("jobs")
+            if isinstance(jobs, list) and jobs and isinstance(jobs[0], submitit.Job):
+                return jobs
+    return []

@@ -1,0 +1,151 @@
+"""What trainprep assumes of Hydra's and OmegaConf's private parts. A failure names what changed."""
+
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from hydra import version
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationResolutionError
+
+from trainprep._compat import hydra as compat
+
+
+@pytest.fixture
+def loader():
+    ConfigStore.instance().store("compat", {"a": 1})
+    with compat.version_base("1.3"):
+        yield compat.ConfigLoaderImpl(compat.create_config_search_path(None))
+    del ConfigStore.instance().repo["compat.yaml"]
+
+
+def test_the_loader_composes_and_knows_its_groups(loader):
+    assert loader.load_configuration("compat", ["a=2"], RunMode.RUN, False).a == 2
+    assert loader.repository.group_exists("hydra/launcher")
+    choices = loader.compute_defaults_list("compat", [], RunMode.MULTIRUN).overrides.known_choices
+    assert choices["hydra/launcher"] == "basic"
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("run", "config_name task_function overrides"),
+        ("multirun", "config_name task_function overrides"),
+        ("get_mode", "config_name overrides"),
+        ("show_cfg", "config_name overrides cfg_type package resolve"),
+        ("show_info", "info config_name overrides"),
+    ],
+)
+def test_the_hydra_objects_methods_take_what_we_pass(method, arguments):
+    names = list(inspect.signature(getattr(compat.Hydra, method)).parameters)[1:]
+    assert names[: len(arguments.split())] == arguments.split()
+
+
+def test_a_file_source_is_found_by_its_scheme_and_reads_headers():
+    Plugins.instance()
+    source = compat.SourcesRegistry.instance().resolve("file")
+    assert source.__module__ == compat.FileConfigSource.__module__  # plugins are imported twice
+    assert compat.header_of("# @package _global_\r\na: 1") == {"package": "_global_"}
+
+
+def test_the_yaml_loader_reads_exponents_as_numbers_and_dates_as_text():
+    loaded = yaml.load(b"[1e-3, 2020-01-02]", compat.get_yaml_loader())
+    assert loaded == [0.001, "2020-01-02"]
+
+
+def test_has_parent():
+    config = OmegaConf.create({"inner": {}})
+    assert compat.has_parent(config.inner) and not compat.has_parent(config)
+
+
+def test_error_of():
+    result, error = JobReturn(status=JobStatus.FAILED), OSError()
+    result.return_value = error
+    assert compat.error_of(result) is error
+
+
+def test_the_version_base_is_put_back():
+    before = version.getbase()
+    with compat.version_base("1.2"):
+        assert str(version.getbase()) == "1.2"
+    assert version.getbase() is before
+
+
+def test_a_resolver_is_watched_for_the_block_alone():
+    config, calls = OmegaConf.create({"a": "${oc.env:NOT_SET_ANYWHERE,x}"}), []
+    with compat.watching_resolver("oc.env", lambda *call: calls.append(call)):
+        assert config.a == "x"
+    assert config.a == "x"
+    assert calls == [(("NOT_SET_ANYWHERE", "x"), "x")]
+    with compat.watching_resolver("no.such", print):
+        assert not OmegaConf.has_resolver("no.such")
+
+
+def test_resolution_failure():
+    with pytest.raises(InterpolationResolutionError) as caught:
+        OmegaConf.create({"a": "${oc.env:NOT_SET_ANYWHERE}"})["a"]
+    assert compat.resolution_failure(caught.value).startswith('"Environment variable')
+
+
+def test_a_malformed_defaults_list_is_told_from_other_errors(loader):
+    ConfigStore.instance().store("compat", {"defaults": [{"a": "b", "c": "d"}]})
+    with pytest.raises(ValueError) as hydras:
+        loader.load_configuration("compat", [], RunMode.RUN)
+    with pytest.raises(ValueError) as other:
+        int("x")
+    assert compat.is_composition_error(hydras.value)
+    assert not compat.is_composition_error(other.value)
+
+
+def test_missing_key(loader):
+    with pytest.raises(HydraException) as caught:
+        loader.load_configuration("compat", ["b.c=1"], RunMode.RUN)
+    assert compat.missing_key(caught.value) == "b.c"
+
+
+def test_a_patched_sweep_is_wrapped_composes_once_and_keeps_no_configs(loader, tmp_path):
+    events, compose = [], loader.load_sweep_config
+
+    def counted(*args):
+        events.append("compose")
+        return compose(*args)
+
+    def wrap(launcher):
+        events.append("wrap")
+        return launcher
+
+    loader.load_sweep_config = counted
+    overrides = ["a=1,2", f"hydra.sweep.dir={tmp_path}"]
+    overrides += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
+    with compat.patched_sweeps(lambda config: events.append("start"), wrap):
+        (results,) = compat.Hydra("test", loader).multirun("compat", lambda c: c.a, overrides)
+    assert events == ["start", "wrap", "compose", "compose"]
+    assert [(r.return_value, r.cfg, r.hydra_cfg) for r in results] == [
+        (n, None, None) for n in (1, 2)
+    ]
+    assert "instantiate_sweeper" not in vars(Plugins.instance())
+
+
+def test_submitits_jobs_are_found_from_the_error_of_a_lost_one(tmp_path, monkeypatch):
+    import submitit
+    from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLauncher
+
+    class Lost(submitit.Job):
+        def results(self):
+            raise OSError
+
+    jobs = [Lost(tmp_path, "0"), Lost(tmp_path, "1")]
+    executor = SimpleNamespace(update_parameters=dict, map_array=lambda *args: jobs)
+    monkeypatch.setattr(submitit, "AutoExecutor", lambda **options: executor)
+    launcher = LocalLauncher(submitit_folder=str(tmp_path))
+    launcher.config = OmegaConf.create({"hydra": {"sweep": {"dir": str(tmp_path)}}})
+    with pytest.raises(OSError) as caught:
+        launcher.launch([["a=1"], ["a=2"]], 0)
+    assert compat.submitted_jobs(caught.value) is jobs
+    assert compat.submitted_jobs(OSError()) == []
