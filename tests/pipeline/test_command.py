@@ -1,5 +1,6 @@
 """The `trainprep` command, outside of training and sweeps."""
 
+import itertools
 import json
 import os
 import pty
@@ -12,10 +13,12 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+import trainprep
 from tests.helpers import ROOT, command, readme_recipe, record
 from tests.pipeline.test_recipe_files import written
 from trainprep._cli import main
 from trainprep._cli.arguments import packaged_groups
+from trainprep.core import Listener
 
 RESNET = readme_recipe()
 LLAMA = """\
@@ -108,6 +111,54 @@ def test_a_failed_run_leaves_a_manifest_and_no_weights(
     assert not (tmp_path / "out/model.safetensors").exists()
 
 
+WATCHING = {
+    "prune": {"fetch": "norm"},
+    "head": {"out_features": 2},
+    "init": {"rules": {"fc": {"type": "linear", "scheme": "kaiming_normal", "activation": "auto"}}},
+}
+
+
+def watched(tmp_path, stage, **batch):
+    recipe = {
+        "model": {"_target_": "tests.pipeline.training_parts.net"},
+        "inputs": {"input": {"shape": [8, 4], **batch}},
+        "stages": {stage: WATCHING[stage]},
+    }
+    return written(tmp_path, yaml.safe_dump(recipe))
+
+
+@pytest.mark.parametrize("stage", WATCHING)
+@pytest.mark.parametrize(
+    "batch", [{"shape": [8, 5]}, {"shape": [8, 2, 2, 4]}, {"shape": []}], ids=str
+)
+def test_a_wrong_batch_fails_a_plan_as_it_fails_a_run(tmp_path, capsys, stage, batch):
+    file = watched(tmp_path, stage, **batch)
+    for mode in ("prep", "plan"):
+        error = launched(tmp_path, file, f"mode={mode}", status=2, out=mode)["error"]
+        assert error["message"].startswith("inputs: Sequential failed on this batch")
+    assert "Traceback" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stage", "mode"), [*itertools.product(WATCHING, ["prep", "plan"]), ("init", "inspect")]
+)
+def test_our_own_bug_inside_a_forward_is_not_blamed_on_the_batch(
+    tmp_path, capsys, monkeypatch, stage, mode
+):
+    def broken(*args):
+        raise ZeroDivisionError("FakeTensor")
+
+    file = watched(tmp_path, stage)
+    launched(tmp_path, file, f"mode={mode}", out="sound")  # which also imports the listeners
+    listeners = Listener.__subclasses__()
+    for cls in listeners:
+        listeners += cls.__subclasses__()
+        monkeypatch.setattr(cls, "enter_module", broken, raising=False)
+    error = launched(tmp_path, file, f"mode={mode}", status=3)["error"]
+    assert error["type"] == "ZeroDivisionError"
+    assert "Traceback" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "args", [["missing.yaml"], ["a.yaml", "b.yaml"], ["--mutlirun"], ["sed=1"], ["--copy", "x"]]
 )
@@ -158,8 +209,6 @@ def test_secrets_stay_out_of_the_run_directory(tmp_path, monkeypatch, argument):
     files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert [path.name for path in files if b"hunter2" in path.read_bytes()] == []
     if argument == "value":
-        import trainprep
-
         assert trainprep.load("out", trust=True).tags == [("tag", "id hunter2-hunter2")]
 
 
@@ -222,6 +271,18 @@ def test_the_schema_takes_real_recipes_and_finds_typos(capsys):
         ("fetch", "fech"),
     ]:
         assert not validator.is_valid(yaml.safe_load(RESNET.replace(right, wrong))), wrong
+
+
+def test_the_schema_gives_the_defaults_of_a_stages_own_keys(capsys):
+    assert main(["--schema"]) == 0
+    definitions = json.loads(capsys.readouterr().out)["$defs"]
+    for kind in trainprep.stages.kinds():
+        keys = definitions[f"{kind}_stage"]["properties"]
+        own = trainprep.stages.stage_class(kind).Options.model_json_schema()["properties"]
+        for name, key in own.items():
+            for note in ("default", "description"):
+                assert keys[name].get(note) == key.get(note), (kind, name)
+    assert definitions["verify_stage"]["properties"]["batches"]["default"] == 2
 
 
 @pytest.mark.slow
