@@ -32,8 +32,8 @@ def count_edits(tree: Tree, lengths: dict[str, int]) -> tuple[list[CountEdit], l
     for path, old in lengths.items():
         node, covered = tree[path], set[int]()
         if node.owner is not None and _alone(tree, node.owner, old):
-            own = (name for name, v in vars(node.parent).items() if type(v) is int and v == old)
-            edits += [_edit(node.owner, n, len(node.value)) for n in own if _COUNT.search(n)]
+            equal = (name for name, v in vars(node.parent).items() if type(v) is int and v == old)
+            edits += [_edit(node.owner, n, len(node.value)) for n in equal if _COUNT.search(n)]
         for above in reversed(list(node.ancestors())):
             config = vars(above.value).get("config")
             if is_config(config) and id(config) not in covered:

@@ -12,7 +12,7 @@ from trainprep._protocol import Context
 from trainprep.core import Batch, RecipeError, Tree, select_layers
 from trainprep.core._cut.arguments import dtype_name
 from trainprep.core._cut.runtime import open_feeds
-from trainprep.core._cut.spec import Cut, Feed, Point
+from trainprep.core._cut.spec import Cut, Feed, Fetch
 from trainprep.core._errors import Problems, problem
 from trainprep.core._trace.fake import needs_values
 from trainprep.stages._prune.analysis import KeepSet, KeepSolver, Verdict, verdict
@@ -20,7 +20,7 @@ from trainprep.stages._prune.compare import disagreement
 from trainprep.stages._prune.options import PruneOptions
 from trainprep.stages._prune.recorder import record
 from trainprep.stages._prune.recording import Recording, Request, Sources, named_inputs, union
-from trainprep.stages._prune.values import Value, check_calls, resolved
+from trainprep.stages._prune.values import check_calls, resolved
 
 #: How often a train-mode forward is recorded while layer drop keeps skipping a named value.
 _ATTEMPTS = 4
@@ -161,8 +161,11 @@ class Cutter:
         stops = [list(key) for key in sorted(self.request.fetches)]
         return {
             "name": self.name,
-            "fetches": [{**_point(value), "fed": fed.get(value.key)} for value in self.fetches],
-            "feeds": [{**_point(value)} for value in self.feeds],
+            "fetches": [
+                Fetch(name=v.name, path=v.path, call=v.key[1], fed=fed.get(v.key))
+                for v in self.fetches
+            ],
+            "feeds": [Feed(name=v.name, path=v.path, call=v.key[1]) for v in self.feeds],
             "single": getattr(self.options.fetch, "single", False),
             "stops": {"eval": stops, "train": stops},
             "call": None,
@@ -190,14 +193,12 @@ class Cutter:
         holding = {a.path for n in self.tree.parameters if n not in dropped for a in n.ancestors()}
         written = union(bits for s in self.seen for time, bits in s.writes if time <= s.stop)
         overwritten = written & ~kept.sources
-        return cut | {
-            "overwritten": [name for name, bit in sources.inputs.items() if bit & overwritten],
-            "tensors": {node.path: self.seen[0].shapes[node.path] for node in found.tensors},
-            "modules": [node.path for node in found.modules],
-            "skipped": kept.skipped,
-            "skippable": kept.skippable,
-            "listed": sorted({path for each in self.seen for path in each.listed} - holding),
-        }
+        cut["overwritten"] = [name for name, bit in sources.inputs.items() if bit & overwritten]
+        cut["tensors"] = {node.path: self.seen[0].shapes[node.path] for node in found.tensors}
+        cut["modules"] = [node.path for node in found.modules]
+        cut["skipped"], cut["skippable"] = kept.skipped, kept.skippable
+        cut["listed"] = sorted({path for each in self.seen for path in each.listed} - holding)
+        return cut
 
     def _stops(self, seen: Recording) -> list[list[Any]]:
         if not self.fetches:
@@ -214,7 +215,3 @@ class Cutter:
             numbers = {"mean": mean, "std": std, "low": values.min(), "high": values.max()}
             if all(number.isfinite() for number in numbers.values()):
                 spec["like"] = {name: float(f"{number:.6g}") for name, number in numbers.items()}
-
-
-def _point(value: Value) -> Point:
-    return {"name": value.name, "path": value.path, "call": value.key[1]}

@@ -169,7 +169,7 @@ class _Recorder(Repeatable):
     def _note_rebound_buffers(self) -> None:
         """`self.mean = 0.9 * self.mean + ...` writes to a buffer without touching its memory."""
         for node in self.buffers:
-            now = buffer_table(node.parent).get(node.name)  # type: ignore[union-attr]
+            now = buffer_table(node.parent).get(node.name)  # type: ignore[arg-type]
             if now is not None and now is not node.value:
                 self._note_write(self.sources.tensors[node.path], self.lineage.of(now))
                 node.value = now

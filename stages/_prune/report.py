@@ -35,9 +35,9 @@ def add_totals(plan: PrunePlan, tree: Tree) -> None:
                 total["after"] += 0 if node.path in gone else size
     totals = {"parameters": plan.parameters, "bytes": plan.bytes, "FLOPs": plan.flops}
     plan.metrics = {name.lower(): total["after"] for name, total in totals.items() if total}
-    for name, total in totals.items():
-        if total and total["before"]:
-            before, after = total["before"], total["after"]
+    for name, counts in totals.items():
+        if counts and counts["before"]:
+            before, after = counts["before"], counts["after"]
             share = f"{1 - after / before:.0%} dropped"
             plan.summary.append(f"{name}: {number(before)} -> {number(after)} ({share})")
 

@@ -74,7 +74,7 @@ class ReplaceOptions(Options):
 
 
 class StoredRule(PlanPart):
-    with_: dict[str, Any] = Field(alias="with")
+    with_: Annotated[dict[str, Any], Field(alias="with")]
     from_old: dict[str, str]
     carry: bool
 
