@@ -134,10 +134,8 @@ class Replace(Stage):
         return plan
 
     def apply(self, model: nn.Module, plan: ReplacePlan) -> None:
-        loaded = self.context.loaded
         for each in self._construct(Tree(model), plan):
             swap(each.node, each.node.value, each.new)
-            self.context.carried |= {join(each.node.path, name) for name in each.carried} & loaded
             self.context.carried |= {join(each.node.path, name) for name in each.loaded}
 
     def _chosen(self, tree: Tree) -> dict[Node, str]:

@@ -131,6 +131,24 @@ def test_a_cut_follows_its_layers(edit, expected, nested):
         assert torch.equal(each(X, feed={"0": H}), expected(layer))
 
 
+class Nest(trainprep.Stage):
+    effect = "structure"
+
+    def plan(self, model, context):
+        return {"renames": {"1": "1.0"}}
+
+    def apply(self, model, plan):
+        wrap_block(model)
+
+
+def test_a_cut_follows_a_users_stage():
+    layer = nn.Linear(8, 8)
+    model = nn.Sequential(nn.Identity(), nn.Sequential(layer, nn.ReLU()), nn.Linear(8, 8))
+    cut(model, X, fetch="1.0")
+    trainprep.prepare({"stages": {"nest": {"_target_": Nest}}}, model)
+    assert torch.equal(model(X), layer(X))
+
+
 def test_a_cut_says_when_its_layer_is_gone():
     cut(model := Net(chain), X, fetch="b")
     del model.b

@@ -160,6 +160,17 @@ def test_carrying_from_transformers_conv1d_transposes():
     torch.testing.assert_close(model(**batch).logits, expected)
 
 
+def test_a_weight_that_is_copied_transposed_stays_loaded():
+    rule = {"type": "Conv1D", "with": {"_target_": "torch.nn.Linear"}, "carry_weights": True}
+    rule["from_old"] = {"in_features": "nx", "out_features": "nf"}
+    loaded, model = load_recipe(recipe(rule), handed_in=True), ZOO["gpt2"].make()
+    job, keys = Run(loaded, model), set(model.state_dict()) - {"transformer.h.0.mlp.c_fc.weight"}
+    job.execute(loaded.steps[0])
+    job.context.loaded.update(keys)
+    job.execute(loaded.steps[1])
+    assert job.context.loaded == keys
+
+
 def test_the_fused_encoder_does_not_bypass_a_new_layer():
     model, batch = ZOO["transformer_encoder"].make().eval(), ZOO["transformer_encoder"].batch()
     run({"type": "LayerNorm", "with": {"_target_": "torch.nn.Identity"}}, model=model)
