@@ -19,7 +19,7 @@ def early_optimizer(module: nn.Module) -> torch.optim.Optimizer | None:
 
 
 def check_optimizers(trainer: Any, run: Run, before: list[Node]) -> None:
-    """`before` has the network's parameters as they were before the stages."""
+    """Refuse optimizers that hold removed parameters. `before` are those before the stages."""
     groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
     held = {id(parameter) for group in groups for parameter in group["params"]}
     gone = held - {id(node.value) for node in Tree(trainer.lightning_module).parameters}

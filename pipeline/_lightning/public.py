@@ -68,10 +68,9 @@ class Callback(StageCallback, _Unified):
 
 
 def _built_module(recipe: dict[str, Any] | DictConfig) -> nn.Module | None:
-    pending, seen = (
-        [OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe],
-        set(),
-    )
+    """A module among the recipe's values, as Hydra leaves where it instantiates recursively."""
+    pending = [OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe]
+    seen = set()
     while pending:
         if isinstance(value := pending.pop(), nn.Module):
             return value

@@ -83,6 +83,7 @@ class Session:
             self.given.context.settle()
 
     def is_built(self, module: nn.Module) -> bool:
+        """Whether the network has its layers, so that stages can run on it."""
         if self.given is not None and self.given.model is None:
             return True  # it will be, by the build stage
         network = find_network(module, self.root)

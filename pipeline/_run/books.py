@@ -25,7 +25,8 @@ class Books:
         self._loaded_paths = set(context.loaded)
         tensors = self._before.tensors
         self._loaded = {node for node in tensors if not context.loaded.isdisjoint(node.aliases)}
-        self._optimizer = context.optimizer and OptimizerBooks(context.optimizer, self._before)
+        optimizer = context.optimizer
+        self._optimizer = None if optimizer is None else OptimizerBooks(optimizer, self._before)
         self.lineage = Lineage(tensors, self._loaded)
 
     def update(self, renames: dict[str, Any]) -> list[str]:

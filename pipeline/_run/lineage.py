@@ -18,7 +18,7 @@ class Lineage(Watcher):
     def __init__(self, tensors: list[Node], loaded: set[Node]) -> None:
         super().__init__()
         self._loaded = loaded
-        self._sources: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._sources: Any = WeakIdKeyDictionary()
         for node in (*tensors, *loaded):
             self._sources[_memory(node.value)] = node
 

@@ -80,6 +80,7 @@ class Supervised(Group):
 
 
 def _portable(error: Exception) -> Exception:
+    """The error, or its text if it does not survive pickling."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._protocol import Context, Plan, Stage, finding
+from trainprep._protocol import Context, Finding, Plan, Stage, finding
 from trainprep._protocol.plain import decoded, encoded, plain, strict
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.inputs import random_batches
@@ -91,7 +91,10 @@ class Run:
         self._loaded_at_start = set(self.context.loaded)
 
     def _read_history(self, model: nn.Module) -> None:
-        """Trained tensors count as loaded too; if they are all there is, once layers change."""
+        """Trained tensors count as loaded. In a wholly trained model, from a structure stage on.
+
+        Until then an init has nothing else to draw, and so can only mean to start anew.
+        """
         tree = Tree(model)
         self._trained = history.trained_paths(tree)
         if self._trained:
@@ -146,7 +149,7 @@ class Run:
             plan = self._agreed_plan(stage, model)
             add_to_record(record, plan)
             if step.kind == "verify":
-                record["findings"] += self._changed_later(step)
+                record["findings"] += self._stale_verify(step)
             _raise_findings(record)
             if step.effect in REPLAYED:
                 record["plan"] = encoded(plan)
@@ -296,7 +299,8 @@ class Run:
             counts.update(before=counts.get("before", total), after=total, trainable=trainable)
             self._manifest["model"] = self._manifest["model"] or type(unwrap(self.model)).__name__
 
-    def _changed_later(self, verify: Step) -> list[dict[str, Any]]:
+    def _stale_verify(self, verify: Step) -> list[Finding]:
+        """A warning if stages change the model after the last verify."""
         later = self.recipe.steps[self.recipe.steps.index(verify) + 1 :]
         changing = [step.name for step in later if step.effect != "check"]
         if not changing or any(step.kind == "verify" for step in later):

@@ -1,5 +1,5 @@
 """What a run saves, and opening it again."""
 
-from trainprep._storage.loading import load, replay
+from trainprep._storage.loading import load
 
-__all__ = ["load", "replay"]
+__all__ = ["load"]

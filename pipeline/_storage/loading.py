@@ -38,11 +38,13 @@ _VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(?P<name>\w+)(, *(?P<default>[\w./-]
 _CALL = re.compile(r"(?<!\\)(\\\\)*\$\{(?![\w.\[\] -]+\})")
 
 
-def runs_in(checkpoint: Mapping[str, Any]) -> dict[str, history.Saved]:
+def runs_in(
+    checkpoint: Mapping[str, Any], source: object = "the checkpoint"
+) -> dict[str, history.Saved]:
     """The checkpoint's runs, by the path of their network."""
     if KEY not in checkpoint:
         return {}
-    check_format(checkpoint[KEY], "the checkpoint")
+    check_format(checkpoint[KEY], source)
     first = {key: value for key, value in checkpoint[KEY].items() if key != OTHERS}
     return {run.get("root") or "": run for run in (first, *checkpoint[KEY].get(OTHERS, []))}
 
@@ -101,7 +103,6 @@ def _build_layers(module: Any, roots: Iterable[str] = ()) -> None:
 @exclusive()
 def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True) -> nn.Module:
     """Give a model the saved structure and attributes that it lacks. None constructs one."""
-    check_format(saved, "the checkpoint")
     records = {record["name"]: record for record in _lacking(saved, model)}
     with isolated_rng():
         recipe = _replayed_recipe(saved["recipe"], records, model is not None, trust)
@@ -178,7 +179,7 @@ def _without_resolvers(saved: dict[str, Any]) -> tuple[Any, list[str]]:
 
     def variable(match: re.Match[str]) -> str:
         value = os.environ.get(match["name"], match["default"])
-        return match[0] if value is None else escaped(value)
+        return match[0] if value is None else str(escaped(value))
 
     def inert(value: Any) -> Any:
         if not isinstance(value, str):
@@ -242,5 +243,4 @@ def _read_checkpoint(path: Path, trust: bool) -> _Stored:
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         hint = "To start from its weights, name it in `stages.build.weights`."
         raise RecipeError(problem(str(path), "was not saved with trainprep's callbacks.", hint))
-    check_format(checkpoint[KEY], path)
-    return _Stored(runs_in(checkpoint), checkpoint["state_dict"])
+    return _Stored(runs_in(checkpoint, path), checkpoint["state_dict"])

@@ -1,21 +1,15 @@
 """The callbacks that the command adds beside the stages'. `packages.bound` gives them a base."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainprep._lightning.batches import use_host_batches
 from trainprep._run.runner import Run
+from trainprep._training.packages import Callback
 from trainprep.core._random import derive_seed, reseed
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-else:
-    _Callback = object
 
-
-class Repeatable(_Callback):
+class Repeatable(Callback):
     """Seeds each epoch, so that a resumed run goes on as an unbroken one would."""
-
-    lightning_base = "Callback"
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -29,10 +23,8 @@ class Repeatable(_Callback):
             trainer.should_stop = True
 
 
-class OwnBatches(_Callback):
+class OwnBatches(Callback):
     """Gives the stages the batches that a user's LightningModule will get, through its hooks."""
-
-    lightning_base = "Callback"
 
     def __init__(self, run: Run) -> None:
         self.run = run

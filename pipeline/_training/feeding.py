@@ -1,6 +1,6 @@
 """The recipe's `data`, as the DataModule that a Trainer takes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -9,14 +9,9 @@ from trainprep._compat.lightning import overrides
 from trainprep._recipe.training import BatchLayout
 from trainprep._run.batches import as_splits, is_dataset
 from trainprep._run.runner import Run
-from trainprep._training.packages import bound, package_of
+from trainprep._training.packages import LightningDataModule, bound, package_of
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import derive_seed
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningDataModule as _DataModule
-else:
-    _DataModule = object
 
 
 def datamodule_for(data: Any, run: Run, package: str) -> Any:
@@ -33,10 +28,8 @@ def datamodule_for(data: Any, run: Run, package: str) -> Any:
     return bound(Loaders, package)(train, splits.val, run.recipe.settings.batch, run.context.seed)
 
 
-class Loaders(_DataModule):
+class Loaders(LightningDataModule):
     """Batches Datasets, in an order that depends on the seed and the epoch alone."""
-
-    lightning_base = "LightningDataModule"
 
     def __init__(self, train: Any, val: Any, layout: BatchLayout, seed: int) -> None:
         super().__init__()
@@ -78,10 +71,8 @@ class Loaders(_DataModule):
         )
 
 
-class Delegate(_DataModule):
+class Delegate(LightningDataModule):
     """Stands for a DataModule of Lightning's other package, or for a plain class like one."""
-
-    lightning_base = "LightningDataModule"
 
     def __init__(self, inner: Any) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """The LightningModules that hold a plain network, at `net`. `packages.bound` gives them a base."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +8,10 @@ from torch import Tensor, nn
 from trainprep._recipe.calls import TWO_TASKS
 from trainprep._recipe.training import BatchLayout
 from trainprep._run.batches import split_batch
+from trainprep._training.packages import LightningModule
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 from trainprep.tasks import Task
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule as _Module
-else:
-    _Module = object
 
 
 def _first(net: nn.Module, batch: Batch) -> Any:
@@ -28,10 +24,8 @@ def _first(net: nn.Module, batch: Batch) -> Any:
         raise RecipeError(problem("data", "does not fit the model.", str(error), hint)) from error
 
 
-class Host(_Module):
+class Host(LightningModule):
     """Holds the network while the stages run, and trains nothing."""
-
-    lightning_base = "LightningModule"
 
     def __init__(self, task: Task | None) -> None:
         super().__init__()
@@ -48,10 +42,8 @@ class Host(_Module):
         return super().load_state_dict({"anchor": self.anchor, **state_dict}, *args, **kwargs)
 
 
-class TaskModule(_Module):
+class TaskModule(LightningModule):
     """Trains the network for a task."""
-
-    lightning_base = "LightningModule"
 
     def __init__(self, task: Task, layout: BatchLayout) -> None:
         super().__init__()

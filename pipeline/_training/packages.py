@@ -2,12 +2,22 @@
 
 import functools
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainprep._recipe.targets import locate, targets_in
 from trainprep.core._walk import unwrap
 
 STANDALONE, UNIFIED = "pytorch_lightning", "lightning.pytorch"
+
+# Bases for our own classes. `bound` adds the real one of the same name, from the run's package.
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as Callback
+    from pytorch_lightning import LightningDataModule as LightningDataModule
+    from pytorch_lightning import LightningModule as LightningModule
+else:
+    Callback = type("Callback", (), {})
+    LightningDataModule = type("LightningDataModule", (), {})
+    LightningModule = type("LightningModule", (), {})
 
 
 def package_of(value: object) -> str | None:
@@ -29,8 +39,8 @@ def package_for(module: Any, data: Any, trainer: dict[str, Any]) -> str:
 
 @functools.cache
 def bound(mixin: Any, package: str) -> Any:
-    """`mixin` as a subclass of the class that its `lightning_base` names in `package`."""
-    base = getattr(importlib.import_module(package), mixin.lightning_base)
+    """`mixin` as a subclass of the class in `package` that its base stands for."""
+    base = getattr(importlib.import_module(package), mixin.__base__.__name__)
     reduce = {"__reduce_ex__": lambda self, _: (_blank, (mixin, package), self.__getstate__())}
     return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__, **reduce})
 

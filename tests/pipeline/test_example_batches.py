@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRando
 
 from trainprep import RecipeError
 from trainprep._recipe.training import BatchLayout
-from trainprep._run.batches import loader_batches, rewindable, split_batch, train_loader
+from trainprep._run.batches import loader_batches, split_batch, train_loader
+from trainprep._run.peek import rewindable
 from trainprep.core._random import isolated_rng
 
 LAYOUT = BatchLayout()
@@ -54,6 +55,11 @@ class Shuffling:
         return iter(self.order)
 
 
+class ShufflingArray(Shuffling):
+    def __init__(self):
+        self.order = np.arange(100)
+
+
 def seeded():
     return torch.Generator().manual_seed(3)
 
@@ -70,6 +76,7 @@ LOADERS = {
         range(12), 2, sampler=WeightedRandomSampler([1] * 12, 12, generator=seeded())
     ),
     "sampler that shuffles in place": lambda: DataLoader(range(100), 10, sampler=Shuffling()),
+    "array that is shuffled": lambda: DataLoader(range(100), 10, sampler=ShufflingArray()),
     "dataset's generators": lambda: DataLoader(Augmented(), 2),
     "persistent workers": lambda: DataLoader(
         Augmented(), 2, shuffle=True, num_workers=2, persistent_workers=True
