@@ -100,7 +100,8 @@ class EagerDispatchMode(TorchDispatchMode):
 def eager() -> AbstractContextManager[Any]:
     """Run compiled code eagerly in the block. Nothing is compiled unless Dynamo is imported."""
     if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
-        return torch.compiler.set_stance("force_eager")
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
     return nullcontext()
 
 

@@ -374,3 +374,16 @@ def test_a_loaders_persistent_workers():
     assert iter(loader) is workers
     twin = compat.with_own_worker(loader)
     assert workers not in vars(twin).values() and not twin.persistent_workers
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_backward_that_runs_no_accumulator(reentrant):
+    weight, calls = nn.Parameter(torch.ones(2)), []
+    accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+    accumulator.register_hook(lambda *args: calls.append(args))
+    with compat.hidden_from_ddp([weight]):
+        checkpoint(lambda x: 3 * x * weight, leaf(), use_reentrant=reentrant).sum().backward()
+        assert weight.grad.tolist() == [3, 3]
+    assert weight.grad is None and not calls
+    weight.sum().backward()
+    assert len(calls) == 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ def probe(
         torch.clear_autocast_cache()
         undo.callback(torch.clear_autocast_cache)
         modules = [node.value for node in tree.modules]
-        free = set() if stay_lazy else {m for m in modules if isinstance(m, LazyModuleMixin)}
+        free: set[Any] = {m for m in modules if isinstance(m, LazyModuleMixin) and not stay_lazy}
         undo.enter_context(kept_attributes(m for m in modules if m not in free))
         for module in free:
             undo.callback(setattr, module, "training", module.training)
