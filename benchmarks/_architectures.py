@@ -83,9 +83,13 @@ _HEADS = re.compile(r"(^|_)heads?$")
 _HEAD_WIDTH = re.compile(r"head_(dim|size)$|^(d_kv|d_head|kv_channels|dim_head)$")
 _INNER = re.compile(r"intermediate|ffn|(^|_)d?_?ff($|_)|inner|mlp_(dim|size)|feed_?forward")
 _WIDTH = re.compile(r"hidden|embed|embd|d_model|(^|_)dim$|width$|_rank$|projection")
+_WIDTHS = re.compile(r"hidden_sizes|embed_dims?$|conv_dim|channels")
 _EXPERTS = re.compile(r"^(moe_)?(n|num)_(local_|routed_|zero_)?experts$")
 _CHOSEN = re.compile(r"experts_per_tok|top_?k$|selected_experts|^moe_k$")
 _ONE = re.compile(r"^(n_group|topk_group|first_k_dense_replace|num_dense_layers)$")
+#: Some default configs leave out what their model needs.
+_WHERE_UNSET = {"head_dim": 32, "num_key_value_heads": 1, "n_routed_experts": 4}
+_WHERE_UNSET |= {"n_shared_experts": 1, "num_experts_per_tok": 2}
 
 
 def _model_classes():
@@ -100,23 +104,26 @@ def _transformers(kind):
     name = _model_classes()[kind]
     cls = getattr(transformers, name if isinstance(name, str) else name[0])
     default = transformers.CONFIG_MAPPING[kind]()
-    for resize in (_fixed_width, _narrower, _same_width):
+    for resize in (_fixed_width, partial(_fixed_width, head=128), _narrower, _same_width):
         yield partial(_from_config, cls, default, resize)
 
 
 def _from_config(cls, default, resize):
-    return cls(_shrunk(default, resize))
+    try:
+        return cls(_shrunk(default, resize, fill=False))
+    except TypeError:
+        return cls(_shrunk(default, resize, fill=True))
 
 
-def _fixed_width(key, value):
+def _fixed_width(key, value, head=32):
     """The widths differ from each other, so that a fan from the wrong axis shows."""
     if _HEADS.search(key):
         return min(value, 2)
     if _HEAD_WIDTH.search(key):
-        return min(value, 32)
+        return min(value, head)
     if _INNER.search(key):
         return min(value, 80)
-    return min(value, 64) if _WIDTH.search(key) else value
+    return min(value, 2 * head) if _WIDTH.search(key) else value
 
 
 def _narrower(key, value):
@@ -131,23 +138,29 @@ def _same_width(key, value):
     return min(value, 80) if _INNER.search(key) else value
 
 
-def _shrunk(config, resize):
+def _shrunk(config, resize, fill):
     config = copy.deepcopy(config)
     fields = vars(config)
     depths = {v for k, v in fields.items() if _DEPTH.search(k) and type(v) is int and v > 2}
     kept = {depth: _telling_layers(fields, depth) for depth in depths}
     for key, value in fields.items():
         if isinstance(value, transformers.PretrainedConfig):
-            fields[key] = _shrunk(value, resize)
+            fields[key] = _shrunk(value, resize, fill)
         elif type(value) is int:
             is_depth = _DEPTH.search(key) and value in kept
             fields[key] = len(kept[value]) if is_depth else _shrunk_number(key, value, resize)
         elif isinstance(value, (list, tuple)):
-            if key == "depths":
-                value = [min(each, 2) if type(each) is int else each for each in value]
+            whole = all(type(each) is int for each in value)
+            if whole and key in ("depth", "depths"):
+                value = [min(each, 2) for each in value]
+            elif whole and resize is _fixed_width and _WIDTHS.search(key):
+                value = [each // 4 if each >= 32 else each for each in value]
             elif len(value) in kept and (len(value) > 5 or "layer" in key):
                 value = [value[index] for index in kept[len(value)]]
             fields[key] = type(fields[key])(value)
+    for key, number in _WHERE_UNSET.items() if fill else ():
+        if fields.get(key, number) is None:
+            fields[key] = number
     return config
 
 
@@ -159,11 +172,11 @@ def _telling_layers(fields, depth):
 
 
 def _shrunk_number(key, value, resize):
-    if re.search(r"vocab_size", key):
+    if re.search(r"vocab(ulary)?_size|codebook_size|hash_buckets", key):
         return min(value, VOCABULARY)
     if re.search(r"token_(id|index)$|^pad_ind", key):
         return value if value < VOCABULARY else VOCABULARY - 1 - value % 32
-    if re.search(r"^max_position_embeddings$", key):
+    if key == "max_position_embeddings":
         return min(value, 512)
     if key == "image_size" and resize is _fixed_width:
         return min(value, 64)

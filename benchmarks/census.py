@@ -196,8 +196,8 @@ def head(subject):
     model, _ = subject.prepared(head={"out_features": 5})
     logits = model(**subject.batch)
     assert logits.shape == (_architectures.BATCH, 5), f"it returns {list(logits.shape)}"
-    logits.sum().backward()
-    assert model.task_head.weight.grad is not None
+    (gradient,) = torch.autograd.grad(logits.sum(), model.task_head.bias)
+    assert torch.all(gradient == _architectures.BATCH)
 
 
 def verify(subject):

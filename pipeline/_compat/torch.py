@@ -21,12 +21,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._mode_utils import no_dispatch as no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 T = TypeVar("T")
 
 no_torch_function = torch._C.DisableTorchFunction
+no_dispatch_modes = _disable_current_modes
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 is_vmapped = torch._C._functorch.is_functorch_wrapped_tensor

@@ -17,9 +17,9 @@ from trainprep.core._random import derive_seed
 MAX_BATCH_BYTES = 4 << 30
 
 _FLOATS = ("float32", "float64", "float16", "bfloat16")
-_DTYPES = (*_FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
+_DTYPES = (*_FLOATS, "complex64", "complex128", "int64", "int32", "int16", "int8", "uint8", "bool")
 _SPELLINGS = {"float": "float32", "double": "float64", "half": "float16"}
-_SPELLINGS |= {"long": "int64", "int": "int64"}
+_SPELLINGS |= {"long": "int64", "int": "int64", "cfloat": "complex64", "cdouble": "complex128"}
 _SPELLINGS |= {f"torch.{name}": _SPELLINGS.get(name, name) for name in (*_DTYPES, *_SPELLINGS)}
 
 
@@ -66,7 +66,7 @@ class TensorSpec(Options):
         tensor, low = torch.empty(self.shape, dtype=self.torch_dtype, device="cpu"), self.low or 0
         if self.value is not None:
             return tensor.copy_(torch.tensor(self.value, dtype=torch.float64, device="cpu"))
-        if not tensor.is_floating_point():
+        if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor.random_(int(low), int(self.high or 2), generator=generator)
         if self.high is None:
             return tensor.normal_(generator=generator)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from torch import nn
 
-from trainprep._compat.torch import BatchNormBase, NormBase, child_table
+from trainprep._compat.torch import BatchNormBase, NormBase, child_table, parameter_table
 from trainprep.core._layers.activations import is_library_activation
+from trainprep.core._layers.curves import measured_activation
 from trainprep.core._layers.fans import TRANSPOSED_LINEAR
 
 Member = type | str | Callable[[nn.Module], bool]
@@ -14,6 +15,7 @@ Member = type | str | Callable[[nn.Module], bool]
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DECONV = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NORM = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_LINEAR_NAME = re.compile(r"Linear$")
 _NORM_NAME = re.compile(r"Norm(?![a-z])")
 _DROPOUT_NAME = re.compile(r"Dropout|DropPath|DropBlock|StochasticDepth")
 _ATTENTION_NAME = re.compile(r"(Attention|Attn)(\dd|V\d|Rope|Cl)?$")
@@ -48,6 +50,18 @@ def _is_dwconv(module: nn.Module) -> bool:
     return isinstance(module, _CONV) and module.groups == module.in_channels and module.groups > 1
 
 
+def _is_own_linear(module: nn.Module) -> bool:
+    """A library's own Linear, such as PyTorch Geometric's."""
+    weight = parameter_table(module).get("weight")
+    if weight is None or not _named_like(module, _LINEAR_NAME) or not _is_single_layer(module):
+        return False
+    return nn.parameter.is_lazy(weight) or weight.ndim == 2
+
+
+def _is_own_activation(module: nn.Module) -> bool:
+    return measured_activation(module) is not None
+
+
 def _is_norm(module: nn.Module) -> bool:
     if isinstance(module, _NORM):
         return True
@@ -75,11 +89,11 @@ _FAMILIES: dict[str, list[Member]] = {
     "conv": [*_CONV],
     "deconv": [*_DECONV],
     "dwconv": [_is_dwconv],
-    "linear": [nn.Linear, TRANSPOSED_LINEAR],
+    "linear": [nn.Linear, TRANSPOSED_LINEAR, _is_own_linear],
     "embedding": [nn.Embedding, nn.EmbeddingBag],
     "norm": [_is_norm],
     "batchnorm": [_is_batchnorm],
-    "activation": [is_library_activation],
+    "activation": [is_library_activation, _is_own_activation],
     "dropout": [_is_dropout],
     "rnn": [nn.RNNBase, nn.RNNCellBase],
     "attention": [_is_attention],
@@ -127,6 +141,7 @@ def family_test(family: str) -> Callable[[nn.Module], bool]:
     members = _members(family)
     # These look at the instance only to tell single layers from blocks, or not at all.
     built_in = {_is_norm, _is_batchnorm, is_library_activation, _is_dropout, _is_attention}
+    built_in.add(_is_own_linear)
     by_class = [m for m in members if isinstance(m, (type, str)) or m in built_in]
     by_instance = [m for m in members if m not in by_class]
     known: dict[type, bool] = {}

@@ -12,6 +12,7 @@ from trainprep.core._families import in_family
 from trainprep.core._globs import name_matcher, path_matcher
 from trainprep.core._select import Site, excluded_tensors, select_tensors
 from trainprep.core._walk import Node, join
+from trainprep.stages._init.by_use import widened
 from trainprep.stages._init.options import InitRule, Prior
 from trainprep.stages._init.schemes import CONSTANTS, needs_matrix
 from trainprep.stages._init.slots import Slot, Slots, raw_slot
@@ -28,6 +29,8 @@ class Claim:
     rule_name: str
     rule: InitRule
     settings: dict[str, Any]
+    #: Whether the rule reaches the layer only because it acts as one of the rule's families.
+    by_use: bool = False
 
     @property
     def keeps(self) -> bool:
@@ -41,12 +44,20 @@ class RuleClaims:
         self.slots, self.name, self.rule = slots, name, rule
         #: Paths that the selector took and the rule does not write, by the reason.
         self.passed_over: dict[str, list[str]] = {}
-        picked = self._picked(select_tensors(slots.tree, rule.selector, key))
-        wanted = self._weights(picked)
+        selector, added = widened(rule, slots)
+        picked = self._picked(select_tensors(slots.tree, selector, key))
+        drawn = self._weights(picked)
+        wanted = dict(drawn)
         for slot in self._biases(picked):
             if settings := _bias_settings(rule, slot, wanted.get(slot)):
                 wanted[slot] = settings
-        self.claims = [Claim(slot, name, rule, settings) for slot, settings in wanted.items()]
+        self.claims = [
+            Claim(slot, name, rule, settings, by_use=slot.layer in added)
+            for slot, settings in wanted.items()
+            if slot.layer not in added or slot in slots.strangers or slots.is_bias(slot)
+        ]
+        #: The slots that the scheme is for, as opposed to `bias`.
+        self.drawn = set(drawn)
         if not self.claims and not rule.optional:
             raise RecipeError(problem(key, "has nothing to write.", *self._why(picked), OPTIONAL))
 

@@ -8,15 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainprep.core._layers.activations import (
-    Activation,
-    function_activation,
-    module_activation,
-    traits_of,
-)
+from trainprep.core._layers.activations import Activation, function_activation, traits_of
+from trainprep.core._layers.curves import module_activation
 from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall, trace
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Tree
+from trainprep.stages._init.formulas import Formulas
 
 #: Functions that apply a weight, and its position among their arguments; None is any position.
 _LAYERS: dict[str, int | None] = {
@@ -52,6 +49,8 @@ class Consumers:
     def __init__(self) -> None:
         #: The first activation that each weight's output reached.
         self.found: dict[str, Consumer] = {}
+        #: What a formula in a forward makes of a weight's output; None if that cannot be known.
+        self.formulas: dict[str, Activation | None] = {}
         #: The weights that took part in a forward which ran to its end.
         self.used: set[str] = set()
 
@@ -62,7 +61,8 @@ class Consumers:
         Enter it inside `probe` or `fake_forward`. It reads no tensor's values.
         """
         marker = _Marker(Tree(model), weights, self.found)
-        with trace(model, marker), torch.no_grad():
+        formulas = Formulas(marker.unconsumed, _LAYERS.__contains__, self.formulas)
+        with trace(model, formulas, marker), torch.no_grad():
             yield
         self.used |= marker.used
 
@@ -119,6 +119,10 @@ class _Marker(Listener):
             for tensor in _floats(call.output):
                 self.marks[tensor] = _Marks(gate=self._of(tensor).gate)
 
+    def unconsumed(self, tensor: Tensor) -> frozenset[str]:
+        """The weights whose output the tensor carries, and which have no activation yet."""
+        return frozenset(path for path in self._of(tensor).outputs if path not in self.found)
+
     def _of(self, tensor: Tensor) -> _Marks:
         marks: _Marks = self.marks.get(tensor, _UNMARKED)
         return marks
@@ -162,7 +166,7 @@ class _Marker(Listener):
 
     def _consume(self, given: list[Tensor], activation: Activation, slope: Any) -> frozenset[str]:
         """Give the activation to the weights that have none yet, and return those."""
-        fresh = frozenset(p for t in given for p in self._of(t).outputs if p not in self.found)
+        fresh = frozenset[str]().union(*map(self.unconsumed, given))
         holder = self.tree.find(slope) if activation.name == "prelu" else None
         consumer = Consumer(activation, holder.path if holder else None)
         self.found.update(dict.fromkeys(fresh, consumer))
@@ -189,4 +193,4 @@ def _clamp_at_zero(name: str, args: Any, kwargs: Any) -> Activation | None:
 
 
 def _floats(value: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(value) if tensor.is_floating_point()]
+    return [t for t in tensors_in(value) if t.is_floating_point() or t.is_complex()]

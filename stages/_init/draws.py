@@ -7,7 +7,7 @@ stream of its own, so any thread may draw any block. Changing anything here chan
 import functools
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -43,6 +43,26 @@ class Draw:
 
 #: The kinds whose entries depend on each other, or on their position.
 WHOLE = ("orthogonal", "sparse", "identity")
+
+
+def is_drawable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def in_reals(draw: Draw, target: Tensor) -> tuple[Draw, Tensor]:
+    """The draw for a complex tensor's real and imaginary parts, and the view that holds them.
+
+    As in torch, the two share a normal's variance, and each has a uniform's bounds.
+    """
+    if not target.is_complex() or draw.kind in ("constant", *WHOLE):
+        return draw, target
+    if draw.kind != "uniform":
+        share = math.sqrt(0.5)
+        if draw.low <= draw.mean <= draw.high:
+            low, high = (draw.mean + (end - draw.mean) * share for end in (draw.low, draw.high))
+            draw = replace(draw, low=low, high=high)
+        draw = replace(draw, std=draw.std * share)
+    return draw, torch.view_as_real(target)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from torch import nn
 
 from trainprep._protocol import Context
 from trainprep.stages._init.claims import Claim
+from trainprep.stages._init.draws import is_drawable
 from trainprep.stages._init.schemes import CONSTANTS, Misfit, Part, needs_matrix, parts_of
 
 _NARROW = "Narrow the rule with `type` or `exclude`."
@@ -22,7 +23,7 @@ def misfit(claim: Claim, context: Context) -> str | None:
         return reason
     if not isinstance(scheme, str) or scheme == "keep":
         return None
-    if scheme not in CONSTANTS and not slot.tensor.is_floating_point():
+    if scheme not in CONSTANTS and not is_drawable(slot.tensor):
         return f"{scheme!r} needs floating-point values, not {slot.tensor.dtype}.\n{_NARROW}"
     try:
         _check_constant(claim)

@@ -18,6 +18,8 @@ class InitChange(Change):
     aliases: list[str] | None = None
     #: The tensors that a reparametrized weight is computed from.
     stored_paths: list[str] | None = Field(None, alias="stored")
+    #: The fields of the `Layout` that a forward showed, if the layer suggests another.
+    layout: dict[str, Any] | None = None
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Deciding what is written where, and finding every mistake before anything is."""
 
 from collections import defaultdict
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -8,14 +9,17 @@ from torch import nn
 
 from trainprep._protocol import Context, finding
 from trainprep.core._errors import Problems, counted, listing
+from trainprep.core._layers.fans import Layout, applied_as
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._init.auto import Choices
+from trainprep.stages._init.by_use import named_families, within_reach
 from trainprep.stages._init.claims import OPTIONAL, Claim, RuleClaims, leading, winners
 from trainprep.stages._init.fitness import makes_zeros, misfit
+from trainprep.stages._init.layouts import Observed, needs_measuring
 from trainprep.stages._init.options import InitOptions
 from trainprep.stages._init.plan import InitChange, InitPlan
 from trainprep.stages._init.schemes import described
-from trainprep.stages._init.slots import Slots
+from trainprep.stages._init.slots import Slot, Slots
 
 
 class Planner:
@@ -28,6 +32,7 @@ class Planner:
         self.plan = InitPlan()
 
         rules = self._rules()
+        self._drop_weak_claims(rules)
         won = winners((claim for rule in rules for claim in rule.claims), key, self.problems)
         #: The tensors that a rule would write, were they not loaded.
         self.protected = {node for node, claims in won.items() if self._is_protected(claims)}
@@ -35,9 +40,16 @@ class Planner:
         writing = [c for c in chosen if not c.keeps and c.slot.node not in self.protected]
         for rule in rules:
             self._check_rule(rule, won)
-        self._check_fitness(writing)
         self._account(chosen, rules)
+        missed = self._missed(rules)
+        wanted = [claim.slot for claim in writing if needs_measuring(claim)]
+        wanted += [slot for slot in missed if not slot.has_certain_layout]
+        self.observed = Observed(self.slots, wanted, context, key)
+        writing = [self.observed.with_layout(claim) for claim in writing]
+        self._check_fitness(writing)
         self.problems.raise_any()
+        self._warn_of_missed(missed)
+        self._warn_of_guessed_fans(writing)
         if not context.dry:
             self._warn_of_lost_zeros(writing)
             self._warn_of_shared_memory(writing)
@@ -57,6 +69,68 @@ class Planner:
                 rules.append(RuleClaims(self.slots, name, rule, self._rule_key(name)))
         self.problems.raise_any()
         return rules
+
+    def _drop_weak_claims(self, rules: list[RuleClaims]) -> None:
+        """A claim by use yields to a rule that selects the tensor, and is never an error."""
+        selective = [r for r in rules if r.rule.type or r.rule.path or r.rule.param]
+        taken = {c.slot.node for rule in selective for c in rule.claims if not c.by_use}
+        for rule in rules:
+            weak = [claim for claim in rule.claims if claim.by_use]
+            dropped = {c for c in weak if c.slot.node in taken or misfit(c, self.context)}
+            if len(dropped) < len(rule.claims):
+                rule.claims = [claim for claim in rule.claims if claim not in dropped]
+
+    def _missed(self, rules: list[RuleClaims]) -> dict[Slot, list[tuple[str, str]]]:
+        """Untouched matrices that a family's rule may be meant for, with its name and family."""
+        missed: dict[Slot, list[tuple[str, str]]] = defaultdict(list)
+        untouched = set(self.plan.untouched)
+        left = [
+            slot
+            for slot in (self.slots.strangers if untouched else ())
+            if slot.node.path in untouched
+            and (self.slots.may_be_weight(slot) or applied_as(slot.layer.value))
+        ]
+        for rule in rules if left else ():
+            if families := named_families(rule.rule, self.slots):
+                for slot in within_reach(rule.rule, self.slots, left):
+                    missed[slot] += [(rule.name, family) for family in families]
+        return missed
+
+    def _warn_of_missed(self, missed: dict[Slot, list[tuple[str, str]]]) -> None:
+        by_rule: dict[tuple[str, str], list[Slot]] = defaultdict(list)
+        for slot, rules in missed.items():
+            family = self.observed.family_of(slot)
+            if meant := [rule for rule in rules if rule[1] == family]:
+                by_rule[meant[-1]].append(slot)
+        for (name, family), slots in by_rule.items():
+            paths = list(dict.fromkeys(slot.path for slot in slots))
+            names = ", ".join(dict.fromkeys(slot.name.rpartition(".")[2] for slot in slots))
+            types = ", ".join(dict.fromkeys(type(slot.layer.value).__name__ for slot in slots))
+            text = (
+                f"the rule {name!r} passes over {counted(len(paths), 'weight')} used as in a "
+                f"{family!r} layer, and no other rule covers them: {listing(paths)}. Add a rule "
+                f"with `type: [{types}], param: [{names}]`; `scheme: keep` accepts their values."
+            )
+            self._warn("passed_over", name, paths, text)
+
+    def _warn_of_guessed_fans(self, writing: list[Claim]) -> None:
+        guessed: dict[str, list[str]] = defaultdict(list)
+        for claim in filter(self.observed.is_guessed, writing):
+            guessed[claim.rule_name].append(claim.slot.path)
+        if guessed and self.observed.incomplete:
+            count = counted(sum(map(len, guessed.values())), "weight")
+            self.plan.unknown = f"The fans of {count}: the forward needs real values."
+            return
+        advice = "Add `inputs` or `data`, so that a forward shows the fans, or give"
+        if self.context.has_batches:
+            advice = "The example batch did not show the fans. Give"
+        for name, paths in guessed.items():
+            text = (
+                f"the rule {name!r} takes {counted(len(paths), 'weight')} to have the outputs "
+                f"before the inputs, which may be wrong: {listing(paths)}. {advice} them a `std` "
+                "in a later rule with `scheme: normal`."
+            )
+            self._warn("unknown_fans", name, paths, text)
 
     def _is_loaded(self, node: Node) -> bool:
         return not self.context.loaded.isdisjoint(node.aliases)
@@ -82,6 +156,13 @@ class Planner:
                 "Add `overwrite: true` to replace loaded weights.",
                 OPTIONAL,
             )
+        elif rule.rule.scheme not in (None, "keep") and rule.drawn.isdisjoint(c.slot for c in own):
+            text = (
+                f"the scheme of the rule {rule.name!r} draws nothing: only biases are left to it "
+                f"({listing(paths)}). `type` takes a layer's own tensors, and a `path` also those "
+                "of the layers inside it; `param` names a weight."
+            )
+            self._warn("no_weights", rule.name, paths, text)
         has_gate = any("forget_bias" in claim.settings for claim in rule.claims)
         if rule.rule.forget_bias is not None and not has_gate:
             text = f"the rule {rule.name!r} has a `forget_bias`, but selects no LSTM with biases."
@@ -181,12 +262,18 @@ class Planner:
                     unseen[claim.rule_name].append(slot.path)
                     if choices.incomplete:
                         change |= settings | {"activation": "unknown"}
+            if self.observed.incomplete and self.observed.is_guessed(claim):
+                change = change | settings | {"fan_in": "unknown", "fan_out": "unknown"} | change
             if "scheme" not in change:
                 change |= _stated(described(settings, slot.layout))
             self.plan.changes.append(InitChange.model_validate(change | _whereabouts(claim)))
+        self._warn_of_unknown_gains(
+            [claim for claim in automatic if choices.is_unknown(claim.slot)]
+        )
         if unseen and choices.incomplete:
             count = counted(sum(map(len, unseen.values())), "weight")
-            self.plan.unknown = f"The activations of {count}: the forward needs real values."
+            text = f"The activations of {count}: the forward needs real values."
+            self.plan.unknown = " ".join(filter(None, (self.plan.unknown, text)))
             return
         for name, paths in unseen.items():
             text = (
@@ -194,6 +281,16 @@ class Planner:
                 f"example batch, and took linear: {listing(paths)}. A later rule can name theirs."
             )
             self._warn("unobserved", name, paths, text)
+
+    def _warn_of_unknown_gains(self, claims: list[Claim]) -> None:
+        for name in dict.fromkeys(claim.rule_name for claim in claims):
+            paths = [claim.slot.path for claim in claims if claim.rule_name == name]
+            text = (
+                f"`activation: auto` cannot tell the gain for {counted(len(paths), 'weight')}, as "
+                f"their activation depends on other tensors: {listing(paths)}. A later rule can "
+                "give their `gain`."
+            )
+            self._warn("unknown_gain", name, paths, text)
 
 
 def _stated(settings: dict[str, Any]) -> dict[str, Any]:
@@ -208,9 +305,14 @@ def _whereabouts(claim: Claim) -> dict[str, Any]:
     facts = {
         "through": slot.alias if slot.alias != slot.path else None,
         "aliases": list(slot.node.aliases) if len(slot.node.aliases) > 1 else None,
+        "layout": _plain(slot.measured) if slot.measured else None,
         "stored": [node.path for node in slot.stored] if slot.reparam else None,
     }
     return {key: value for key, value in facts.items() if value}
+
+
+def _plain(layout: Layout) -> dict[str, Any]:
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(layout).items()}
 
 
 def _paths_of(change: dict[str, Any]) -> list[str]:

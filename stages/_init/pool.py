@@ -11,7 +11,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from trainprep.stages._init.draws import BLOCK, WHOLE, Draw, draw_block, draw_whole, floats, stream
+from trainprep.stages._init.draws import (
+    BLOCK,
+    WHOLE,
+    Draw,
+    draw_block,
+    draw_whole,
+    floats,
+    in_reals,
+    stream,
+)
 from trainprep.stages._init.schemes import Part
 
 Job = Callable[[], object]
@@ -56,11 +65,12 @@ def jobs_for(tensor: Tensor, parts: Sequence[Part], seed: int, name: str) -> lis
         tensor.data_ptr()  # ends a copy-on-write, which two threads must not do at once
     jobs: list[Job] = []
     for number, part in enumerate(parts):
-        target, key = part.of(tensor), (seed, name, number)
-        size = max(target.numel(), 1) if part.draw.kind in WHOLE else _JOB_SIZE
+        draw, target = in_reals(part.draw, part.of(tensor))
+        key = seed, name, number
+        size = max(target.numel(), 1) if draw.kind in WHOLE else _JOB_SIZE
         for start in range(0, target.numel(), size):
             stop = min(start + size, target.numel())
-            jobs.append(functools.partial(_write, target, part.draw, key, start, stop))
+            jobs.append(functools.partial(_write, target, draw, key, start, stop))
     return jobs
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from trainprep.core._families import in_family
-from trainprep.core._layers.fans import Layout, layout_of, stacks_experts
+from trainprep.core._families import family_test, in_family
+from trainprep.core._layers.fans import Layout, is_certain, layout_of, stacks_experts
 from trainprep.core._select import Selector, Site, select_tensors
 from trainprep.core._walk import Node, Tree, join
 from trainprep.stages._init.reparam import Reparam, reparams_of
@@ -15,6 +15,7 @@ from trainprep.stages._init.reparam import Reparam, reparams_of
 _WEIGHT = re.compile(r"(^|_)weight($|_)")
 _BIAS = re.compile(r"bias(_[ih]h.*)?|.*_bias")
 _NO_WEIGHT = re.compile(r"token|pos|emb|table|bias|scale|gamma|beta|quer|latent|log", re.IGNORECASE)
+_WITH_WEIGHTS = ("linear", "conv", "deconv", "embedding", "rnn", "norm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,8 @@ class Slot:
     #: What holds the values: the tensor, or the tensors that `reparam` computes it from.
     stored: tuple[Node, ...]
     reparam: Reparam | None = None
+    #: The layout that a forward showed, where that is not the one that the layer suggests.
+    measured: Layout | None = None
 
     @property
     def node(self) -> Node:
@@ -48,7 +51,13 @@ class Slot:
 
     @property
     def layout(self) -> Layout:
-        return layout_of(self.layer.value, self.name, tuple(self.tensor.shape))
+        return self.measured or layout_of(self.layer.value, self.name, tuple(self.tensor.shape))
+
+    @property
+    def has_certain_layout(self) -> bool:
+        if nn.parameter.is_lazy(self.tensor) or self.in_norm:
+            return True
+        return is_certain(self.layer.value, self.name, tuple(self.tensor.shape))
 
     @cached_property
     def in_norm(self) -> bool:
@@ -113,9 +122,19 @@ class Slots:
         if slot.in_norm:
             return slot.name in ("gamma", "scale", "g")
         # A layer written by hand, such as a stack of experts, names its matrices freely.
-        if nn.parameter.is_lazy(slot.tensor) or _NO_WEIGHT.search(slot.name):
-            return False
-        return slot.layer not in self._blocks and sum(size > 1 for size in slot.tensor.shape) > 1
+        return slot.layer not in self._blocks and _is_matrix(slot) and self.may_be_weight(slot)
+
+    def may_be_weight(self, slot: Slot) -> bool:
+        """Whether the name leaves that open, unlike a token's or a table of positions'."""
+        return bool(_WEIGHT.search(slot.name)) or not _NO_WEIGHT.search(slot.name)
+
+    @cached_property
+    def strangers(self) -> dict[Slot, None]:
+        """The matrices of the layers whose class is in no family of layers with weights."""
+        tests = [family_test(family) for family in _WITH_WEIGHTS]
+        layers = (layer for layer in self.by_layer if not any(test(layer.value) for test in tests))
+        slots = (slot for layer in layers for slot in self.by_layer[layer])
+        return {s: None for s in slots if s.learned and _is_matrix(s) and not self.is_bias(s)}
 
     @cached_property
     def _blocks(self) -> set[Node | None]:
@@ -132,6 +151,13 @@ class Slots:
         # Unlike a table of attention biases, a layer's bias has one value for each output.
         stacked = stacks_experts(slot.layer.value)
         return nn.parameter.is_lazy(slot.tensor) or slot.tensor.ndim <= 1 + stacked
+
+
+def _is_matrix(slot: Slot) -> bool:
+    if nn.parameter.is_lazy(slot.tensor):
+        return False
+    shape = slot.tensor.shape
+    return sum(size > 1 for size in shape) > 1 or (slot.name == "weight" and len(shape) == 2)
 
 
 def raw_slot(node: Node) -> Slot:

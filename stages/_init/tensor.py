@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainprep._protocol import validated
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._layers.fans import Layout, layout_of
-from trainprep.stages._init.draws import Draw, draw_block, draw_whole, floats
+from trainprep.stages._init.draws import Draw, draw_block, draw_whole, floats, in_reals, is_drawable
 from trainprep.stages._init.options import Settings
 from trainprep.stages._init.pool import jobs_for, workers
 from trainprep.stages._init.schemes import CONSTANTS, Misfit, parts_of
@@ -55,7 +55,7 @@ def init_tensor(
     with _fitting(tensor):
         if groups < 1:
             raise Misfit(f"`groups` should be at least 1, got {groups}.")
-        if not (tensor.is_floating_point() or settings["scheme"] in (*CONSTANTS, "eye", "dirac")):
+        if not (is_drawable(tensor) or settings["scheme"] in (*CONSTANTS, "eye", "dirac")):
             raise Misfit(f"{scheme!r} needs floating-point values.")
         shape, name = tuple(tensor.shape), path.rpartition(".")[2] or "weight"
         layout = Layout(shape, groups=groups) if module is None else layout_of(module, name, shape)
@@ -65,7 +65,7 @@ def init_tensor(
     if seed is None:
         with torch.no_grad():
             for part in parts:
-                _draw_as_torch(part.draw, part.of(tensor), generator)
+                _draw_as_torch(*in_reals(part.draw, part.of(tensor)), generator)
     else:
         with workers() as pool:
             list(pool.map(lambda job: job(), jobs_for(tensor, parts, int(seed), path)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from trainprep._protocol import Context, finding
 from trainprep.core._errors import RecipeError, TrainprepError, counted, listing, problem
+from trainprep.core._layers.fans import Layout
 from trainprep.core._random import derive_seed
 from trainprep.core._walk import Tree
 from trainprep.stages._init.draws import stream
@@ -52,7 +54,7 @@ class Writer:
         self._current: _Write | None = None
 
     def write(self, changes: list[InitChange]) -> InitPlan:
-        writes = [_Write(self.slots.at(c.through or c.path), c) for c in changes]
+        writes = [_Write(self._slot_of(change), change) for change in changes]
         try:
             self._draw([write for write in writes if write.is_drawn])
             for write in sorted((w for w in writes if not w.is_drawn), key=lambda w: w.is_function):
@@ -64,6 +66,13 @@ class Writer:
         except BaseException as error:
             error.add_note("\n".join(self._progress(writes)))
             raise
+
+    def _slot_of(self, change: InitChange) -> Slot:
+        slot = self.slots.at(change.through or change.path)
+        if change.layout is None:
+            return slot
+        fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in change.layout.items()}
+        return replace(slot, measured=Layout(**fields))
 
     def _draw(self, writes: list[_Write]) -> None:
         pending: list[tuple[_Write, list[Future[object]], ExitStack]] = []
@@ -77,7 +86,8 @@ class Writer:
                     parts = parts_of(write.change.settings, slot.layout)
                     # Tensors on one storage may overlap, so they are written in turn.
                     wait(last_on.get(_memory(slot.tensor), ()))
-                    jobs = jobs_for(slot.tensor, parts, self.context.seed, slot.path)
+                    target = slot.layout.arranged(slot.tensor.detach())
+                    jobs = jobs_for(target, parts, self.context.seed, slot.path)
                     last_on[_memory(slot.tensor)] = futures = [pool.submit(job) for job in jobs]
                     pending.append((write, futures, overwriting))
                 for write, futures, overwriting in self.context.progress(

@@ -144,7 +144,7 @@ def _apart(value: float, limit: float) -> str:
 
 def own_ranges(survey: Survey) -> Iterator[Fault]:
     for call in survey.judged_calls:
-        if call.range is None or call.function is not None:
+        if call.range is None or call.function is not None or call.is_complex:
             continue
         (low, high), seen = call.range, call.output
         slack = 4 * torch.finfo(call.dtype).eps  # an end such as a learned clip gets rounded too

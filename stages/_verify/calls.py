@@ -34,6 +34,8 @@ class CallStats:
     all_outputs: Moments = field(default_factory=Moments)
     input: Moments = field(default_factory=Moments)
     dtype: torch.dtype = torch.float32
+    #: A range holds only for real outputs: a complex tanh has none.
+    is_complex: bool = False
     #: The output in the graph of the first batch that made this call; None if no input reaches it.
     value: Value | None = None
     #: Whether an earlier call returned this very tensor.
@@ -112,7 +114,7 @@ def saturation_limits(call: CallStats) -> Range | None:
     if call.function is None and "rnn" in call.layer.families:
         unbounded = getattr(module, "nonlinearity", "") == "relu" or getattr(module, "proj_size", 0)
         low, high = (low, high) if unbounded else (-1.0, 1.0)
-    if not (math.isfinite(low) and math.isfinite(high)):
+    if call.is_complex or not (math.isfinite(low) and math.isfinite(high)):
         return None
     margin = _MARGIN * (high - low)
     flat_below = low < -0.5 or low > 0 or traits_of(call.activation).self_gated

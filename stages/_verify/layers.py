@@ -1,7 +1,7 @@
 """What is known of a model's layers before any forward."""
 
 from trainprep.core._families import family_names, family_test
-from trainprep.core._layers.activations import module_activation
+from trainprep.core._layers.curves import module_activation
 from trainprep.core._layers.ranges import output_range
 from trainprep.core._trace.tracer import FunctionCall, ModuleCall
 from trainprep.core._walk import Node, Tree

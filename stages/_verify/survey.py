@@ -16,10 +16,12 @@ from trainprep._compat.torch import has_values, hidden_from_ddp, lacked_a_graph
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError
+from trainprep.core._layers.fans import is_certain
+from trainprep.core._layers.products import Use, Uses
 from trainprep.core._layers.ranges import output_range
 from trainprep.core._random import derive_seed, reseed
 from trainprep.core._trace.probe import probe
-from trainprep.core._trace.tracer import trace
+from trainprep.core._trace.tracer import Listener, trace
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._verify.backward import Backward, run_backward
 from trainprep.stages._verify.calls import CallStats, Key, count_units
@@ -52,6 +54,8 @@ class Survey:
     origin: Origin | None = None
     first_invalid: CallStats | None = None
     backward: Backward | None = None
+    #: By path, how the first batch applied each tensor. Empty if all layers tell that themselves.
+    uses: dict[str, Use] = field(default_factory=dict)
 
     @cached_property
     def main_paths(self) -> list[list[CallStats]]:
@@ -190,7 +194,9 @@ class Surveyor:
         flow, copy = Flow(survey.layers), batch.to()
         origins = Origins(survey.tree, survey.layers, flow)
         watch = Watch(survey.layers, flow, exact)
-        listeners = (flow, origins, watch) if exact is None else (flow, watch)
+        listeners: list[Listener] = [flow, origins, watch] if exact is None else [flow, watch]
+        if not survey.batches and any(map(_has_unknown_fans, survey.weights)):
+            listeners.append(Uses(survey.tree, survey.uses))
         grad = grad or self._needs_grad
         try:
             with _grad_mode(grad), self._context.autocast(), trace(model, *listeners):
@@ -215,6 +221,18 @@ class Surveyor:
             if call.function is None and (now := output_range(call.layer.node.value)):
                 before = kept.range or now
                 kept.range = min(before[0], now[0]), max(before[1], now[1])
+
+
+def is_matrix_name(name: str) -> bool:
+    """A Linear's or an RNN's weight, or a module's own: fused projections, stacked experts."""
+    named = name.startswith("weight") or name.endswith(("weight", "proj"))
+    return named and not name.endswith(("_g", "_v", "_orig")) and "bias" not in name
+
+
+def _has_unknown_fans(tensor: Node) -> bool:
+    shape = tuple(tensor.value.shape)
+    links = [(layer.value, name) for layer, name in tensor.links if is_matrix_name(name)]
+    return tensor.kind == "parameter" and not all(is_certain(*link, shape) for link in links)
 
 
 def _weights(tree: Tree) -> dict[Node, Moments]:

@@ -107,6 +107,7 @@ class Watch(Listener):
             if (reading := self._reading(tensor, axis, exact)) is None:
                 continue
             if not outputs:
+                stats.is_complex = tensor.is_complex()
                 stats.value, limits = value if floats else None, saturation_limits(stats)
                 if limits is not None and (values := dense(tensor)) is not None:
                     saturated = count_outside(values, *limits)

@@ -9,11 +9,11 @@ from torch import nn
 
 from trainprep.core._errors import number
 from trainprep.core._families import families_of
-from trainprep.core._layers.fans import Layout, layout_of
+from trainprep.core._layers.fans import Layout, corrected, is_certain, layout_of
 from trainprep.core._walk import Node
 from trainprep.stages._verify.findings import Fault, Tier, at_call, holder
 from trainprep.stages._verify.statistics import Moments, numbers
-from trainprep.stages._verify.survey import Survey
+from trainprep.stages._verify.survey import Survey, is_matrix_name
 
 HIGH_GAIN, LOW_GAIN, LOW_LAST_GAIN = 15.0, 0.01, 1e-4
 # Within those gains, a layer may still be this many times off the model's other layers.
@@ -54,7 +54,7 @@ def check(survey: Survey, earlier: list[Fault]) -> list[Fault]:
         for node, weights in survey.weights.items()
         if node.kind == "parameter" and not weights.non_finite
     }
-    matrices = [m for node, seen in sound.items() for m in _matrices(node, seen)]
+    matrices = [m for node, seen in sound.items() for m in _matrices(survey, node, seen)]
     offs = _off_usual(matrices)
     faults = [*_identical(survey, matrices), *_measured_only(survey, matrices)]
     faults += filter(None, (_gain(survey, matrix, offs) for matrix in matrices))
@@ -66,21 +66,18 @@ def check(survey: Survey, earlier: list[Fault]) -> list[Fault]:
     return list(first.values())
 
 
-def _matrices(tensor: Node, seen: Moments) -> Iterator[Matrix]:
-    shape = tuple(tensor.value.shape)
-    for layer, name in tensor.links:
-        families, layout = families_of(layer.value), layout_of(layer.value, name, shape)
-        if name == "weight" and len(shape) > 1 and ("conv" in families or "deconv" in families):
+def _matrices(survey: Survey, tensor: Node, seen: Moments) -> Iterator[Matrix]:
+    shape, use = tuple(tensor.value.shape), survey.uses.get(tensor.path)
+    for layer, name in tensor.links if len(shape) > 1 else ():
+        families, layout = set(families_of(layer.value)), layout_of(layer.value, name, shape)
+        if name == "weight" and families & {"conv", "deconv"}:
             yield Matrix(tensor, layer, seen.rms, layout)
-        elif len(shape) in (2, 3) and _is_plain_matrix(name, families):
+        elif not is_matrix_name(name) or families & {"embedding", "norm", "conv", "deconv"}:
+            continue
+        elif use and use.layout and not is_certain(layer.value, name, shape):
+            yield Matrix(tensor, layer, seen.rms, corrected(layout, use.layout))
+        elif len(shape) <= 3:
             yield Matrix(tensor, layer, seen.rms, replace(layout, stacked=len(shape) == 3))
-
-
-def _is_plain_matrix(name: str, families: list[str]) -> bool:
-    """A Linear's or an RNN's weight, or a module's own: fused projections, stacked experts."""
-    named = name.startswith("weight") or name.endswith(("weight", "proj"))
-    raw = name.endswith(("_g", "_v", "_orig")) or "bias" in name
-    return named and not raw and {"embedding", "norm", "conv", "deconv"}.isdisjoint(families)
 
 
 def _off_usual(matrices: list[Matrix]) -> dict[Matrix, float]:
@@ -198,9 +195,9 @@ def _large(
 
 def _identical(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
     rows = {
-        m.tensor: (m.layer, m.rms, m.tensor.value.detach().movedim(m.layout.unit_axis, 0))
+        m.tensor: (m.layer, m.rms, m.layout.arranged(m.tensor.value.detach()).movedim(axis, 0))
         for m in matrices
-        if m.layout.unit_axis is not None
+        if (axis := m.layout.unit_axis) is not None
     }
     for node, seen in survey.weights.items():
         if isinstance(node.parent, nn.Embedding) and node.name == "weight" and seen.rms > 0:

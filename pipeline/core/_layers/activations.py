@@ -100,6 +100,18 @@ _FUNCTIONS: dict[Any, str] = {
     if function is not None
 } | {torch.special.expit: "sigmoid"}
 
+#: What each activation of single values computes, to know one by its curve. A slope is fitted.
+FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
+    name: getattr(F, name)
+    for name, row in ACTIVATIONS.items()
+    if hasattr(F, name) and name not in ("glu", "threshold")
+    if row.slope is None and not row.normalises
+} | {
+    "relu2": lambda x: x.relu().square(),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "hardmish": lambda x: x * (x + 2).clamp(0, 2) / 2,
+}
+
 # Keyed by a class's name in lower case, without the suffixes that libraries add.
 _CLASSES = {name.replace("_", ""): name for name in ACTIVATIONS} | {
     "swish": "silu",
@@ -122,6 +134,8 @@ class Activation(NamedTuple):
     name: str
     #: Its negative slope, if it has one and that is known.
     slope: float | None = None
+    #: 1 / sqrt(E[f(z)²]) for z ~ N(0, 1), of a function that the table does not have.
+    measured_gain: float | None = None
 
     @property
     def traits(self) -> Traits:
@@ -130,7 +144,7 @@ class Activation(NamedTuple):
     @property
     def gain(self) -> float:
         if (default := self.traits.slope) is None:
-            return self.traits.gain
+            return self.measured_gain or self.traits.gain
         return sqrt(2 / (1 + (default if self.slope is None else self.slope) ** 2))
 
 
@@ -169,7 +183,7 @@ def _options(args: Sequence[Any], kwargs: Mapping[str, Any], **defaults: float) 
     return SimpleNamespace(**{**defaults, **kwargs, **dict(zip(defaults, args[1:], strict=False))})
 
 
-def module_activation(module: nn.Module) -> Activation | None:
+def named_activation(module: nn.Module) -> Activation | None:
     """The activation that a module is, by its class's name, so that no library is imported.
 
     A PReLU comes without a slope: that is a weight, which the caller may read.
@@ -186,6 +200,12 @@ def module_activation(module: nn.Module) -> Activation | None:
         if name is not None:
             return Activation(name)
     return None
+
+
+def has_library_forward(module: nn.Module) -> bool:
+    """Whether torch, timm or transformers wrote the module's `forward`."""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    return owner.__module__.startswith(_HOMES)
 
 
 def is_library_activation(module: nn.Module) -> bool:

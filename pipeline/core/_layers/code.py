@@ -13,12 +13,18 @@ from torch import nn
 _DROPOUTS = [getattr(nn.functional, name) for name in dir(nn.functional) if "dropout" in name]
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+
 
 class Reads(NamedTuple):
     #: How often each attribute name is read, of any object; a config's as `config.NAME`.
     attributes: Counter[str]
     #: How often one of torch's dropout functions is named.
     dropouts: int
+    #: The names of torch's functions among what it names, with `matmul` for the operator `@`.
+    functions: frozenset[str]
+    #: Whether it may do more than compute: store a value, print, or use a library beside torch.
+    has_effects: bool
 
 
 def reads_of(layer: nn.Module) -> Reads:
@@ -31,16 +37,32 @@ def reads_of(layer: nn.Module) -> Reads:
 def _reads(cls: type) -> Reads:
     attributes: Counter[str] = Counter()
     dropouts, pending, seen = 0, ["forward"], {"forward"}
+    functions, has_effects = set(), False
     while pending:
         for function in _definitions(cls, pending.pop()):
+            for step in _steps(function.__code__):
+                has_effects |= step.opname in _STORES or step.argval in ("print", "append")
+                if step.opname == "BINARY_OP" and step.argrepr.startswith("@"):
+                    functions.add("matmul")
             for name, value in _loads(function.__code__, function.__globals__):
+                if inspect.ismodule(value):
+                    has_effects |= value.__name__.partition(".")[0] not in ("torch", "math")
+                elif inspect.isroutine(value) and str(value.__module__).startswith("torch"):
+                    functions.add(value.__name__)
                 if any(value is dropout for dropout in _DROPOUTS):
                     dropouts += 1
                 elif name is not None:
                     attributes[name] += 1
         pending += attributes.keys() - seen
         seen.update(pending)
-    return Reads(attributes, dropouts)
+    return Reads(attributes, dropouts, frozenset(functions), has_effects)
+
+
+def _steps(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _steps(constant)
 
 
 def _definitions(cls: type, name: str) -> Iterator[types.FunctionType]:
