@@ -16,6 +16,7 @@ from trainprep._compat.torch import (
     buffer_table,
     no_dispatch_modes,
     parameter_table,
+    unobserved,
 )
 from trainprep.core._layers.activations import (
     ACTIVATIONS,
@@ -131,6 +132,6 @@ def _measured(module: nn.Module) -> Activation | None:
         return activation_of(curve)
 
     # Whatever fails on a plain row of numbers is no activation.
-    with contextlib.suppress(Exception), aside():
+    with aside(), contextlib.suppress(Exception):
         return contextvars.Context().run(run)  # a forward around this one must not see the error
     return None
