@@ -52,15 +52,6 @@ def _has_member(slots: Slots, family: str) -> bool:
     return any(map(family_test(family), (node.value for node in slots.tree.modules)))
 
 
-def within_reach(rule: InitRule, slots: Slots, among: list[Slot]) -> list[Slot]:
-    """Those that the rule would select, but for its `type`."""
-    if not among:
-        return []
-    sites = select_tensors(slots.tree, replace(rule.selector, type=(), optional=True))
-    reached = {site.tensor for site in sites}
-    return [slot for slot in among if slot.node in reached]
-
-
 def guessed_family(slot: Slot, slots: Slots) -> str | None:
     """What a matrix is likely applied as, where no forward has shown it."""
     layer = slot.layer.value

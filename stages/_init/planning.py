@@ -9,17 +9,17 @@ from torch import nn
 
 from trainprep._protocol import Context, finding
 from trainprep.core._errors import Problems, counted, listing
-from trainprep.core._layers.fans import Layout, applied_as
+from trainprep.core._layers.fans import Layout
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._init.auto import Choices
-from trainprep.stages._init.by_use import named_families, within_reach
 from trainprep.stages._init.claims import OPTIONAL, Claim, RuleClaims, leading, winners
 from trainprep.stages._init.fitness import makes_zeros, misfit
 from trainprep.stages._init.layouts import Observed, needs_measuring
+from trainprep.stages._init.missed import drop_weak_claims, missed_weights, passed_over
 from trainprep.stages._init.options import InitOptions
 from trainprep.stages._init.plan import InitChange, InitPlan
 from trainprep.stages._init.schemes import described
-from trainprep.stages._init.slots import Slot, Slots
+from trainprep.stages._init.slots import Slots
 
 
 class Planner:
@@ -32,7 +32,7 @@ class Planner:
         self.plan = InitPlan()
 
         rules = self._rules()
-        self._drop_weak_claims(rules)
+        drop_weak_claims(rules, context)
         won = winners((claim for rule in rules for claim in rule.claims), key, self.problems)
         #: The tensors that a rule would write, were they not loaded.
         self.protected = {node for node, claims in won.items() if self._is_protected(claims)}
@@ -41,14 +41,14 @@ class Planner:
         for rule in rules:
             self._check_rule(rule, won)
         self._account(chosen, rules)
-        missed = self._missed(rules)
+        missed = missed_weights(rules, self.slots, set(self.plan.untouched))
         wanted = [claim.slot for claim in writing if needs_measuring(claim)]
         wanted += [slot for slot in missed if not slot.has_certain_layout]
         self.observed = Observed(self.slots, wanted, context, key)
         writing = [self.observed.with_layout(claim) for claim in writing]
         self._check_fitness(writing)
         self.problems.raise_any()
-        self._warn_of_missed(missed)
+        self.plan.findings += passed_over(missed, self.observed)
         self._warn_of_guessed_fans(writing)
         if not context.dry:
             self._warn_of_lost_zeros(writing)
@@ -69,49 +69,6 @@ class Planner:
                 rules.append(RuleClaims(self.slots, name, rule, self._rule_key(name)))
         self.problems.raise_any()
         return rules
-
-    def _drop_weak_claims(self, rules: list[RuleClaims]) -> None:
-        """A claim by use yields to a rule that selects the tensor, and is never an error."""
-        selective = [r for r in rules if r.rule.type or r.rule.path or r.rule.param]
-        taken = {c.slot.node for rule in selective for c in rule.claims if not c.by_use}
-        for rule in rules:
-            weak = [claim for claim in rule.claims if claim.by_use]
-            dropped = {c for c in weak if c.slot.node in taken or misfit(c, self.context)}
-            if len(dropped) < len(rule.claims):
-                rule.claims = [claim for claim in rule.claims if claim not in dropped]
-
-    def _missed(self, rules: list[RuleClaims]) -> dict[Slot, list[tuple[str, str]]]:
-        """Untouched matrices that a family's rule may be meant for, with its name and family."""
-        missed: dict[Slot, list[tuple[str, str]]] = defaultdict(list)
-        untouched = set(self.plan.untouched)
-        left = [
-            slot
-            for slot in (self.slots.strangers if untouched else ())
-            if slot.node.path in untouched
-            and (self.slots.may_be_weight(slot) or applied_as(slot.layer.value))
-        ]
-        for rule in rules if left else ():
-            if families := named_families(rule.rule, self.slots):
-                for slot in within_reach(rule.rule, self.slots, left):
-                    missed[slot] += [(rule.name, family) for family in families]
-        return missed
-
-    def _warn_of_missed(self, missed: dict[Slot, list[tuple[str, str]]]) -> None:
-        by_rule: dict[tuple[str, str], list[Slot]] = defaultdict(list)
-        for slot, rules in missed.items():
-            family = self.observed.family_of(slot)
-            if meant := [rule for rule in rules if rule[1] == family]:
-                by_rule[meant[-1]].append(slot)
-        for (name, family), slots in by_rule.items():
-            paths = list(dict.fromkeys(slot.path for slot in slots))
-            names = ", ".join(dict.fromkeys(slot.name.rpartition(".")[2] for slot in slots))
-            types = ", ".join(dict.fromkeys(type(slot.layer.value).__name__ for slot in slots))
-            text = (
-                f"the rule {name!r} passes over {counted(len(paths), 'weight')} used as in a "
-                f"{family!r} layer, and no other rule covers them: {listing(paths)}. Add a rule "
-                f"with `type: [{types}], param: [{names}]`; `scheme: keep` accepts their values."
-            )
-            self._warn("passed_over", name, paths, text)
 
     def _warn_of_guessed_fans(self, writing: list[Claim]) -> None:
         guessed: dict[str, list[str]] = defaultdict(list)
