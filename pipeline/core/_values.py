@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 #: The types that hold nothing. Testing for them first saves most of the time of a search.
 ATOMS = frozenset({int, float, bool, str, type(None)})
@@ -18,6 +19,7 @@ ATOMS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _CODE = (type, ModuleType, FunctionType, MethodType, functools.partial)
 _NEVER_OPENED = (nn.Module, torch.SymInt, torch.SymFloat, torch.SymBool, *_CODE)
 _MAX_OBJECT_DEPTH = 3
+_MAX_COMPILED_DEPTH = 16
 
 
 def members_of(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -46,12 +48,17 @@ def _slots(cls: type) -> list[str]:
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
+def _is_among(value: Any, ids: tuple[int, ...]) -> bool:
+    """A cut model's forward runs this. torch.compile cannot compare ids, so depth ends a cycle."""
+    return len(ids) > _MAX_COMPILED_DEPTH if is_compiling() else id(value) in ids
+
+
 def _opens(value: Any, objects: tuple[int, ...], caches: bool) -> bool:
     """Whether to search an object that is no container. `objects` are the ids of those around it.
 
     A key-value cache passes through every block of a model, and is the value of none of them.
     """
-    if len(objects) >= _MAX_OBJECT_DEPTH or id(value) in objects:
+    if len(objects) >= _MAX_OBJECT_DEPTH or _is_among(value, objects):
         return False
     return caches or not type(value).__name__.endswith("Cache")
 
@@ -73,7 +80,7 @@ def _collect(
 ) -> None:
     members: Iterable[Any]
     if isinstance(value, (list, tuple, deque, dict)):
-        if id(value) in containers:
+        if _is_among(value, containers):
             return
         members = value.values() if isinstance(value, dict) else value
         containers = (*containers, id(value))
@@ -99,7 +106,7 @@ def map_tensors(fn: Callable[[Tensor], Any], value: Any, *, whole: bool = False)
     def mapped(value: Any, containers: tuple[int, ...], objects: tuple[int, ...], new: bool) -> Any:
         if isinstance(value, Tensor):
             return fn(value)
-        if type(value) in ATOMS or id(value) in containers:
+        if type(value) in ATOMS or _is_among(value, containers):
             return value
         if isinstance(value, (list, tuple, deque, dict)):
             containers, unshared = (*containers, id(value)), new and type(value) in (list, dict)
@@ -129,7 +136,8 @@ def _with_members(value: Any, changed: dict[Any, Any]) -> Any:
     is_container = isinstance(value, (list, deque, dict))
     if isinstance(value, Mapping) and not is_container and not hasattr(value, "__dict__"):
         return type(value)({**value, **changed})  # type: ignore[call-arg]
-    result = copy.copy(value)
+    # torch.compile cannot follow `copy.copy` into a list or a dict.
+    result = value.copy() if type(value) in (list, dict) else copy.copy(value)
     for key, new in changed.items():
         if is_container:
             result[key] = new

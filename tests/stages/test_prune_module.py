@@ -14,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 import trainprep
 from tests.cuts import assert_close, awake, cut, gradients, hooked, pickled
 from tests.helpers import python
-from tests.stages.test_prune import Net, X, chain, owners
+from tests.stages.test_prune import Net, Pair, X, chain, owners
 from tests.stages.test_prune_feeds import H
 from tests.zoo import ZOO
+from trainprep.core import tensors_in
 from trainprep.core._cut import CutError, follow_moves, is_placeholder
 
 
@@ -302,6 +303,16 @@ def test_a_fetch_compiles_to_one_graph():
     cut(model := blocks(), X, fetch=["0.b", "1"])
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_close(gradients(model, compiled(X)), gradients(model, model(X)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("box", [lambda h: (h, None), lambda h: {"h": [h]}, lambda h: Pair(h, {})])
+def test_a_fetch_of_a_structure_compiles_to_one_graph(box):
+    torch.compiler.reset()
+    inner = Net(lambda m, x: box(m.a(x)), "a")
+    cut(model := Net(lambda m, x: (m.inner(x), m.a(x)), "a", inner=inner), X, fetch=["inner", "a"])
+    got = torch.compile(model, backend="eager", fullgraph=True)(X)["inner"]
+    assert type(got) is type(box(X)) and torch.equal(*tensors_in(got), inner.a(X))
 
 
 @pytest.mark.slow
