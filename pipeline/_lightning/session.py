@@ -68,7 +68,7 @@ class Session:
         state = dict(vars(self))
         state.update(_run=None, _checks=[], _before=[], _prepared=None, _until_step=None)
         if multiprocessing.context.get_spawning_popen() is not None:
-            state["_launch_seed"] = torch.initial_seed()  # a spawned worker starts with another
+            state.update(_launch_seed=torch.initial_seed())  # a spawned worker starts with another
         # A user's stage may live beside the recipe, where only we would look for it.
         return {**state, "recipe": (self.recipe.document.folder, pickle.dumps(self.recipe))}
 
