@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import re
 import types
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 _DROPOUTS = [getattr(nn.functional, name) for name in dir(nn.functional) if "dropout" in name]
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+# Pythons differ in the instructions that read an attribute: 3.12 added one for `super().name`.
+_ATTRIBUTE_LOADS = {name for name in dis.opmap if re.fullmatch(r"LOAD_.*(ATTR|METHOD)", name)}
 
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
 
@@ -84,18 +86,24 @@ def _definitions(cls: type, name: str) -> Iterator[types.FunctionType]:
 def _loads(code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple[str | None, Any]]:
     """Each attribute's name, or None for a global, with its value where imports decide it."""
     value = previous = None
+    # A compiler may repeat instructions, as after a branch. Each place in the source counts once.
+    found: dict[object, tuple[str | None, Any]] = {}
     for step in dis.get_instructions(code):
         if step.opname == "LOAD_GLOBAL":
             value = scope.get(step.argval)
-            yield None, value
-        elif step.opname in _LOADS:
+            found[step.positions, step.argval] = None, value
+        elif step.opname in _ATTRIBUTE_LOADS:
             value = vars(value).get(step.argval) if inspect.ismodule(value) else None
-            yield (f"config.{step.argval}" if previous == "config" else step.argval), value
+            name = f"config.{step.argval}" if previous == "config" else step.argval
+            found[step.positions, step.argval] = name, value
         elif step.opname == "EXTENDED_ARG":
             continue
         else:
             value = None
-        previous = step.argval
+        # From Python 3.13 on, one instruction can name two local variables.
+        paired = step.opcode in dis.haslocal and isinstance(step.argval, tuple)
+        previous = step.argval[-1] if paired else step.argval
+    yield from found.values()
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _loads(constant, scope)
