@@ -17,7 +17,6 @@ from trainprep.core._trace.lazy import materialise_shapes
 from trainprep.core._walk import Tree, unwrap
 
 State = dict[str, Any]
-# One key, as safetensors writes several in random order, and equal runs should give equal bytes.
 _METADATA = "trainprep"
 
 
@@ -65,12 +64,26 @@ def write_state(path: Path, state: State) -> None:
             continue
         tensors[key] = (value.clone() if storage in storages else value).contiguous()
         storages.add(storage)
-    metadata = json.dumps({"ties": ties, "other": other})
+    metadata = {"format": "pt"}  # transformers 4 refuses a file that has other metadata only
+    if ties or other:
+        metadata[_METADATA] = json.dumps({"ties": ties, "other": other})
     with replacing(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors would leave the file unreadable to others
-        save_file(tensors, scratch, {_METADATA: metadata} if ties or other else {"format": "pt"})
+        save_file(tensors, scratch, metadata)
+        _order_metadata(scratch, metadata)
         scratch.chmod(mode)
+
+
+def _order_metadata(path: Path, metadata: dict[str, str]) -> None:
+    """safetensors writes these keys in random order, and equal runs should give equal bytes."""
+    with path.open("rb+") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size)) | {"__metadata__": metadata}
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        assert len(text) <= size
+        file.seek(8)
+        file.write(text.ljust(size))
 
 
 def _extra_state(key: str, value: Any) -> Any:

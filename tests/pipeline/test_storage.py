@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 from omegaconf import OmegaConf
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
 
@@ -21,6 +21,7 @@ from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep._cli import main
 from trainprep._storage.atomic import replacing
+from trainprep._storage.weights import read_state, write_state
 from trainprep.models import SmallConvNet
 
 FIXTURES = ROOT / "tests/fixtures/format-1"
@@ -128,6 +129,25 @@ def test_ties_are_stored_once_and_survive(tmp_path):
     assert torch.equal(
         model.lm_head.weight, load_file(directory / "model.safetensors")["transformer.wte.weight"]
     )
+
+
+def test_transformers_opens_a_file_with_ties(tmp_path):
+    directory = run(tmp_path, language_model())
+    with safe_open(directory / "model.safetensors", "pt") as file:
+        assert file.metadata()["format"] == "pt"
+    model = trainprep.load(directory, ZOO["gpt2"].make())
+    model.config.save_pretrained(directory)
+    opened = type(model).from_pretrained(directory)
+    torch.testing.assert_close(opened.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_equal_states_with_ties_give_equal_bytes(tmp_path):
+    state = dict.fromkeys(['größe "a"\n', "tied"], torch.arange(3.0))
+    files = [tmp_path / f"{number}.safetensors" for number in range(20)]
+    for file in files:
+        write_state(file, state)
+    assert len({file.read_bytes() for file in files}) == 1
+    torch.testing.assert_close(read_state(files[0]), state)
 
 
 def test_state_that_is_awkward_to_store(tmp_path):
