@@ -8,6 +8,7 @@ started them stays outside the group: it ends them all at the first failure, and
 import atexit
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -69,11 +70,17 @@ def _rendezvous(count: int, nodes: int) -> Iterator[dict[str, str]]:
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):
             environment.setdefault("GLOO_SOCKET_IFNAME", interface)
-    # With the store held here, as torchrun holds it, no other job can take the port.
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
+    environment |= {"MASTER_ADDR": host, "MASTER_PORT": str(port), "NODE_RANK": "0"}
+    if sys.platform == "win32":
+        # torch for Windows lacks libuv, which a rank always asks for when it joins a store that
+        # its launcher holds. So rank 0 holds the store, as under Lightning's own launchers.
+        listener.close()
+        yield {"USE_LIBUV": "0", **environment}
+        return
+    # With the store held here, as torchrun holds it, no other job can take the port.
     store = dist.TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    environment |= {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "NODE_RANK": "0"}
-    yield {**environment, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    yield {**environment, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}

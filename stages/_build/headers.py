@@ -27,6 +27,7 @@ from trainprep.core._walk import Tree
 _Function = Callable[..., Any]
 # transformers would convert dtypes on other threads, where that reads the data.
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
+_FSCTL_SET_SPARSE = 0x900C4
 
 
 @contextmanager
@@ -122,5 +123,21 @@ class _Hub:
         handle, path = tempfile.mkstemp(".safetensors", dir=self._folder)
         with os.fdopen(handle, "wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
-            file.truncate(8 + len(text) + size)
+            if size:
+                _allow_holes(handle)
+                file.seek(size - 1, os.SEEK_CUR)  # on Windows, `truncate` would write every zero
+                file.write(b"\0")
         return path
+
+
+def _allow_holes(descriptor: int) -> None:
+    """Windows stores the zeros that a seek skips, unless the file is marked as sparse."""
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+        from ctypes import wintypes
+
+        handle, returned = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor)), wintypes.DWORD()
+        ctypes.windll.kernel32.DeviceIoControl(
+            handle, _FSCTL_SET_SPARSE, None, 0, None, 0, ctypes.byref(returned), None
+        )

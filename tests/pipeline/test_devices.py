@@ -2,7 +2,9 @@
 
 import json
 import os
+import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +26,7 @@ from tests.pipeline.lightning_parts import (
     recipe,
     weights,
 )
-from trainprep._cli import topology
+from trainprep._cli import ranks, topology
 from trainprep._compat.lightning import replace_batchnorm_sync
 from trainprep._lightning.devices import SyncInPlace
 
@@ -191,3 +193,11 @@ def test_the_command_on_two_gpus_with_sync_batchnorm(tmp_path):
     first, second = (torch.load(tmp_path / f"out/rank{rank}.pt", "cpu") for rank in (0, 1))
     assert_same(first, second)
     assert first["norm.num_batches_tracked"] == 0 < first["aux.1.num_batches_tracked"]
+
+
+def test_on_windows_rank_0_holds_a_store_without_libuv(monkeypatch):
+    monkeypatch.setattr(ranks, "sys", SimpleNamespace(platform="win32"))
+    with ranks._rendezvous(2, nodes=1) as shared:
+        assert shared["USE_LIBUV"] == "0" and "TORCHELASTIC_USE_AGENT_STORE" not in shared
+        assert shared["MASTER_ADDR"] == "127.0.0.1"
+        socket.create_server(("127.0.0.1", int(shared["MASTER_PORT"]))).close()  # it is free
