@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST_VENV ?= .venv-oldest
+FAST := -m "not slow and not pretrained"
 
-.PHONY: run test test-fast lint format bench clean
+.PHONY: run test test-fast test-oldest lint format bench clean
 
 run: $(VENV)/.base
 	$(BIN)/trainprep $(ARGS)
@@ -11,7 +13,13 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m "not slow and not pretrained" $(ARGS)
+	$(BIN)/pytest -n 2 $(FAST) $(ARGS)
+
+# Each `name>=version` of the project becomes `name==version`, so the floors are what is tested.
+test-oldest: | $(OLDEST_VENV)/bin/python
+	sed -nE '/^\[project\]/,$$ s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(OLDEST_VENV)/floors.txt
+	$(OLDEST_VENV)/bin/pip install --quiet --constraint $(OLDEST_VENV)/floors.txt --editable ".[dev]"
+	$(OLDEST_VENV)/bin/pytest -n 2 $(FAST) $(ARGS)
 
 # mypy cannot follow the folder mapping of pyproject.toml, so it reads a tree of links.
 lint: $(VENV)/.dev
@@ -30,10 +38,10 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(OLDEST_VENV) build dist *.egg-info
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(OLDEST_VENV)/bin/python: %/bin/python:
+	$(PYTHON) -m venv $*
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
