@@ -24,6 +24,7 @@ from trainprep._compat.torch import (
     no_torch_function,
     parameter_table,
 )
+from trainprep._compat.transformers import masks_unread
 from trainprep.core._random import isolated_rng
 from trainprep.core._trace.shape_memo import ShapeMemo
 from trainprep.core._trace.snapshot import kept_attributes
@@ -113,6 +114,7 @@ def fake_forward(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
             undo.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(masks_unread())
         undo.enter_context(mode)
         yield fake
 
