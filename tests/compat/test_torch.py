@@ -219,14 +219,20 @@ def test_what_an_operator_declares():
     assert compat.composite_kernel(aten.mm.default) is None
 
 
-def test_the_operators_behind_conversions_and_experts():
-    experts = torch.ones(1, 8, 8)
+def test_the_operators_behind_conversions():
     with Operators() as operators:
         with torch.inference_mode():
             nn.Linear(1, 1).half()
-        experts.half()
+        torch.ones(1).half()
+    assert {compat.to_copy, compat.can_share_data} <= set(operators.seen)
+
+
+@pytest.mark.skipif(not hasattr(nn.functional, "grouped_mm"), reason="needs torch's grouped_mm")
+def test_the_operator_behind_experts():
+    experts = torch.ones(1, 8, 8)
+    with Operators() as operators:
         nn.functional.grouped_mm(experts, experts)
-    assert {compat.to_copy, compat.can_share_data, compat.grouped_mm} <= set(operators.seen)
+    assert compat.grouped_mm in operators.seen
 
 
 def test_a_loaders_operators_are_known_by_the_stack():
@@ -270,7 +276,7 @@ def test_a_truncated_normal_is_drawn_by_one_function():
 def test_copy_on_write():
     x = torch.ones(4)
     twin = compat.copy_on_write(x)
-    assert twin.const_data_ptr() == x.const_data_ptr()
+    assert torch._C._data_address(twin) == torch._C._data_address(x)  # `data_ptr` would copy
     twin.add_(1)
     assert x.sum() == 4 and compat.copy_on_write(torch.from_numpy(torch.ones(1).numpy())) is None
 
