@@ -107,8 +107,8 @@ class _Child:
 
     def poll(self) -> Outcome | None:
         status = self.process.exitcode  # before the pipe: a child reports, and then exits
-        if self.outcome is None and self.pipe.poll():
-            with suppress(EOFError, OSError):
+        with suppress(EOFError, OSError):  # on Windows, even `poll` raises once the child has gone
+            if self.outcome is None and self.pipe.poll():
                 self.outcome = self.pipe.recv()
         if self.outcome is None and status is not None:
             self.outcome = Outcome(self.index, failure=_death(status), time=0)
@@ -118,8 +118,9 @@ class _Child:
         if self.process.pid and self.process.is_alive():
             with suppress(OSError):
                 self.pipe.send("interrupt")
-            os.kill(self.process.pid, signal.SIGINT)
-            if self.pipe.poll(_GRACE_SECONDS):
+            if sys.platform != "win32":  # there it would kill; the console tells the child itself
+                os.kill(self.process.pid, signal.SIGINT)
+            if wait([self.pipe], _GRACE_SECONDS):
                 self.poll()
                 self.process.join(_GRACE_SECONDS)
 
