@@ -113,6 +113,7 @@ def build(subject):
     model = trainprep.prepare(recipe).model
     assert [*dict(model.named_parameters())] == [*dict(subject.original.named_parameters())]
     state, one, other = model.state_dict(), subject.original.state_dict(), None
+    torch.manual_seed(1)
     for name, expected in one.items():
         got = state[name]
         if not isinstance(got, torch.Tensor) or torch.equal(got, expected):

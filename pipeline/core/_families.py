@@ -52,10 +52,10 @@ def _is_dwconv(module: nn.Module) -> bool:
 
 def _is_own_linear(module: nn.Module) -> bool:
     """A library's own Linear, such as PyTorch Geometric's."""
-    weight = parameter_table(module).get("weight")
-    if weight is None or not _named_like(module, _LINEAR_NAME) or not _is_single_layer(module):
+    if not _named_like(module, _LINEAR_NAME) or not _is_single_layer(module):
         return False
-    return nn.parameter.is_lazy(weight) or weight.ndim == 2
+    weight = dict(parameter_table(module).items()).get("weight")  # a scripted one has no `get`
+    return weight is not None and (nn.parameter.is_lazy(weight) or weight.ndim == 2)
 
 
 def _is_own_activation(module: nn.Module) -> bool:

@@ -393,3 +393,12 @@ def test_a_backward_that_runs_no_accumulator(reentrant):
     assert weight.grad is None and not calls
     weight.sum().backward()
     assert len(calls) == 1
+
+
+def test_no_dispatch_modes_sets_a_fake_mode_aside_and_lets_another_in():
+    with compat.FakeTensorMode():
+        with compat.no_dispatch_modes(), compat.FakeTensorMode() as inner:
+            assert torch.ones(1).fake_mode is inner
+        with compat.no_dispatch_modes():
+            assert type(torch.ones(1)) is torch.Tensor
+        assert isinstance(torch.ones(1), compat.FakeTensor)

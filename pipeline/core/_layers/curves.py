@@ -88,7 +88,7 @@ def module_activation(module: nn.Module) -> Activation | None:
 def measured_activation(module: nn.Module) -> Activation | None:
     """What a layer without tensors or sublayers computes, if that is a curve of its one input."""
     cls: type = type(module)
-    if parameter_table(module) or buffer_table(module) or not _takes_one_input(cls):
+    if not _takes_one_input(cls) or parameter_table(module) or buffer_table(module):
         return None
     if reads_of(module).has_effects or len(Tree(module).nodes) > 1:
         return None
