@@ -20,8 +20,11 @@ def named_families(rule: InitRule, slots: Slots) -> list[str]:
     words = [word for word in words if word.lower() in _FAMILIES]
     if rule.scheme in (None, "keep") or rule.param:
         return []
-    layers = [node.value for node in slots.tree.modules] if words else []
-    return [w.lower() for w in words if w.islower() or not any(has_class(m, w) for m in layers)]
+
+    def is_class(word: str) -> bool:
+        return word not in _FAMILIES and any(has_class(n.value, word) for n in slots.tree.modules)
+
+    return [word.lower() for word in words if not is_class(word)]
 
 
 def widened(rule: InitRule, slots: Slots) -> tuple[Selector, set[Node]]:
@@ -40,7 +43,7 @@ def widened(rule: InitRule, slots: Slots) -> tuple[Selector, set[Node]]:
     }
     if not acting:
         return selector, set()
-    own = select_tensors(slots.tree, Selector(selector.type, optional=True))
+    own = select_tensors(slots.tree, replace(selector, optional=True))
     # A family without a layer of its classes would be refused.
     types = [t for t in selector.type if t not in families or _has_member(slots, str(t))]
     classes = dict.fromkeys(type(layer.value) for layer in sorted(acting, key=lambda n: n.path))

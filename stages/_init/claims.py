@@ -54,7 +54,7 @@ class RuleClaims:
         self.claims = [
             Claim(slot, name, rule, settings, by_use=slot.layer in added)
             for slot, settings in wanted.items()
-            if slot.layer not in added or slot in slots.strangers or slots.is_bias(slot)
+            if slot.layer not in added or _is_drawn_by_use(slot, slots)
         ]
         #: The slots that the scheme is for, as opposed to `bias`.
         self.drawn = set(drawn)
@@ -149,6 +149,11 @@ class RuleClaims:
             return [f"What it selects has no {wanted}."]
         names = listing(dict.fromkeys(repr(slot.name) for slot in picked))
         return [f"What it selects has no weight, only {names}. Name what you mean in `param`."]
+
+
+def _is_drawn_by_use(slot: Slot, slots: Slots) -> bool:
+    """A frozen matrix, such as a random projection, is likely to be meant as it is."""
+    return slot.tensor.requires_grad and (slot in slots.strangers or slots.is_bias(slot))
 
 
 def _bias_settings(rule: InitRule, slot: Slot, named: dict[str, Any] | None) -> dict[str, Any]:

@@ -122,7 +122,9 @@ class Slots:
         if slot.in_norm:
             return slot.name in ("gamma", "scale", "g")
         # A layer written by hand, such as a stack of experts, names its matrices freely.
-        return slot.layer not in self._blocks and _is_matrix(slot) and self.may_be_weight(slot)
+        if not (_is_matrix(slot) and self.may_be_weight(slot)):
+            return False
+        return slot.layer not in self._blocks or slot.layout.stacked
 
     def may_be_weight(self, slot: Slot) -> bool:
         """Whether the name leaves that open, unlike a token's or a table of positions'."""

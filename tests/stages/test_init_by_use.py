@@ -1,6 +1,7 @@
 """Init knows a layer by what it does: its family, its fans and its activation's gain."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -116,6 +117,13 @@ def test_linear_draws_experts_and_routers_without_a_batch(family, sizes):
     for name, weight in model.layers.named_parameters():
         if weight.ndim > 1:
             assert_normal(weight, weight.shape[-1] ** -0.5, name)
+
+
+def test_experts_beside_a_sublayer_are_drawn_too():
+    model = Stack()
+    model.num_experts, model.norm = 4, nn.LayerNorm(40)
+    assert checks(run(model, inputs=torch.ones(3, 24), all=LINEAR)) == []
+    assert_normal(model.w, 24**-0.5)
 
 
 def test_other_stages_leave_a_stack_out_of_linear():
@@ -316,7 +324,8 @@ class Counting(nn.Module):
 def test_lines_draws_and_mixtures_are_no_activations_and_asking_leaves_no_trace():
     state = torch.get_rng_state()
     others = (lambda x: 2 * x + 1, lambda x: x - x.mean(), lambda x: x * torch.rand_like(x))
-    assert [families_of(layer) for layer in (*map(Own, others), Counting())] == [[]] * 4
+    others += (lambda x: CALLS.append(x) or x.tanh(), lambda x: x.tanh() * random.random())
+    assert [families_of(layer) for layer in (*map(Own, others), Counting())] == [[]] * 6
     assert torch.equal(state, torch.get_rng_state())
     assert CALLS == []
 

@@ -15,7 +15,7 @@ _DROPOUTS = [getattr(nn.functional, name) for name in dir(nn.functional) if "dro
 # Pythons differ in the instructions that read an attribute: 3.12 added one for `super().name`.
 _ATTRIBUTE_LOADS = {name for name in dis.opmap if re.fullmatch(r"LOAD_.*(ATTR|METHOD)", name)}
 
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF")
 
 
 class Reads(NamedTuple):
@@ -25,8 +25,6 @@ class Reads(NamedTuple):
     dropouts: int
     #: The names of torch's functions among what it names, with `matmul` for the operator `@`.
     functions: frozenset[str]
-    #: Whether it may do more than compute: store a value, print, or use a library beside torch.
-    has_effects: bool
 
 
 def reads_of(layer: nn.Module) -> Reads:
@@ -39,17 +37,14 @@ def reads_of(layer: nn.Module) -> Reads:
 def _reads(cls: type) -> Reads:
     attributes: Counter[str] = Counter()
     dropouts, pending, seen = 0, ["forward"], {"forward"}
-    functions, has_effects = set(), False
+    functions = set()
     while pending:
         for function in _definitions(cls, pending.pop()):
             for step in _steps(function.__code__):
-                has_effects |= step.opname in _STORES or step.argval in ("print", "append")
                 if step.opname == "BINARY_OP" and step.argrepr.startswith("@"):
                     functions.add("matmul")
             for name, value in _loads(function.__code__, function.__globals__):
-                if inspect.ismodule(value):
-                    has_effects |= value.__name__.partition(".")[0] not in ("torch", "math")
-                elif inspect.isroutine(value) and str(value.__module__).startswith("torch"):
+                if inspect.isroutine(value) and str(value.__module__).startswith("torch"):
                     functions.add(value.__name__)
                 if any(value is dropout for dropout in _DROPOUTS):
                     dropouts += 1
@@ -57,7 +52,38 @@ def _reads(cls: type) -> Reads:
                     attributes[name] += 1
         pending += attributes.keys() - seen
         seen.update(pending)
-    return Reads(attributes, dropouts, frozenset(functions), has_effects)
+    return Reads(attributes, dropouts, frozenset(functions))
+
+
+def only_computes(layer: nn.Module) -> bool:
+    """Whether the forward stores nothing, prints nothing and uses only torch and math.
+
+    The functions that it names, and those that the layer holds, count as part of it.
+    """
+    cls = type(layer)
+    methods = ["forward", *reads_of(layer).attributes]
+    pending: list[Any] = [function for name in methods for function in _definitions(cls, name)]
+    pending += filter(callable, vars(layer).values())
+    seen = set()
+    while pending:
+        value = pending.pop()
+        home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+        if id(value) in seen or str(home).partition(".")[0] in ("torch", "math"):
+            continue
+        seen.add(id(value))
+        if isinstance(value, types.FunctionType):
+            if any(map(_has_effect, _steps(value.__code__))):
+                return False
+            pending += [held for _, held in _loads(value.__code__, value.__globals__)]
+        elif isinstance(value, functools.partial):
+            pending.append(value.func)
+        elif inspect.ismodule(value) or (callable(value) and not isinstance(value, type)):
+            return False
+    return True
+
+
+def _has_effect(step: dis.Instruction) -> bool:
+    return step.opname in _STORES or step.argval in ("print", "append")
 
 
 def _steps(code: types.CodeType) -> Iterator[dis.Instruction]:

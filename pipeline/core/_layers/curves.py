@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from trainprep._compat.torch import (
     buffer_table,
+    child_table,
     no_dispatch_modes,
     parameter_table,
     unobserved,
@@ -25,7 +26,7 @@ from trainprep.core._layers.activations import (
     has_library_forward,
     named_activation,
 )
-from trainprep.core._layers.code import reads_of
+from trainprep.core._layers.code import only_computes
 from trainprep.core._trace.tracer import FunctionCall, Listener, trace
 from trainprep.core._values import ATOMS
 from trainprep.core._walk import Tree
@@ -90,7 +91,7 @@ def measured_activation(module: nn.Module) -> Activation | None:
     cls: type = type(module)
     if not _takes_one_input(cls) or parameter_table(module) or buffer_table(module):
         return None
-    if reads_of(module).has_effects or len(Tree(module).nodes) > 1:
+    if child_table(module):
         return None
     state = tuple(item for item in vars(module).items() if item[0] not in _BARE)
     if all(type(value) in ATOMS for _, value in state):
@@ -131,6 +132,8 @@ def _measured(module: nn.Module) -> Activation | None:
             curve = type(module).forward(module, x)
         return activation_of(curve)
 
+    if len(Tree(module).nodes) > 1 or not only_computes(module):
+        return None
     # Whatever fails on a plain row of numbers is no activation.
     with aside(), contextlib.suppress(Exception):
         return contextvars.Context().run(run)  # a forward around this one must not see the error

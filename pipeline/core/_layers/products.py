@@ -91,6 +91,8 @@ class Uses(Listener):
             axes = [origin.axes(source, dim) for dim in range(-kept, 0)]
             picked = [frozenset[int]()] * (result.ndim - kept)
             self._origins[result] = _origin(origin.path, result, picked + axes)
+        elif result is source:  # the signal has been written into it
+            del self._origins[source]
 
     def _kept_axes(self, name: str, call: FunctionCall) -> int:
         """How many of its last axes the first argument hands on to a result in new memory."""
