@@ -80,7 +80,7 @@ def _rendezvous(count: int, nodes: int) -> Iterator[dict[str, str]]:
         yield {"USE_LIBUV": "0", **environment}
         return
     # With the store held here, as torchrun holds it, no other job can take the port.
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined]
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     yield {**environment, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}

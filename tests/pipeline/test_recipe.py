@@ -1,8 +1,8 @@
 """Checking, composing and resolving recipes."""
 
-import cProfile
 import functools
-import pstats
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -253,13 +253,22 @@ def test_a_callable_whose_name_imports_something_else_is_refused(target):
 
 @pytest.mark.parametrize("overrides", [[], ["seed=1"]])
 def test_the_work_of_reading_grows_in_step_with_the_rules(tmp_path, overrides):
-    def calls(count):
+    def lines_run(count):
         rules = {f"rule{n}": {"path": f"layers.{n}", "scheme": "ones"} for n in range(count)}
         text = yaml.safe_dump({"model": LINEAR, "stages": {"init": {"rules": rules}}})
-        with cProfile.Profile() as profile:
-            load_recipe(written(tmp_path, text), overrides)
-        return pstats.Stats(profile).total_calls
+        file, counter, before = written(tmp_path, text), itertools.count(), sys.gettrace()
 
-    calls(1)  # imports
-    none, few, many = calls(1), calls(21), calls(201)
-    assert many - none < 10.5 * (few - none)
+        def tracer(*event):
+            next(counter)
+            return tracer
+
+        sys.settrace(tracer)
+        try:
+            load_recipe(file, overrides)
+        finally:
+            sys.settrace(before)
+        return next(counter)
+
+    lines_run(1)  # imports
+    one, few, many = lines_run(1), lines_run(21), lines_run(201)
+    assert many - one < 10.2 * (few - one)
