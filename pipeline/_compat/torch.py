@@ -124,6 +124,11 @@ def with_own_worker(loader: T) -> T:
     return twin
 
 
+def is_flat_shard(parameter: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed has left only a piece in it, without the shape of the whole."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "ds_id")
+
+
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
@@ -194,6 +199,12 @@ def composite_kernel(op: Any) -> Any:
 def is_plain_operator(op: Any) -> bool:
     """False for a higher-order operator, such as `cond`, which runs other operators."""
     return hasattr(op, "_schema")
+
+
+def is_accelerator_only(op: Any) -> bool:
+    """Whether `op` is one of torch's own, and the CPU has no kernel for it."""
+    on_cpu = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), torch._C.DispatchKey.CPU)
+    return op.namespace == "aten" and not on_cpu
 
 
 def written_arguments(op: Any) -> list[tuple[int, str]]:

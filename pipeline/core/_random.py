@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -15,12 +16,22 @@ def derive_seed(seed: int, *names: object) -> int:
     return int.from_bytes(digest, "little")
 
 
+def _accelerators() -> list[Any]:
+    """The modules, such as `torch.cuda`, of the accelerators that this process has started."""
+    backends = {torch.cuda}  # beside a plug-in's device, torch does not name CUDA
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        backends.add(torch.get_device_module(accelerator))
+    # MPS needs no start.
+    return [each for each in backends if getattr(each, "is_initialized", each.is_available)()]
+
+
 def reseed(seed: int) -> None:
-    """Seed torch, `random` and, where it is imported, NumPy."""
+    """Seed torch on every device, `random` and, where it is imported, NumPy."""
     # torch.manual_seed would also queue the seed for a GPU that is first used much later.
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    for backend in _accelerators():
+        seed_all = getattr(backend, "manual_seed_all", None) or backend.manual_seed
+        seed_all(seed)
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
@@ -32,7 +43,12 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
     numpy = sys.modules.get("numpy")
     cpu_state, python_state = torch.get_rng_state(), random.getstate()
     numpy_state = numpy.random.get_state() if numpy else None
-    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    device_states = [
+        (backend, index, backend.get_rng_state(index))
+        for backend in _accelerators()
+        if hasattr(backend, "get_rng_state")  # torch does not require it of a plug-in
+        for index in range(backend.device_count())
+    ]
     try:
         if seed is not None:
             reseed(seed)
@@ -42,4 +58,5 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
         random.setstate(python_state)
         if numpy:
             numpy.random.set_state(numpy_state)
-        torch.cuda.set_rng_state_all(cuda_states)
+        for backend, index, state in device_states:
+            backend.set_rng_state(state, index)

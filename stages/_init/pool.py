@@ -4,9 +4,10 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,12 +47,26 @@ def single_threaded() -> Iterator[int]:
             torch.set_num_threads(count)
 
 
+class _ThisThread(Executor):
+    """Runs each job as it is submitted."""
+
+    def submit(self, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(job(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 @contextmanager
-def workers() -> Iterator[ThreadPoolExecutor]:
+def workers(targets: Iterable[Tensor]) -> Iterator[Executor]:
     """As many threads as torch would use. Jobs that have not started by the end are dropped."""
     with single_threaded() as count:
-        # A new thread takes up torch's count, for BLAS too, when it first asks for it.
-        pool = ThreadPoolExecutor(count, "trainprep-init", torch.get_num_threads)
+        pool: Executor = _ThisThread()  # MPS crashes when two threads use it at once
+        if all(tensor.is_cpu or tensor.is_cuda for tensor in targets):
+            # A new thread takes up torch's count, for BLAS too, when it first asks for it.
+            pool = ThreadPoolExecutor(count, "trainprep-init", torch.get_num_threads)
         try:
             yield pool
         finally:

@@ -67,7 +67,7 @@ def init_tensor(
             for part in parts:
                 _draw_as_torch(*in_reals(part.draw, part.of(tensor)), generator)
     else:
-        with workers() as pool:
+        with workers([tensor]) as pool:
             list(pool.map(lambda job: job(), jobs_for(tensor, parts, int(seed), path)))
     return tensor
 

@@ -79,7 +79,7 @@ class Writer:
         last_on: dict[Any, list[Future[object]]] = {}
         _synchronise(writes)
         try:
-            with ExitStack() as unfinished, workers() as pool:
+            with ExitStack() as unfinished, workers(w.slot.tensor for w in writes) as pool:
                 for write in writes:
                     self._current, slot = write, write.slot
                     overwriting = unfinished.enter_context(self._overwriting(slot))

@@ -83,7 +83,8 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _widest(tensor: Tensor) -> torch.dtype:
-    return torch.float32 if tensor.is_mps else torch.float64
+    """MPS has no float64, and nor have some of Intel's GPUs."""
+    return torch.float64 if tensor.is_cpu or tensor.is_cuda else torch.float32
 
 
 def _sums(flat: Tensor) -> list[Tensor]:
@@ -115,7 +116,7 @@ def _sample(flat: Tensor) -> Tensor:
 
 
 def _exact_part(part: Tensor, floor: float) -> Tensor:
-    part = part.to(_widest(part))
+    part = (part if _widest(part) == torch.float64 else part.cpu()).double()
     finite = part.isfinite()
     counted = finite & (part > floor)
     kept = part.where(counted, 0)
@@ -136,6 +137,7 @@ class Reading:
     def __init__(self, tensor: Tensor, axis: int | None = None, exact: bool = False) -> None:
         flat = _flat(tensor)
         self.size, self.dtype, self.exact = flat.numel(), tensor.dtype, exact
+        self._rounded = self.size > _SMALL or _widest(flat) != torch.float64
         self.moments = Moments()
         #: The number of NaN and +inf, which no mask holds.
         self.invalid = 0
@@ -174,7 +176,7 @@ class Reading:
             return False
         if not math.isfinite(seen.squares) or seen.low <= self._floor:
             return True
-        rounded = self.size > _SMALL and seen.low != seen.high
+        rounded = self._rounded and seen.low != seen.high
         return rounded and (seen.peak < 1e-15 or seen.std < 0.03 * abs(seen.mean))
 
 

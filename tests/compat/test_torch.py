@@ -402,3 +402,9 @@ def test_no_dispatch_modes_sets_a_fake_mode_aside_and_lets_another_in():
         with compat.no_dispatch_modes():
             assert type(torch.ones(1)) is torch.Tensor
         assert isinstance(torch.ones(1), compat.FakeTensor)
+
+
+def test_operators_that_only_an_accelerator_has():
+    fused = (aten._thnn_fused_gru_cell, aten.cudnn_grid_sampler, aten._lstm_mps)
+    assert all(compat.is_accelerator_only(op.default) for op in fused)
+    assert not compat.is_accelerator_only(aten.nonzero.default)

@@ -180,3 +180,17 @@ def test_a_cuts_placeholders_take_the_probes_dtype_and_come_back():
         assert model[0].weight.dtype == torch.float64
         assert model(x.double(), feed={"0": x.double()}).dtype == torch.float64
     assert model[0].weight is placeholder and placeholder.dtype == torch.float32
+
+
+def test_weights_in_one_block_share_one_copy_of_it():
+    """cuDNN keeps an RNN's weights so, and asks for the address of each, which ends a lazy copy."""
+    model = nn.LSTM(4, 4, 2)
+    block = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(block, model.parameters())
+    before = block.clone()
+    model.flatten_parameters = lambda: pytest.fail("this would make a second copy")
+    with probe(model):
+        assert len({each.untyped_storage().data_ptr() for each in model.parameters()}) == 1
+        assert torch.equal(nn.utils.parameters_to_vector(model.parameters()), before)
+        model.bias_hh_l1.data.zero_()
+    assert torch.equal(block, before)

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainprep._compat.torch import meta_kernel_lacks_values, without_modes, written_arguments
+from trainprep._compat.torch import (
+    is_accelerator_only,
+    meta_kernel_lacks_values,
+    without_modes,
+    written_arguments,
+)
+from trainprep.core._random import isolated_rng
 
 aten = torch.ops.aten
 
@@ -104,11 +110,12 @@ def signature(args: Any, kwargs: dict[str, Any]) -> Any:
     return _frozen(args), tuple((name, _frozen(value)) for name, value in kwargs.items())
 
 
-def _thawed(frozen: Any) -> Any:
+def _thawed(frozen: Any, device: torch.device) -> Any:
     if isinstance(frozen, Shape):
-        return torch.empty_strided(frozen.size, frozen.stride, dtype=frozen.dtype, device=_META)
+        tensor = torch.empty_strided(frozen.size, frozen.stride, dtype=frozen.dtype, device=device)
+        return tensor if tensor.is_meta else tensor.zero_()
     kind, value = frozen
-    return list(map(_thawed, value)) if kind is list else value
+    return [_thawed(item, device) for item in value] if kind is list else value
 
 
 def _described(output: Any, targets: dict[int, int]) -> Any:
@@ -127,8 +134,21 @@ def outcome(op: Any, call: Any) -> Any:
 
     Raises if the operator needs values.
     """
+    try:
+        return _outcome_on(_META, op, call)
+    except NotImplementedError:
+        # Many fused kernels, such as GRUCell's on CUDA, have no meta kernel. They run on zeros.
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or not is_accelerator_only(op) or not READING.isdisjoint(op.tags):
+            raise
+    with without_modes(), isolated_rng():
+        return _outcome_on(accelerator, op, call)
+
+
+def _outcome_on(device: torch.device, op: Any, call: Any) -> Any:
     with without_modes(), torch.inference_mode(False), torch.no_grad():
-        args, kwargs = _thawed(call[0]), {name: _thawed(value) for name, value in call[1]}
+        args = _thawed(call[0], device)
+        kwargs = {name: _thawed(value, device) for name, value in call[1]}
         changed = set(map(id, written(op, args, kwargs)))
         numbered = enumerate(operands(args, kwargs))
         targets = {id(tensor): number for number, tensor in numbered if id(tensor) in changed}

@@ -19,6 +19,8 @@ from trainprep.core._walk import Node, Tree
 _COPY_LIMIT = 1 << 22
 #: Converts a tensor to a probe's device and dtype.
 _Place = Callable[[Tensor], Tensor]
+#: A probe's lazy copies, one for each storage and dtype.
+_Copies = dict[tuple[torch.UntypedStorage, torch.dtype], Tensor | None]
 
 
 @contextmanager
@@ -58,6 +60,7 @@ def probe(
         undo.enter_context(kept_attributes(m for m in modules if m not in free))
         for module in free:
             undo.callback(setattr, module, "training", module.training)
+        copies: _Copies = {}
         with torch.inference_mode(False):
             for node in tree.tensors:
                 if node.dropped:
@@ -66,7 +69,8 @@ def probe(
                     if stay_lazy:
                         undo.enter_context(kept_lazy(node.value, place))
                 elif has_values(node.value) and node.value.is_leaf:
-                    undo.enter_context(_scratch_data(node, place))
+                    undo.enter_context(_scratch_data(node, _scratch(node, place, copies)))
+        copies.clear()  # a forward that gives tensors new memory must be able to free the old
         # After the move, which may be what starts CUDA and its generators.
         undo.enter_context(isolated_rng(seed))
         undo.enter_context(eager())
@@ -93,8 +97,10 @@ def _move_placeholder(node: Node, place: _Place) -> None:
 
 
 def _run_alone(module: nn.Module) -> None:
-    if isinstance(module, nn.RNNBase):  # cuDNN wants the scratch weights in one block again
-        module.flatten_parameters()
+    if isinstance(module, nn.RNNBase):
+        weights = filter(has_values, module.parameters(recurse=False))
+        if len({weight.untyped_storage() for weight in weights}) > 1:
+            module.flatten_parameters()  # cuDNN wants the scratch weights in one block again
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if distributed and isinstance(module, nn.SyncBatchNorm) and module.training:
         # Without running statistics, eval mode uses the batch's, but gathers none from others.
@@ -114,27 +120,42 @@ def kept_lazy(tensor: Tensor, place: _Place = lambda data: data) -> Iterator[Non
         tensor.data, tensor.__class__ = data, cls
 
 
-def _scratch(node: Node, place: _Place) -> Tensor:
+def _scratch(node: Node, place: _Place, copies: _Copies) -> Tensor:
     """Data with the tensor's values that the block may write to, unless it is large and mapped."""
     data: Tensor = node.value.data
     if node.registered and (moved := place(data)) is not data:
         return moved
-    if node.kind != "parameter":
+    # A lazy copy is completed by copying bytes, which only these two devices are known to do.
+    if node.kind != "parameter" or not (data.is_cpu or data.is_cuda):
         return data.clone()
-    if (lazy := copy_on_write(data)) is not None:
+    if (lazy := _lazy_copy(data, copies)) is not None:
         return lazy
     renormed = any(getattr(owner.value, "max_norm", None) for owner, _ in node.links)
     return data.clone() if renormed or data.numel() <= _COPY_LIMIT else data
 
 
+def _lazy_copy(data: Tensor, copies: _Copies) -> Tensor | None:
+    """Views of one storage, as a cuDNN RNN's weights are, would otherwise each copy all of it."""
+    if data.layout != torch.strided or data.is_nested:
+        return copy_on_write(data)
+    key = data.untyped_storage(), data.dtype
+    if key not in copies:
+        copies[key] = copy_on_write(data)
+        return copies[key]
+    first = copies[key]
+    place = data.shape, data.stride(), data.storage_offset()
+    return None if first is None else first.as_strided(*place)
+
+
 @contextmanager
-def _scratch_data(node: Node, place: _Place) -> Iterator[None]:
+def _scratch_data(node: Node, scratch: Tensor) -> Iterator[None]:
     tensor = node.value
     data, grad, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
     # These hooks step an optimizer during the backward, whose state no probe could put back.
     hooks = step_hooks(tensor)
     steps = dict(hooks)
-    tensor.grad, tensor.data = None, _scratch(node, place)
+    tensor.grad, tensor.data = None, scratch
+    del scratch  # this frame lasts as long as the probe
     hooks.clear()
     try:
         yield
