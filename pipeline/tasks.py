@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trainprep._compat.torch import has_values
 from trainprep.core._batch import Batch
-from trainprep.core._errors import RecipeError, did_you_mean, problem
+from trainprep.core._errors import RecipeError, did_you_mean, listing, problem
 from trainprep.core._values import members_of, tensors_in
 
 __all__ = ["CausalLM", "Classification", "Regression", "Task"]
@@ -87,19 +88,37 @@ class Classification(Task):
         if isinstance(own, Tensor) and not own.ndim:  # it may have further terms, as for experts
             return own
         logits, target = self._rows(output, batch)
-        try:
-            total = F.cross_entropy(
-                logits,
-                target,
-                ignore_index=-100 if target.ndim > 1 else self.ignore_index,
-                label_smoothing=self.label_smoothing,
-                reduction="sum",
-            )
-        except IndexError as error:
-            text = f"the model gives {logits.shape[1]} classes, but the data has more: {error}"
-            hint = "Widen the last layer. Labels count from 0."
-            raise RecipeError(problem("task", text, hint)) from error
+        if target.ndim == 1:
+            self._check_labels(target, logits.shape[1], batch.on_host)
+        total = F.cross_entropy(
+            logits,
+            target,
+            ignore_index=-100 if target.ndim > 1 else self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            reduction="sum",
+        )
         return total / self._count(target)
+
+    def _check_labels(self, labels: Tensor, classes: int, on_host: Batch | None) -> None:
+        """CUDA would end in a device-side assert that names nothing, and MPS would say nothing."""
+
+        def stray(values: Tensor) -> Tensor:
+            values = values.long()
+            return ((values < 0) | (values >= classes)) & (values != self.ignore_index)
+
+        if on_host is not None and not labels.is_cpu:
+            # Reading `labels` waits for the device. Without a target, they are input tokens.
+            sources = on_host.tensors() if on_host.target is None else tensors_in(on_host.target)
+            if not any(stray(each).any() for each in sources):
+                return
+        if not has_values(labels) or not (wrong := stray(labels)).any():
+            return
+        found = labels[wrong].cpu().unique().tolist()
+        text = f"the model gives {classes} classes, but labels include {listing(map(str, found))}."
+        hint = f"Labels count from 0 to {classes - 1}: number them so, or widen the last layer."
+        odd = found[0] if found[0] < 0 else found[-1]
+        skip = f"If {odd} marks what has no label, write task.ignore_index={odd}."
+        raise RecipeError(problem("task", text, hint, skip))
 
     def metrics(self, output: Any, batch: Batch) -> dict[str, Tensor]:
         logits, target = self._rows(output, batch)

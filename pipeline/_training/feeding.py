@@ -34,6 +34,12 @@ class Loaders(LightningDataModule):
     def __init__(self, train: Any, val: Any, layout: BatchLayout, seed: int) -> None:
         super().__init__()
         self.train, self.val, self.layout, self.seed = train, val, layout, seed
+        #: The step's batch as the loader gave it.
+        self.on_host: Any = None
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        self.on_host = batch
+        return batch
 
     def train_dataloader(self) -> Any:
         if not is_dataset(self.train):

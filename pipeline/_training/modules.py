@@ -1,5 +1,6 @@
 """The LightningModules that hold a plain network, at `net`. `packages.bound` gives them a base."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from trainprep._recipe.calls import TWO_TASKS
 from trainprep._recipe.training import BatchLayout
 from trainprep._run.batches import split_batch
+from trainprep._training.feeding import Loaders
 from trainprep._training.packages import LightningModule
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, TrainprepError, problem
@@ -68,6 +70,8 @@ class TaskModule(LightningModule):
     def _step(self, raw: Any, split: str) -> Tensor:
         assert self.net is not None
         batch = split_batch(raw, self.layout)
+        if isinstance(source := getattr(self.trainer, "datamodule", None), Loaders):
+            batch = replace(batch, on_host=split_batch(source.on_host, self.layout))
         # A first batch that fails is the recipe's mistake. A later one keeps its traceback.
         output = self.net(*batch.args, **batch.kwargs) if self._has_run else _first(self.net, batch)
         self._has_run = True
@@ -83,5 +87,7 @@ class TaskModule(LightningModule):
             batch_size=next((len(each) for each in batch.tensors() if each.ndim), 1),
         )
         if split == "train":
-            self.log("step_loss", loss, prog_bar=True, logger=bool(self.trainer.loggers))
+            # For the bar, Lightning waits for the device at every step, even if there is no bar.
+            shown = self.trainer.progress_bar_callback is not None
+            self.log("step_loss", loss, prog_bar=shown, logger=bool(self.trainer.loggers))
         return loss

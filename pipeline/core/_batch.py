@@ -28,6 +28,8 @@ class Batch:
     target: Any = None
     #: The recipe key that the batch came from, for messages.
     key: str = "inputs"
+    #: The batch before it moved to an accelerator, if known. Reading it waits for no device.
+    on_host: "Batch | None" = field(default=None, kw_only=True, repr=False, compare=False)
 
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))

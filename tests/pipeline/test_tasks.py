@@ -111,3 +111,13 @@ def test_the_prediction_is_found_by_name_in_any_object(slots):
         assert Classification(output="hidden").prediction(value) is hidden
         with pytest.raises(RecipeError, match="Did you mean 'hidden'"):
             Classification(output="hiden").prediction(value)
+
+
+@pytest.mark.parametrize("label", [255, -1])
+@pytest.mark.parametrize("classes", [1, 3])
+def test_a_label_out_of_range_is_named_with_ignore_index(label, classes):
+    logits, target = torch.randn(3, classes), torch.tensor([0, 1, label])
+    with pytest.raises(RecipeError, match=rf"include {label}\.[\s\S]*task.ignore_index={label}"):
+        loss_of(Classification(), logits, target)
+    skipping = loss_of(Classification(ignore_index=label), logits, target)
+    assert skipping == pytest.approx(loss_of(Classification(), logits[:2], target[:2]))
