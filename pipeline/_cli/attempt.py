@@ -64,7 +64,7 @@ def _carry_out(run: Run, directory: Path) -> None:
 
         run_with_trainer(run, directory)
         assert run.model is not None
-        if is_distributed() and is_sharded(run.model):
+        if run.recipe.settings.save.weights and is_distributed() and is_sharded(run.model):
             _gather_state(run.model)
         run.ranks.exchange()  # nothing is saved unless every rank has got here
     run.finish()

@@ -64,6 +64,8 @@ def _device_count(trainer: dict[str, Any]) -> int:
 
 def with_started_processes(trainer: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's arguments for a process that is a rank already, and must start no others."""
+    if trainer.get("accelerator") == "auto" and torch.backends.mps.is_available():
+        trainer = {**trainer, "accelerator": "cpu"}  # Lightning would choose MPS, and refuse it
     strategy = trainer.get("strategy")
     if isinstance(strategy, str):
         return {**trainer, "strategy": _START_METHOD.sub("ddp", strategy)}

@@ -7,7 +7,7 @@ import logging
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,9 +79,30 @@ def will_validate(trainer: Any) -> bool:
     return bool(trainer.enable_validation and sum(trainer.num_val_batches))
 
 
+@contextmanager
+def reporting_device(modules: Iterable[Any], device: object) -> Iterator[None]:
+    """For the block, the `device` of the LightningModules among them is this one. Nothing moves."""
+    with ExitStack() as undo:
+        for module in modules:
+            if any(cls.__name__ == "_DeviceDtypeModuleMixin" for cls in type(module).__mro__):
+                undo.callback(setattr, module, "_device", module._device)
+                module._device = device
+        yield
+
+
+def step_after_fit_start(trainer: Any) -> tuple[object, str]:
+    """The owner and name of a method that a fit calls after the module's `on_fit_start`."""
+    return trainer._checkpoint_connector, "restore_training_state"
+
+
+def batchnorm_sync(strategy: Any) -> object:
+    """The plugin that converts the layers for `sync_batchnorm=True`, if there is one."""
+    return getattr(strategy, "_layer_sync", None)
+
+
 def replace_batchnorm_sync(strategy: Any, plugin: object) -> None:
     """Have `plugin` convert the layers for `sync_batchnorm=True`. A user's own plugin stays."""
-    if type(getattr(strategy, "_layer_sync", None)).__name__ == "TorchSyncBatchNorm":
+    if type(batchnorm_sync(strategy)).__name__ == "TorchSyncBatchNorm":
         strategy._layer_sync = plugin
 
 

@@ -32,7 +32,6 @@ class HostBatches:
         self._trainer, self._source = trainer, source
         self._layout, self._seed = run.recipe.settings.batch, run.context.seed
         self._module = trainer.lightning_module
-        self._device = placement(self._module)[0] or torch.device("cpu")
 
     @functools.cached_property
     def loader(self) -> Any:
@@ -54,7 +53,7 @@ class HostBatches:
         owners = (self._module, self._trainer.datamodule)
         if not any(overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS):
             return raw
-        return transferred(self._module, copied(raw), self._device)
+        return transferred(self._module, copied(raw), self._module.device)
 
 
 def use_host_batches(trainer: Any, run: Run) -> None:

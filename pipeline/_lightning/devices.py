@@ -7,10 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from trainprep._compat.lightning import overrides
-from trainprep._compat.torch import BatchNormBase
 from trainprep._protocol import Context
 from trainprep._run.ranks import is_distributed
-from trainprep.core._modes import is_pinned
 from trainprep.core._walk import Tree
 
 _WEIGHT_DTYPES = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
@@ -45,34 +43,3 @@ def copy_from_first_rank(network: nn.Module, device: torch.device) -> None:
             sent = tensor.detach().to(device).contiguous()
             dist.broadcast(sent.reshape(-1).view(torch.uint8), 0)
             tensor.detach().copy_(sent)
-
-
-class SyncInPlace:
-    """Converts layers in place for `sync_batchnorm=True`.
-
-    Lightning would swap in new layers, which have neither the old ones' pins nor their hooks.
-    Frozen and dropped layers gather no statistics, so they are left as they are.
-    """
-
-    def __init__(self) -> None:
-        self._converted: list[tuple[nn.Module, type[nn.Module]]] = []
-
-    def apply(self, model: nn.Module) -> nn.Module:
-        tree = Tree(model)
-        for node in tree.modules:
-            layer = node.value
-            if not isinstance(layer, BatchNormBase) or not node.registered:
-                continue
-            idle = is_pinned(layer) or any(each.dropped for each in (node, *tree.children(node)))
-            if not idle and not isinstance(layer, nn.SyncBatchNorm):
-                self._converted.append((layer, type(layer)))
-                layer.__class__ = nn.SyncBatchNorm
-                vars(layer)["process_group"] = None
-        return model
-
-    def revert(self, model: nn.Module) -> nn.Module:
-        while self._converted:
-            layer, cls = self._converted.pop()
-            layer.__class__ = cls
-            del layer.process_group
-        return model

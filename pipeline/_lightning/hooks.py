@@ -38,7 +38,8 @@ class StageCallback(pl.Callback):
         edit_checkpoints(trainer.strategy, partial(checkpoints.write, list(stages)))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self.session.start_fit(trainer)
+        if self._window is not None:
+            self._window.start_fit()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self.session.before_step(trainer, optimizer)

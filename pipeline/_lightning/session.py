@@ -14,6 +14,8 @@ from torch import nn
 
 from trainprep._compat.lightning import overrides
 from trainprep._lightning import batches, devices, optimizers, reporting
+from trainprep._lightning.placement import placements
+from trainprep._lightning.sync_batchnorm import warn_of_unconverted
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._run import history
@@ -102,6 +104,7 @@ class Session:
         run = self._run = self.given or self._new_run(trainer, stored)
         run.ranks = run.ranks if isinstance(run.ranks, Group) else current_ranks()
         devices.describe_training(run.context, trainer)
+        run.placements = placements(trainer, run)
         self._step = (checkpoint or {}).get("global_step", trainer.global_step)
         schedule = Schedule(run, stages, self.fitted, checkpoint is not None, stored)
         if run.model is not None:
@@ -118,6 +121,7 @@ class Session:
             parent, _, name = self.root.rpartition(".")
             setattr(module.get_submodule(parent), name, run.model)
         if sharding:
+            run.count()
             self._prepared = run.network, _size(run.network)
             if trainer.world_size > 1 and self.fitted and not is_sharded(run.network):
                 devices.copy_from_first_rank(run.network, trainer.strategy.root_device)
@@ -159,6 +163,7 @@ class Session:
             with self._recording(trainer, run):
                 for step in self._checks:
                     run.execute(step)
+                warn_of_unconverted(trainer, run)
                 if self.given is None and not devices.may_shard(trainer):
                     optimizers.check_optimizers(trainer, run, self._before)
                     optimizers.check_references(trainer.lightning_module, run, self._before)

@@ -13,6 +13,7 @@ from typing import Any
 from trainprep._compat import lightning
 from trainprep._lightning import checkpoints, devices
 from trainprep._lightning.session import Session
+from trainprep._lightning.sync_batchnorm import SyncInPlace
 from trainprep.core._walk import Tree
 
 _AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
@@ -65,8 +66,23 @@ class Window:
         self._open(self._waiting, self._coming_checkpoint() if late else None)
         for session in self._stages:
             session.check_unchanged(self.trainer.lightning_module)
-        lightning.replace_batchnorm_sync(self.trainer.strategy, devices.SyncInPlace())
+        lightning.replace_batchnorm_sync(self.trainer.strategy, SyncInPlace())
         setup(*args, **kwargs)
+
+    def start_fit(self) -> None:
+        """The module's `on_fit_start` follows the callbacks', and may move or make tensors."""
+        if lightning.overrides(self.trainer.lightning_module, "on_fit_start"):
+            self._intercept(*lightning.step_after_fit_start(self.trainer), self._after_fit_start)
+        else:
+            self._start_sessions()
+
+    def _after_fit_start(self, proceed: Callable[[], None]) -> None:
+        self._start_sessions()
+        proceed()
+
+    def _start_sessions(self) -> None:
+        for session in self._stages:
+            session.start_fit(self.trainer)
 
     def _open(
         self, sessions: list[Session], checkpoint: dict[str, Any] | None, sharding: bool = False

@@ -13,7 +13,7 @@ from trainprep._run.lineage import Lineage
 from trainprep._run.manifest import Record
 from trainprep._run.optimizer import OptimizerBooks
 from trainprep.core._cut import follow_moves
-from trainprep.core._modes import is_pinned, pin
+from trainprep.core._modes import guard_pins, is_pinned, pin
 from trainprep.core._walk import Node, Tree, join
 
 
@@ -43,6 +43,7 @@ class Books:
         sources = {node: heirs.get(node.path) or self.lineage.source_of(node.value) for node in new}
         self._follow_loaded(after, sources)
         self._follow_pins(after, paths)
+        guard_pins(after)
         if self._optimizer is not None:
             self._optimizer.update(after, paths, sources)
         if moved := {node.path: path for node, path in paths.items() if path != node.path}:

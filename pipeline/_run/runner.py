@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainprep._compat.torch import is_flat_shard
 from trainprep._protocol import Context, Finding, Plan, Stage, finding
 from trainprep._protocol.plain import decoded, encoded, plain, strict
 from trainprep._recipe import Recipe, Step
@@ -31,6 +32,7 @@ from trainprep._run.manifest import (
     passed,
 )
 from trainprep._run.network import network_as_forward
+from trainprep._run.placements import Placement, first_that_works
 from trainprep._run.ranks import Ranks
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -62,6 +64,8 @@ class Run:
         self.recipe = with_seed(recipe, seed)
         #: The processes that make the same calls on this run. Rank 0 plans for all of them.
         self.ranks = Ranks()
+        #: Where the model is put for a stage: in the first of these in which its forward runs.
+        self.placements: list[Placement] = [nullcontext]
         #: What a handed-in model remembers of its earlier preparation.
         self.earlier = None if model is None else history.remembered(model)
         self._inherited: dict[str, Record] = {}
@@ -146,7 +150,7 @@ class Run:
             if step.effect == "structure" and self.started_trained:
                 self.context.loaded |= self._trained
                 self._trained = set()
-            plan = self._agreed_plan(stage, model)
+            plan, placement = self._agreed_plan(stage, model)
             add_to_record(record, plan)
             if step.kind == "verify":
                 record["findings"] += self._stale_verify(step)
@@ -154,7 +158,8 @@ class Run:
             if step.effect in REPLAYED:
                 record["plan"] = encoded(plan)
             if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
-                outcome = _apply(stage, model, plan, record)
+                with self.placements[placement]():
+                    outcome = _apply(stage, model, plan, record)
                 add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
                 _raise_findings(record)
         return record
@@ -173,12 +178,14 @@ class Run:
         record["summary"] = [*record["summary"], *notes]
 
     def _agreed_plan(self, stage: Stage, model: nn.Module) -> Any:
+        """The plan, and the index of the placement in which to apply it."""
+        planning = functools.partial(_planned, stage, model, self.context)
         if stage.effect != "check":
-            return self.ranks.from_first(lambda: _planned(stage, model, self.context))
+            return self.ranks.from_first(lambda: first_that_works(self.placements, planning))
         # Every rank runs a check, as the forward may hold collectives, and any may fail it.
-        plans = self.ranks.exchange(_planned(stage, model, self.context))
+        plans = self.ranks.exchange(first_that_works(self.placements, planning)[0])
         failing = (p for p in plans if isinstance(p, dict) and "findings" in p and errors_of(p))
-        return next(failing, plans[0])
+        return next(failing, plans[0]), 0
 
     def construct(self) -> None:
         """Construct the model without the rest of build, for weights that come from elsewhere."""
@@ -220,7 +227,7 @@ class Run:
     def finish(self) -> Manifest:
         self.context.settle()
         self._manifest["status"] = "passed"
-        self._count()
+        self.count()
         self._remember_changes()
         return self.manifest
 
@@ -257,7 +264,7 @@ class Run:
             error.args = tuple(map(self.recipe.document.located, error.problems))
         if not failed:
             self._manifest["error"] = describe_error(error)
-        self._count()
+        self.count()
         self._remember_changes()
         if isinstance(error, TrainprepError):
             error.manifest = self.manifest
@@ -290,10 +297,11 @@ class Run:
         record["status"], record["seconds"] = "passed", round(time.perf_counter() - start, 4)
         context.records.append(record)
         if step.kind == "build":
-            self._count()
+            self.count()
 
-    def _count(self) -> None:
-        if self.model is not None:
+    def count(self) -> None:
+        """Note the numbers of parameters, while the model still has them whole."""
+        if self.model is not None and not _is_flattened(self.model):
             total, trainable = count_parameters(self.model)
             counts = self._manifest["parameters"]
             counts.update(before=counts.get("before", total), after=total, trainable=trainable)
@@ -312,12 +320,15 @@ class Run:
         return [finding("stale_verify", "warning", "", message)]
 
 
+def _is_flattened(model: nn.Module) -> bool:
+    return any(is_flat_shard(node.value) for node in Tree(model).parameters)
+
+
 def is_sharded(model: nn.Module) -> bool:
     tree = Tree(model)
     classes = {type(node.value) for node in tree.nodes}
     names = {base.__name__ for cls in classes for base in cls.__mro__}
-    partitioned = any(hasattr(node.value, "ds_id") for node in tree.parameters)  # by DeepSpeed
-    return partitioned or not names.isdisjoint(_SHARDED)
+    return _is_flattened(model) or not names.isdisjoint(_SHARDED)
 
 
 def _refuse_without_values(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from trainprep._protocol import validated
 from trainprep._recipe.targets import instantiate
-from trainprep._recipe.training import TrainerCounts
+from trainprep._recipe.training import Save, TrainerCounts
 from trainprep._run.runner import Run
 from trainprep._training.callbacks import Repeatable
 from trainprep._training.packages import bound
@@ -46,9 +46,11 @@ def make_trainer(run: Run, directory: Path, package: str, stages: list[Any]) -> 
     options |= {"callbacks": [*stages, *options["callbacks"]], "default_root_dir": directory}
     _check_devices(options["accelerator"])
     try:
-        return lightning.Trainer(**options)
+        trainer = lightning.Trainer(**options)
     except Exception as error:
         raise _refusal(error, written, options, lightning) from error
+    _check_saving(trainer.strategy, settings.save, lightning)
+    return trainer
 
 
 def _made(written: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +109,22 @@ def _check_devices(accelerator: Any) -> None:
         text = f"is {accelerator!r}, but torch {torch.__version__} finds no such GPU here."
         hint = "Write trainer.accelerator=cpu, or auto to use a GPU where there is one."
         raise RecipeError(problem("trainer.accelerator", text, hint))
+
+
+def _check_saving(strategy: Any, save: Save, lightning: Any) -> None:
+    """Refuse a strategy that leaves the model in shards which the run could not save whole."""
+    # Those that shard are the ones that restore late. DeepSpeed shards weights only at stage 3.
+    if not (strategy.restore_checkpoint_after_setup and getattr(strategy, "zero_stage_3", True)):
+        return
+    name = type(strategy).__name__
+    if save.format == "pretrained":
+        text = f"`pretrained` needs the whole model in one process, and {name} shards it."
+        hint = "Leave `save.format` out, and export the trained weights in a run of their own."
+        raise RecipeError(problem("save.format", text, hint))
+    if save.weights and not isinstance(strategy, lightning.strategies.ModelParallelStrategy):
+        text = f"{name} leaves each rank a part of each weight, which cannot be saved as the model."
+        hint = "Write save.weights=false and keep the checkpoint, or use ModelParallelStrategy."
+        raise RecipeError(problem("trainer.strategy", text, hint))
 
 
 def _refusal(

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from trainprep._compat.torch import BatchNormBase, child_table
+from trainprep.core._walk import Tree
+
 
 class PinnedTrain:
     """Stands in for one module's `train`. Pickled models hold it, under this name.
@@ -30,6 +33,34 @@ class PinnedTrain:
                 child.train(True)
         module.training = False
         return module
+
+
+class PinningAddModule:
+    """Stands in for `add_module` of a pinned BatchNorm's parent. Pickles hold it, under this name.
+
+    That is how `convert_sync_batchnorm` swaps in its new layers, which take over the pins.
+    """
+
+    def __init__(self, parent: nn.Module) -> None:
+        self.parent = parent
+
+    def __call__(self, name: str, module: nn.Module | None) -> None:
+        old = child_table(self.parent).get(name)
+        type(self.parent).add_module(self.parent, name, module)
+        if isinstance(module, BatchNormBase) and old is not None and is_pinned(old):
+            pin(module)
+
+
+def guard_pins(tree: Tree) -> None:
+    """Give a `PinningAddModule` to the parents of pinned BatchNorms, and to no other module."""
+    norms = (n for n in tree.modules if isinstance(n.value, BatchNormBase) and is_pinned(n.value))
+    parents = {owner for node in norms for owner, _ in node.links}
+    for node in tree.modules:
+        attributes = vars(node.value)
+        if node in parents:
+            attributes.setdefault("add_module", PinningAddModule(node.value))
+        elif isinstance(attributes.get("add_module"), PinningAddModule):
+            del attributes["add_module"]
 
 
 def is_pinned(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.pipeline.lightning_parts import QUIET
+from tests.pipeline.lightning_parts import QUIET, Steps, loader
 from trainprep._compat import lightning as compat
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(pytorch_)?lightning")
@@ -197,3 +197,20 @@ def test_the_advice_that_is_dropped_is_still_given(pl):
     # torch gives the one about LeafSpec, and the other holds a class's name.
     absent = [text for text in compat._ADVICE if not re.search(text, source)]
     assert absent == ["treespec, LeafSpec", "Total length of `list` across ranks is zero"]
+
+
+def test_a_modules_device_and_the_step_after_its_on_fit_start(pl):
+    seen = []
+
+    class Module(Steps, pl.LightningModule):
+        def on_fit_start(self):
+            compat.intercept(*compat.step_after_fit_start(self.trainer), self.after)
+
+        def after(self, proceed):
+            with compat.reporting_device(self.modules(), torch.device("meta")):
+                seen.append(self.device.type)
+            seen.extend([self.device.type, self.batches.copy()])
+            proceed()
+
+    pl.Trainer(**QUIET).fit(Module(), loader())
+    assert seen == ["meta", "cpu", []]

@@ -114,6 +114,25 @@ class Sharded(Lit):
         return loader()
 
 
+class FSDPOnCPU(pl.strategies.FSDPStrategy):
+    """FSDP1 on the CPU, where Lightning refuses its own class."""
+
+    def _setup_model(self, model):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+
+class Zero(pl.strategies.DDPStrategy):
+    """What DeepSpeedStrategy says of itself. That one cannot be made without DeepSpeed."""
+
+    restore_checkpoint_after_setup = True
+
+    def __init__(self, stage):
+        super().__init__()
+        self.zero_stage_3 = stage == 3
+
+
 def trainer(callbacks, package=pl, **options):
     callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
     return package.Trainer(callbacks=callbacks, **{**QUIET, **options})

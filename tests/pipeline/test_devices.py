@@ -1,7 +1,9 @@
 """Several processes, over gloo on loopback, in a user's Trainer and from the command."""
 
+import copy
 import json
 import os
+import pickle
 import socket
 import sys
 from types import SimpleNamespace
@@ -9,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from safetensors.torch import load_file
 from torch import nn
 
 import trainprep
-from tests.helpers import command, python
+from tests.helpers import command, findings, python
 from tests.pipeline.lightning_parts import (
     FREEZE,
     FULL,
@@ -28,7 +30,10 @@ from tests.pipeline.lightning_parts import (
 )
 from trainprep._cli import ranks, topology
 from trainprep._compat.lightning import replace_batchnorm_sync
-from trainprep._lightning.devices import SyncInPlace
+from trainprep._lightning.sync_batchnorm import SyncInPlace
+from trainprep._recipe import load_recipe
+from trainprep._run.runner import Run
+from trainprep._training.fit import run_with_trainer
 
 PARTS = "tests.pipeline.lightning_parts"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -172,6 +177,80 @@ def test_sync_batchnorm_converts_in_place_all_but_frozen_layers():
     assert net.aux[1] is layer and type(layer) is nn.SyncBatchNorm
     assert (net.norm.num_batches_tracked, layer.num_batches_tracked) == (0, 1)
     assert type(strategy._layer_sync.revert(net).aux[1]) is nn.BatchNorm1d
+
+
+def test_sync_batchnorm_keeps_timms_activation_and_names_what_it_leaves():
+    from timm.layers import BatchNormAct2d
+
+    class Doubling(nn.BatchNorm2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Syncing(SingleDeviceStrategy):
+        _layer_sync = None
+
+        def setup(self, trainer):
+            self._layer_sync.apply(self.model)
+            super().setup(trainer)
+
+    module, x = Lit(), torch.randn(4, 2, 3, 3)
+    module.extra = nn.Sequential(BatchNormAct2d(2), Doubling(2))
+    expected = module.extra(x)
+    _, trainer = fit(recipe(init=INIT), module, strategy=Syncing(), sync_batchnorm=True)
+    assert [isinstance(layer, nn.SyncBatchNorm) for layer in module.extra] == [True, False]
+    torch.testing.assert_close(module.extra(x), expected)
+    (found,) = findings(trainer.callbacks[0].manifest)
+    assert found["check"] == "sync_batchnorm" and ": extra.1." in found["message"]
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda net: net, copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))]
+)
+def test_a_pin_holds_through_convert_sync_batchnorm(copied):
+    from timm.layers import convert_sync_batchnorm
+
+    for convert in (nn.SyncBatchNorm.convert_sync_batchnorm, convert_sync_batchnorm):
+        net = convert(copied(trainprep.prepare(recipe(freeze=FREEZE), Net()).model))
+        net.train()(torch.randn(4, 4))
+        assert type(net.norm) is type(net.aux[1]) is nn.SyncBatchNorm
+        assert (net.norm.num_batches_tracked, net.aux[1].num_batches_tracked) == (0, 1)
+
+
+def test_ranks_on_a_mac_take_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    trainer = topology.with_started_processes({"accelerator": "auto", "strategy": "ddp"})
+    assert trainer == {"accelerator": "cpu", "strategy": "ddp"}
+
+
+def sharding(name, **options):
+    return {"strategy": {"_target_": f"{PARTS}.{name}", **options}}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "save", "key"),
+    [
+        (sharding("FSDPOnCPU"), {}, "trainer.strategy"),
+        (sharding("Zero", stage=3), {}, "trainer.strategy"),
+        (sharding("pl.strategies.ModelParallelStrategy"), {"format": "pretrained"}, "save.format"),
+    ],
+)
+def test_shards_that_cannot_be_saved_whole_are_refused_before_any_stage(
+    tmp_path, trainer, save, key
+):
+    recipe = load_recipe({**JOB, "stages": {"init": INIT}, "trainer": trainer, "save": save})
+    with pytest.raises(trainprep.RecipeError, match=key):
+        run_with_trainer(run := Run(recipe), tmp_path)
+    assert run.model is None and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_fsdp1_leaves_a_whole_checkpoint_and_whole_counts(tmp_path):
+    keys = {"stages": FULL["stages"], "trainer": {**sharding("FSDPOnCPU"), "devices": 2}}
+    done = job(tmp_path, "mode=fit", "hydra.run.dir=out", "save.weights=false", **keys)
+    assert done.returncode == 0, done.stderr[-4000:]
+    loaded = trainprep.load(tmp_path / "out/checkpoints/last.ckpt", trust=True)
+    count = sum(parameter.numel() for parameter in loaded.parameters())
+    assert manifest_in(tmp_path / "out")["parameters"]["after"] == count == 83
 
 
 def test_a_model_on_meta_is_refused():
