@@ -12,6 +12,10 @@ from trainprep._protocol.context import Context
 Effect = Literal["structure", "attributes", "values", "check"]
 
 
+class _NoOptions(_options.Options):
+    """For a stage without keys. Validating with `Options` itself would change its signature."""
+
+
 class Stage(ABC):
     """One step of a recipe: `plan` only reads, then `apply` writes, in place.
 
@@ -25,7 +29,7 @@ class Stage(ABC):
     """
 
     effect: ClassVar[Effect] = "values"
-    Options: ClassVar[type[_options.Options]] = _options.Options
+    Options: ClassVar[type[_options.Options]] = _NoOptions
     #: The type of the stage's plans. With None, `apply` gets its plan as plain data.
     Plan: ClassVar[type[_plan.Plan] | None] = None
     #: Whether the stage copes with `context.deferred`. For any other, pending fills run first.
