@@ -34,6 +34,11 @@ class Nested(nn.Module):
             self.last = F.dropout(xs[0], 0.1, self.training)
 
 
+class Writing(nn.Module):
+    def forward(self, x, start):
+        x[start:] = x[start:] @ self.weight
+
+
 def test_a_method_that_is_called_through_super():
     reads = reads_of(ThroughSuper())
     assert reads.attributes == {"helper": 1, "rate": 1, "training": 1}
@@ -45,5 +50,11 @@ def test_a_config_in_a_local_variable():
 
 
 def test_each_place_in_the_source_counts_once():
-    assert reads_of(Branching()) == ({"training": 1}, 1)
-    assert reads_of(Nested()) == ({"training": 2}, 2)
+    for layer, count in ((Branching(), 1), (Nested(), 2)):
+        reads = reads_of(layer)
+        assert reads.attributes == {"training": count} and reads.dropouts == count
+
+
+def test_a_product_and_a_write_to_a_slice():
+    reads = reads_of(Writing())
+    assert reads.has_effects and reads.functions == {"matmul"}

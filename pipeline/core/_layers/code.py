@@ -14,8 +14,7 @@ from torch import nn
 _DROPOUTS = [getattr(nn.functional, name) for name in dir(nn.functional) if "dropout" in name]
 # Pythons differ in the instructions that read an attribute: 3.12 added one for `super().name`.
 _ATTRIBUTE_LOADS = {name for name in dis.opmap if re.fullmatch(r"LOAD_.*(ATTR|METHOD)", name)}
-
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF")
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "STORE_DEREF")
 
 
 class Reads(NamedTuple):
