@@ -1,5 +1,6 @@
 """Layer families. Other libraries' layers are known by name, so that none is imported."""
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -31,7 +32,13 @@ def has_class(module: nn.Module, name: str) -> bool:
 
 
 def _named_like(module: nn.Module, pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(cls.__name__) for cls in type(module).__mro__)
+    cls: type = type(module)
+    return _class_named_like(cls, pattern)
+
+
+@functools.lru_cache(maxsize=4096)
+def _class_named_like(cls: type, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(base.__name__) for base in cls.__mro__)
 
 
 def _is_single_layer(module: nn.Module) -> bool:

@@ -139,7 +139,7 @@ def _is_pointwise(name: str, call: FunctionCall) -> bool:
 
 @functools.cache
 def _has_pointwise_tag(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name.replace("truediv", "div"), None)
+    packet: Any = getattr(torch.ops.aten, name.replace("truediv", "div"), None)
     if not hasattr(packet, "overloads") or name in ("max", "min"):  # these also reduce
         return False
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())

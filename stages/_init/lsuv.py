@@ -62,7 +62,7 @@ def _fitted(goal: Goal, arguments: Batch) -> float | None:
     start, factor = goal.tensor.clone(), 1.0
     for step in range(_MAX_STEPS):
         outputs = tensors_in(arguments.to().run(goal.layer))
-        std = float(outputs[0].float().std()) if outputs and outputs[0].numel() > 1 else 0.0
+        std = _spread(outputs[0]) if outputs and outputs[0].numel() > 1 else 0.0
         if not 0 < std < math.inf:
             break
         if step and abs(std / goal.std - 1) <= _TOLERANCE:
@@ -71,3 +71,7 @@ def _fitted(goal: Goal, arguments: Batch) -> float | None:
         goal.tensor.copy_(start * factor)
     goal.tensor.copy_(start)
     return None
+
+
+def _spread(output: Tensor) -> float:
+    return float((output if output.is_complex() else output.float()).std())

@@ -62,7 +62,7 @@ def _warning(rule: str, family: str, slots: list[Slot]) -> Finding:
     types = ", ".join(dict.fromkeys(type(slot.layer.value).__name__ for slot in slots))
     text = (
         f"the rule {rule!r} passes over {counted(len(paths), 'weight')} used as in the family "
-        f"{family!r}, and no other rule covers them: {listing(paths)}. Add a rule with "
-        f"`type: [{types}], param: [{names}]`; `scheme: keep` accepts their values."
+        f"{family!r}, and covered by no other rule: {listing(paths)}. Add a rule with "
+        f"`type: [{types}], param: [{names}]`; `scheme: keep` accepts what is there."
     )
     return finding("passed_over", "warning", paths[0], text, rule=rule, paths=paths)

@@ -54,9 +54,9 @@ def run_backward(
         ends = [each for each in floats if each.requires_grad]
         try:
             result.sizes = _sizes(trainable, ends, _HALF_SCALES if half else (1.0,))
-        except torch.OutOfMemoryError:
+        except (TrainprepError, torch.OutOfMemoryError):
             raise
-        except RuntimeError as error:
+        except Exception as error:  # a model's own backward function may raise anything
             result.failure = error.with_traceback(None)
     return result
 

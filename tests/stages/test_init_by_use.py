@@ -243,6 +243,14 @@ def test_a_plan_has_the_fans_of_the_run_or_says_that_it_cannot_know():
     assert changes(stage("Picky"))["w"]["fan_in"] == 24
 
 
+def test_a_model_with_measured_fans_is_the_same_when_deferred_or_not():
+    recipe = stack_recipe("Stack", seed=3)
+    deferred = trainprep.prepare(recipe).model
+    plain = Stack()
+    run(plain, inputs=torch.ones(3, 24), seed=3, all=LINEAR)
+    assert torch.equal(deferred.w, plain.w)
+
+
 def test_verify_takes_the_same_fans():
     class Experts(nn.Module):
         def __init__(self):

@@ -255,6 +255,15 @@ def test_a_faulty_gradient_names_the_layer_nearest_to_its_cause(plant, expected)
     assert found(model, X, backward=False) == []
 
 
+def test_a_backward_function_that_asserts_is_a_finding():
+    def refuse(gradient):
+        raise AssertionError("only in train mode")
+
+    model = mlp()
+    model[2].weight.register_hook(refuse)
+    assert found(model, X) == [("error", "backward", "")]
+
+
 def test_a_deep_sigmoid_network_has_vanishing_gradients():
     assert first(mlp(12, nn.Sigmoid), X)["check"] == "gradient_vanishing"
 

@@ -103,7 +103,7 @@ def layout_of(layer: Any, name: str, shape: tuple[int, ...]) -> Layout:
     return Layout(shape)
 
 
-def _applications(layer: nn.Module) -> set[str]:
+def _applications(layer: nn.Module) -> Set[str]:
     """The functions in the layer's code that can apply a weight."""
     reads = reads_of(layer)
     return (reads.functions & _APPLIES.keys()) | (reads.attributes.keys() & _PRODUCTS)
