@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import nn
 
-from trainprep.core._layers.code import reads_of
+from trainprep.core._layers.code import only_computes, reads_of
 
 
 class Base(nn.Module):
@@ -56,5 +56,4 @@ def test_each_place_in_the_source_counts_once():
 
 
 def test_a_product_and_a_write_to_a_slice():
-    reads = reads_of(Writing())
-    assert reads.has_effects and reads.functions == {"matmul"}
+    assert reads_of(Writing()).functions == {"matmul"} and not only_computes(Writing())
