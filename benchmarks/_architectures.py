@@ -19,7 +19,8 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-MOST_PARAMETERS = 40_000_000
+#: Few of timm's and torchvision's models can be made narrower.
+MOST_PARAMETERS = {"transformers": 20_000_000, "timm": 30_000_000, "torchvision": 30_000_000}
 BATCH, TOKENS, VOCABULARY = 2, 12, 128
 
 
@@ -45,7 +46,7 @@ def find(name):
     built = failure = None
     for make in versions(kind):
         try:
-            _check_size(make)
+            _check_size(make, MOST_PARAMETERS[library])
             torch.manual_seed(0)
             model = make().eval()
         except Exception as error:
@@ -61,14 +62,14 @@ def find(name):
     return built
 
 
-def _check_size(make):
+def _check_size(make, most):
     """On the meta device, and only until the model turns out too large."""
     sizes = {}
 
     def count(module, name, tensor):
         sizes[module, name] = 0 if tensor is None else tensor.numel()
-        if sum(sizes.values()) > MOST_PARAMETERS:
-            raise ValueError(f"it has more than {MOST_PARAMETERS:,} parameters")
+        if sum(sizes.values()) > most:
+            raise ValueError(f"it has more than {most:,} parameters")
 
     parameters = nn.modules.module.register_module_parameter_registration_hook(count)
     buffers = nn.modules.module.register_module_buffer_registration_hook(count)
@@ -84,6 +85,7 @@ _HEAD_WIDTH = re.compile(r"head_(dim|size)$|^(d_kv|d_head|kv_channels|dim_head)$
 _INNER = re.compile(r"intermediate|ffn|(^|_)d?_?ff($|_)|inner|mlp_(dim|size)|feed_?forward")
 _WIDTH = re.compile(r"hidden|embed|embd|d_model|(^|_)dim$|width$|_rank$|projection")
 _WIDTHS = re.compile(r"hidden_sizes|embed_dims?$|conv_dim|channels")
+_CHANNELS = re.compile(r"num_filters|(base|latent|initial|decoder|fpn|mid)_channels?$")
 _EXPERTS = re.compile(r"^(moe_)?(n|num)_(local_|routed_|zero_)?experts$")
 _CHOSEN = re.compile(r"experts_per_tok|top_?k$|selected_experts|^moe_k$")
 _ONE = re.compile(r"^(n_group|topk_group|first_k_dense_replace|num_dense_layers)$")
@@ -123,6 +125,8 @@ def _fixed_width(key, value, head=32):
         return min(value, head)
     if _INNER.search(key):
         return min(value, 80)
+    if _CHANNELS.search(key):
+        return min(value, 32)
     return min(value, 2 * head) if _WIDTH.search(key) else value
 
 
@@ -146,15 +150,17 @@ def _shrunk(config, resize, fill):
     for key, value in fields.items():
         if isinstance(value, transformers.PretrainedConfig):
             fields[key] = _shrunk(value, resize, fill)
+        elif key == "backbone" and str(value).startswith("resnet"):
+            fields[key] = "test_resnet"  # timm's smallest, with the same stages
         elif type(value) is int:
             is_depth = _DEPTH.search(key) and value in kept
             fields[key] = len(kept[value]) if is_depth else _shrunk_number(key, value, resize)
         elif isinstance(value, (list, tuple)):
             whole = all(type(each) is int for each in value)
-            if whole and key in ("depth", "depths"):
+            if whole and key in ("depth", "depths") and resize is _fixed_width:
                 value = [min(each, 2) for each in value]
             elif whole and resize is _fixed_width and _WIDTHS.search(key):
-                value = [each // 4 if each >= 32 else each for each in value]
+                value = [each // 4 if each >= 64 else each for each in value]
             elif len(value) in kept and (len(value) > 5 or "layer" in key):
                 value = [value[index] for index in kept[len(value)]]
             fields[key] = type(fields[key])(value)

@@ -61,10 +61,16 @@ class Subject:
             return model(**self.batch)
 
     def require_training(self):
+        if not self._trains:
+            raise Skip
+
+    @cached_property
+    def _trains(self):
         try:
             self.output(copy.deepcopy(self.original).train())
         except Exception:
-            raise Skip from None
+            return False
+        return True
 
     @cached_property
     def missed_by_init(self):
@@ -81,10 +87,15 @@ class Subject:
         return missed, {path for found in record["findings"] for path in found.get("paths", ())}
 
 
+def _sample(tensor):
+    return tensor.detach().flatten()[: 1 << 14]
+
+
 def _is_drawn(old, new, uses):
     if torch.equal(old, new):
         return False
-    values = new.detach()[new != 0]  # without a padding row
+    values = _sample(new)
+    values = values[values != 0]  # without a padding row
     rms, error = float(values.square().mean().sqrt()), 0.02 + 4 / math.sqrt(2 * len(values))
     fans = [use.fan_in for use in uses if use.fan_in]
     return not fans or any(abs(rms * math.sqrt(fan) - 1) < error for fan in fans)
@@ -95,7 +106,9 @@ def _tensors(value):
 
 
 def _assert_same(got, expected):
-    torch.testing.assert_close(_tensors(got), _tensors(expected), equal_nan=True)
+    for one, other in zip(_tensors(got), _tensors(expected), strict=True):
+        if not torch.equal(one, other):
+            torch.testing.assert_close(one, other, equal_nan=True)
 
 
 # ---- The columns ----
@@ -120,7 +133,7 @@ def build(subject):
             continue
         other = other or subject.make().state_dict()
         assert not torch.equal(expected, other[name]), f"{name} is not the constructor's constant"
-        spreads = [float(t.double().std()) for t in (got, expected, other[name])]
+        spreads = [float(_sample(t).double().std()) for t in (got, expected, other[name])]
         if got.numel() >= 256 and 0.8 < spreads[1] / (spreads[2] or math.inf) < 1.25:
             assert 0.7 < spreads[0] / spreads[1] < 1.4, f"{name} has another spread"
 
