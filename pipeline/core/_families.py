@@ -4,12 +4,13 @@ import functools
 import re
 from collections.abc import Callable
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainprep._compat.torch import BatchNormBase, NormBase, child_table, parameter_table
 from trainprep.core._layers.activations import is_library_activation
 from trainprep.core._layers.curves import measured_activation
 from trainprep.core._layers.fans import TRANSPOSED_LINEAR
+from trainprep.core._walk import Tree
 
 Member = type | str | Callable[[nn.Module], bool]
 
@@ -57,11 +58,15 @@ def _is_dwconv(module: nn.Module) -> bool:
     return isinstance(module, _CONV) and module.groups == module.in_channels and module.groups > 1
 
 
+def _own_weight(module: nn.Module) -> Tensor | None:
+    return dict(parameter_table(module).items()).get("weight")  # a scripted table has no `get`
+
+
 def _is_own_linear(module: nn.Module) -> bool:
     """A library's own Linear, such as PyTorch Geometric's."""
     if not _named_like(module, _LINEAR_NAME) or not _is_single_layer(module):
         return False
-    weight = dict(parameter_table(module).items()).get("weight")  # a scripted one has no `get`
+    weight = _own_weight(module)
     return weight is not None and (nn.parameter.is_lazy(weight) or weight.ndim == 2)
 
 
@@ -76,7 +81,16 @@ def _is_norm(module: nn.Module) -> bool:
         return False
     if type(module).__module__.startswith("torch.nn.utils"):  # weight and spectral norm
         return False
-    return _named_like(module, _NORM_NAME) and _is_single_layer(module)
+    return _named_like(module, _NORM_NAME) and (_is_single_layer(module) or _only_scales(module))
+
+
+def _only_scales(module: nn.Module) -> bool:
+    """Whether it has a scale and its sublayers learn nothing, as a norm with a quantiser does."""
+    weight = _own_weight(module)
+    if weight is None or nn.parameter.is_lazy(weight) or weight.ndim != 1:
+        return False
+    tree = Tree(module)
+    return all(node.owner is tree.root for node in tree.parameters)
 
 
 def _is_batchnorm(module: nn.Module) -> bool:

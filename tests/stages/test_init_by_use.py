@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional as F
+from transformers.models.ibert.quant_modules import IntLayerNorm
 
 import trainprep
 from tests.helpers import record
@@ -90,6 +91,13 @@ def test_a_library_s_own_linear_is_in_the_family():
     assert [node.path for node in select(model, type="linear")] == ["0.lin", "1"]
     assert checks(run(model, all=LINEAR)) == []
     assert_normal(model[0].lin.weight, 24**-0.5)
+
+
+def test_a_norm_with_a_quantiser_inside_is_a_norm_and_one_with_a_linear_is_a_block():
+    norm = IntLayerNorm(8, 1e-5)
+    assert families_of(norm) == ["norm"]
+    norm.modulation = nn.Linear(8, 8)
+    assert families_of(norm) == []
 
 
 def test_a_scheme_that_is_left_only_biases_warns():

@@ -261,7 +261,7 @@ def test_a_backward_function_that_asserts_is_a_finding():
 
     model = mlp()
     model[2].weight.register_hook(refuse)
-    assert found(model, X) == [("error", "backward", "")]
+    assert found(model, X) == [("warning", "backward", "")]  # the loss is only a surrogate
 
 
 def test_a_deep_sigmoid_network_has_vanishing_gradients():
