@@ -115,14 +115,15 @@ class _Child:
         return self.outcome
 
     def interrupt(self) -> None:
-        if self.process.pid and self.process.is_alive():
-            with suppress(OSError):
-                self.pipe.send("interrupt")
+        with suppress(OSError):
+            self.pipe.send("interrupt")
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self.process.pid and self.process.is_alive() and time.monotonic() < deadline:
+            # Repeated, as Python overlooks a signal that comes just before a blocking call.
             if sys.platform != "win32":  # there it would kill; the console tells the child itself
                 os.kill(self.process.pid, signal.SIGINT)
-            if wait([self.pipe], _GRACE_SECONDS):
-                self.poll()
-                self.process.join(_GRACE_SECONDS)
+            self.process.join(0.2)
+            self.poll()  # a long report blocks its sender until it is read
 
     def kill(self) -> None:
         if self.process.pid:
@@ -191,10 +192,12 @@ def _end_own_children() -> None:
 def _take_one_interrupt(pipe: Connection) -> None:
     """Ctrl-C comes from the terminal and from the parent. A second would break into saving."""
     in_background = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    taken = False  # SIG_IGN would not last: Lightning puts this handler back as it tears down
 
     def interrupt(*_: object) -> None:
-        if not in_background or pipe.poll():  # there, only the parent's own request counts
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        nonlocal taken
+        if not taken and (not in_background or pipe.poll()):  # there, only the parent's counts
+            taken = True
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)

@@ -119,11 +119,13 @@ WAITING = """
 def work():
     helper = multiprocessing.Process(target=time.sleep, args=(3600,))
     helper.start()
+    handler = signal.getsignal(signal.SIGINT)
     try:
         Path("pids.part").write_text(f"{os.getpid()} {helper.pid}")
         os.rename("pids.part", "pids")
         time.sleep(3600)
     except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, handler)  # as Lightning's teardown does
         os.kill(os.getpid(), signal.SIGINT)  # as the terminal's, after the parent's
         time.sleep(0.1)
         Path("saved").touch()
