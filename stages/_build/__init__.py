@@ -10,7 +10,7 @@ from torch import nn
 from trainprep._protocol import Context, Options, PathName, Selectors, Stage
 from trainprep.core._errors import Problems, RecipeError, counted, listing, problem
 from trainprep.core._trace.fake import needs_values
-from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise
+from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise, rehearsal
 from trainprep.core._construct.postpone import postponing
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._random import derive_seed, isolated_rng
@@ -99,6 +99,10 @@ class Build(Stage):
             with problems.collect():
                 plan = self._plan_weights(model, tree, Path(self.options.weights))
         problems.raise_any()
+        accelerated = context.device is not None and context.device.type != "cpu"
+        if accelerated and context.has_batches and lazy_layers(tree):
+            with rehearsal(model):  # planning is what finds the device on which the forward runs
+                self._materialise(model)
         from_file = {change.path for change in plan.changes}
         earlier = "earlier" if context.handed_in else "by the model's own loader"
         sources = {earlier: context.loaded, "as declared": declared}

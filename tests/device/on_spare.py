@@ -262,6 +262,13 @@ def test_transfer_hooks_feed_a_network_inside_the_module(cls):
     assert fit(cls(), chosen, root="net")["status"] == "passed"
 
 
+@pytest.mark.parametrize("cls", [OwnDevice, NamedDevice, MovedAtTrainStart])
+def test_a_lazy_layer_takes_its_shape_wherever_the_module_trains(cls):
+    module = cls()
+    module.net.stem = nn.LazyLinear(16)
+    assert fit(module, stages("net.")["verify first"])["parameters"]["after"] == 163
+
+
 def test_verify_sees_a_tensor_that_on_fit_start_makes():
     class Late(Plain):
         on_fit_start, shift = lambda self: MadeInSetup.setup(self, "fit"), MadeInSetup.shift
