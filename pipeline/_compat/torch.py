@@ -303,18 +303,39 @@ def is_saved(module: nn.Module, name: str) -> bool:
     return held and name not in module._non_persistent_buffers_set
 
 
-def with_versions(state: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
-    """`state` with the layers' version numbers, which the state dict `original` carries."""
+def versions_of(state: Any) -> dict[str, Any]:
+    """By path, the version numbers of the layers, which a state dict carries."""
+    versions = getattr(state, "_metadata", None)
+    return versions if isinstance(versions, dict) else {}
+
+
+def with_versions(state: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
     versioned: Any = OrderedDict(state)
-    versioned._metadata = getattr(original, "_metadata", None)
+    versioned._metadata = versions
     return versioned  # type: ignore[no-any-return]
 
 
 def loads_in_its_own_way(module: nn.Module) -> bool:
-    """Whether `load_state_dict` runs a hook of this module, or code that is not torch's."""
+    """Whether `load_state_dict` runs a hook of this module, or code beyond torch.nn's."""
     readers = (type(module).load_state_dict, type(module)._load_from_state_dict)
-    foreign = any(not reader.__module__.startswith("torch.") for reader in readers)
+    foreign = any(not reader.__module__.startswith("torch.nn.") for reader in readers)
     return bool(foreign or load_pre_hooks(module) or load_post_hooks(module))
+
+
+#: The functions that a pickle of `torch.save` calls to make its tensors, by their dotted names.
+TENSOR_MAKERS: dict[str, Callable[..., Any]] = {
+    f"{function.__module__}.{function.__name__}": function
+    for function in (
+        torch._utils._rebuild_tensor,
+        torch._utils._rebuild_tensor_v2,
+        torch._utils._rebuild_tensor_v3,
+        torch._utils._rebuild_qtensor,
+        torch._utils._rebuild_sparse_tensor,
+        torch._utils._rebuild_meta_tensor_no_storage,
+        torch._utils._rebuild_device_tensor_from_cpu_tensor,
+        torch.serialization._get_layout,
+    )
+}
 
 
 #: By operator, the functions inside which it handles a checkpoint: those of torch's
@@ -422,12 +443,6 @@ def lacked_values(error: BaseException) -> bool:
         return True
     untyped = type(error) in (RuntimeError, TypeError, AttributeError)
     return untyped and _UNTYPED_WANT_OF_VALUES.search(str(error)) is not None
-
-
-def refused_global(error: BaseException) -> str | None:
-    """The class or function that made `torch.load(weights_only=True)` refuse a file."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else None
 
 
 # torch raises a plain RuntimeError for each of these, so only its text tells them apart.

@@ -30,8 +30,10 @@ def read_ahead(path: Any) -> dict[str, Any]:
     """The plain part of a checkpoint. It is empty if the file must be left to the Trainer."""
     file = Path(path) / "meta.pt" if Path(path).is_dir() else Path(path)
     try:
-        checkpoint = read_torch_file(file, "refuse")
+        checkpoint = read_torch_file(file)
     except Unreadable:
+        return {}
+    if not isinstance(checkpoint, dict):
         return {}
     return {key: checkpoint[key] for key in (KEY, "global_step") if key in checkpoint}
 

@@ -32,6 +32,7 @@ from trainprep._run.manifest import (
     passed,
 )
 from trainprep._run.network import network_as_forward
+from trainprep._run.order import suggest_reordering
 from trainprep._run.placements import Placement, first_that_works
 from trainprep._run.ranks import Ranks
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
@@ -286,6 +287,7 @@ class Run:
                 yield stage, unwrap(self.model), record
             self.ranks.exchange()
         except BaseException as error:
+            suggest_reordering(error, step, list(self.recipe.steps))
             self.ranks.abort(error)
             record["status"] = "failed" if isinstance(error, CheckFailed) else "error"
             record["seconds"] = round(time.perf_counter() - start, 4)

@@ -27,7 +27,8 @@ from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import isolated_rng
-from trainprep.core._torch_file import NotPlain, Unreadable, read_torch_file
+from trainprep.core._torch_file import Unreadable, read_torch_file
+from trainprep.core._unpickler import stand_ins
 from trainprep.core._walk import Tree, unwrap
 
 KEY = "trainprep"
@@ -66,8 +67,8 @@ def load(
     Args:
         model: a freshly constructed original, on which the saved structure and attributes are
             replayed. For a checkpoint it may be the network or the whole LightningModule.
-        trust: allow running the saved recipe's `_target_`s and resolvers, and unpickling a
-            checkpoint that holds more than plain data. Each can run any code.
+        trust: allow running the saved recipe's `_target_`s and resolvers, and unpickling the
+            objects in a checkpoint, which a layer's extra state may need. Each can run any code.
     """
     path = Path(run_dir_or_ckpt).expanduser()
     if path.name in (MANIFEST, WEIGHTS, RECIPE):
@@ -208,9 +209,11 @@ def _read_directory(directory: Path) -> _Stored:
     except FileNotFoundError:
         hint = "Name one run's directory (in a sweep, a job's), or a checkpoint file."
         raise RecipeError(problem(str(directory), f"has no {MANIFEST}.", hint)) from None
-    except ValueError as error:
-        raise damaged(file, error) from None
+    except (OSError, ValueError) as error:
+        raise _damaged_manifest(file, error) from None
     check_format(manifest, file)
+    if flaw := _flaw_in(manifest):
+        raise _damaged_manifest(file, flaw)
     files = manifest.get("files", [])
     if WEIGHTS not in files:
         failed = manifest.get("status") != "passed"
@@ -229,18 +232,38 @@ def _read_directory(directory: Path) -> _Stored:
     )
 
 
+def _flaw_in(manifest: dict[str, Any]) -> str:
+    """What a manifest lacks of the parts that `load` reads."""
+    if not isinstance(manifest.get("files", []), list):
+        return "`files` is not a list"
+    if not isinstance(manifest.get("stages"), list):
+        return "it has no list of `stages`"
+    for at, record in enumerate(manifest["stages"]):
+        for key in ("name", "kind", "effect", "status"):
+            if not isinstance(record, dict) or not isinstance(record.get(key), str):
+                return f"stage {at} has no `{key}`"
+        if passed(record) and record["effect"] in REPLAYED and "plan" not in record:
+            return f"the stage {record['name']!r} has no `plan`"
+    return ""
+
+
+def _damaged_manifest(file: Path, error: object) -> RecipeError:
+    hint = "The weights alone need no manifest: name the directory in `stages.build.weights`."
+    return RecipeError(damaged(file, error).problems[0].with_hints(hint))
+
+
 def _read_checkpoint(path: Path, trust: bool) -> _Stored:
     if not path.exists():
         raise RecipeError(problem(str(path), "there is no such run directory or checkpoint."))
     try:
-        checkpoint = read_torch_file(path, "trust" if trust else "refuse", mapped=False)
+        checkpoint = read_torch_file(path, trust=trust, mapped=False)
     except Unreadable as error:
-        if isinstance(error, NotPlain) and error.name:
-            hint = "Pass trust=True if you trust where it came from."
-            text = "holds pickled objects, and opening those can run code."
-            raise RecipeError(problem(str(path), text, hint)) from error
         raise damaged(path, error) from error
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         hint = "To start from its weights, name it in `stages.build.weights`."
         raise RecipeError(problem(str(path), "was not saved with trainprep's callbacks.", hint))
+    for place, name in stand_ins(checkpoint["state_dict"]):
+        text = f"holds a pickled {name} as {place}, and opening that can run code."
+        hint = "Pass trust=True if you trust where it came from, with that class importable."
+        raise RecipeError(problem(str(path), text, hint))
     return _Stored(runs_in(checkpoint, path), checkpoint["state_dict"])

@@ -10,9 +10,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from trainprep._compat.torch import versions_of, with_versions
 from trainprep._protocol.plain import decoded, encoded, plain
 from trainprep._storage.atomic import replacing
 from trainprep.core._errors import RecipeError, TrainprepError, listing, problem
+from trainprep.core._torch_file import why_unreadable
 from trainprep.core._trace.lazy import materialise_shapes
 from trainprep.core._walk import Tree, unwrap
 
@@ -110,9 +112,7 @@ def read_state(path: Path) -> State:
 
 
 def damaged(path: Path, error: object) -> RecipeError:
-    reason = str(error).partition("\n")[0][:160]
-    text = f"is truncated or damaged ({reason})."
-    return RecipeError(problem(str(path), text, "Copy it again, or repeat the run."))
+    return RecipeError(problem(str(path), *why_unreadable(path, error)))
 
 
 def restore_state(model: nn.Module, state: State, unregistered: State, source: Path) -> None:
@@ -129,7 +129,11 @@ def restore_state(model: nn.Module, state: State, unregistered: State, source: P
         target = targets[key]
         if isinstance(value, Tensor) and target.dtype != value.dtype:
             target.data = target.data.to(value.dtype)
-    model.load_state_dict({own_keys[key]: value for key, value in state.items()})
+        if isinstance(value, Tensor) and target.layout != value.layout and key in state:
+            state[key] = value.to_sparse(layout=target.layout)  # it is saved dense
+    # Without version numbers, a layer would convert its state as that of an old file.
+    named = {own_keys[key]: value for key, value in state.items()}
+    model.load_state_dict(with_versions(named, versions_of(own)))
     with torch.no_grad():
         for key, value in unregistered.items():
             targets[key].copy_(value)

@@ -29,6 +29,7 @@ from trainprep._training.messages import blaming_keys, quiet
 from trainprep._training.modules import Host, TaskModule
 from trainprep._training.optimizers import configure_optimizers
 from trainprep._training.packages import bound, package_for
+from trainprep._training.resuming import resume_without_code
 from trainprep._training.trainer import make_trainer
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -61,6 +62,8 @@ def run_with_trainer(run: Run, directory: Path) -> None:
         datamodule = datamodule_for(data, run, package)
         resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
         ignored = _overruled_by(resumed, run) if resumed else []
+        if resumed:
+            resume_without_code(trainer)
         details: dict[str, Any] = {}
         with _recipe_optimizer(module, root, run, details), blaming_keys(run):
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)

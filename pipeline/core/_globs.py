@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
 
+from trainprep.core._errors import nearest
+
 Matcher = Callable[[str], object]
 
 _TOKEN = re.compile(r"\*+|\?|\[!?[^\]\[.]+\]|.", re.DOTALL)
@@ -46,6 +48,24 @@ def name_matcher(pattern: str) -> Matcher:
     return re.compile(
         pattern[3:] if pattern.startswith("re:") else _segment_regex(pattern)
     ).fullmatch
+
+
+def mended_globs(pattern: str, paths: list[str]) -> list[str]:
+    """The globs that match a path, and differ from this one in one name that no path has."""
+    if pattern.startswith("re:") or not _FROM_WILDCARD.search(pattern):
+        return []
+    names = dict.fromkeys(name for path in paths for name in path.split("."))
+    segments, mended = pattern.split("."), []
+    for at, segment in enumerate(segments):
+        if any(map(name_matcher(segment), names)):
+            continue
+        word = segment.strip("*")
+        swapped = [name for name in names if sorted(name) == sorted(word)]
+        for name in swapped or nearest(word, names):
+            glob = ".".join([*segments[:at], segment.replace(word, name), *segments[at + 1 :]])
+            if any(map(path_matcher(glob), paths)):
+                mended.append(glob)
+    return mended
 
 
 class PathIndex:

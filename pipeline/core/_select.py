@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, nearest, problem
 from trainprep.core._families import families_of, family_names, family_test, has_class
-from trainprep.core._globs import PathIndex, name_matcher, path_matcher
+from trainprep.core._globs import PathIndex, mended_globs, name_matcher, path_matcher
 from trainprep.core._walk import Node, Tree, join
 
 _KEYS = ("type", "path", "param", "exclude", "optional")
@@ -336,6 +336,8 @@ class _Search:
         paths = [alias for node in self.tree.nodes if not node.dropped for alias in node.aliases]
         if not entry.startswith("re:") and any(map(path_matcher(f"**.{entry}"), paths)):
             return f"Did you mean {'**.' + entry.removeprefix('*.')!r}? Paths start at the root."
+        if mended := mended_globs(entry, paths):
+            return f"Did you mean {' or '.join(map(repr, mended))}?"
         return did_you_mean(entry.removeprefix("re:"), filter(None, paths))
 
     def _name_hint(self, entry: str) -> str:

@@ -1,75 +1,68 @@
 """Opening a file that `torch.save` wrote, without running the code that a pickle may name."""
 
 import pickle
+import warnings
 import zipfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from trainprep._compat.torch import refused_global
+from trainprep.core import _unpickler
 
 
 class Unreadable(Exception):
     """The file is missing, truncated or damaged. The message is torch's."""
 
 
-class NotPlain(Unreadable):
-    """The file's pickle holds more than tensors and plain data."""
-
-    #: The class or function that it names. None if torch did not get that far.
-    name: str | None = None
-
-
-class _Skipped:
-    """Stands in for a settings object, so that none of its code runs."""
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-# What hyperparameters and metrics are commonly saved as.
-_SETTINGS = {
-    "argparse": "Namespace",
-    "types": "SimpleNamespace",
-    "typing": "Any",
-    "builtins": "bool dict float int list str",
-    "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
-    "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
-    "numpy": "dtype ndarray",
-    "numpy.core.multiarray": "scalar _reconstruct",
-    "numpy._core.multiarray": "scalar _reconstruct",
-    "omegaconf.base": "ContainerMetadata Metadata",
-    "omegaconf.dictconfig": "DictConfig",
-    "omegaconf.listconfig": "ListConfig",
-    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode PathNode StringNode",
-}
-_STAND_INS: list[Any] = [
-    (lambda *args: {}, "collections.defaultdict"),
-    *((_Skipped, f"{at}.{name}") for at, names in _SETTINGS.items() for name in names.split()),
-]
-
-
-def read_torch_file(
-    path: Path, objects: Literal["refuse", "skip_settings", "trust"], *, mapped: bool = True
-) -> Any:
-    """The file's content, on the CPU. Raises Unreadable.
+def read_torch_file(path: Path, *, trust: bool = False, mapped: bool = True) -> Any:
+    """The file's content, on the CPU, with stand-ins for its objects. Raises Unreadable.
 
     Args:
-        objects: what to do with pickled objects. `skip_settings` puts empty stand-ins in the place
-            of the common settings objects, and refuses others. Only `trust` runs their code.
+        trust: make the objects themselves if that is possible, which runs their code.
         mapped: map the tensors where the format allows it, so that unused data is never read.
     """
     mapped = mapped and zipfile.is_zipfile(path)
     try:
-        with torch.serialization.safe_globals(_STAND_INS if objects == "skip_settings" else []):
-            return torch.load(path, "cpu", weights_only=objects != "trust", mmap=mapped)
-    except pickle.UnpicklingError as error:
-        refusal = NotPlain(str(error))
-        refusal.name = refused_global(error)
-        raise refusal from error
+        if trust:
+            with suppress(ImportError, AttributeError):  # a class of the script that saved it
+                return torch.load(path, "cpu", weights_only=False, mmap=mapped)
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                return torch.load(path, "cpu", weights_only=True, mmap=mapped)
+            except pickle.UnpicklingError:
+                # Never first: torch would open TorchScript and tar archives, which it just refused.
+                return torch.load(path, "cpu", _unpickler, weights_only=False, mmap=mapped)
     except Exception as error:  # a damaged pickle can raise anything
         raise Unreadable(str(error)) from error
+
+
+def why_unreadable(path: Path, error: object) -> tuple[str, str]:
+    """What is wrong with a file that could not be read, as the rest of a sentence, and the fix."""
+    reason = str(error).partition("\n")[0][:160]
+    damaged = f"is truncated or damaged ({reason}).", "Copy it again, or save it again."
+    return other_content(path) or damaged
+
+
+def other_content(path: Path) -> tuple[str, str] | None:
+    """`why_unreadable`, if the file is something that is often taken for a saved one."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(256)
+    except OSError as refusal:
+        return f"cannot be opened: {refusal.strerror}.", ""
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return "is empty: its download or its saving did not finish.", "Fetch or save it again."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a git-lfs pointer, not the file itself.", "Run `git lfs pull` in its repository."
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
+        hint = "Download it again, from the file's direct link and with any login that it needs."
+        return "is a web page (HTML or XML), which a server sent in place of the file.", hint
+    if zipfile.is_zipfile(path):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                hint = "If you trust it, save `torch.jit.load(path).state_dict()`."
+                return "is a TorchScript archive, whose code is never run.", hint
+    return None

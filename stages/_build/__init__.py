@@ -124,7 +124,7 @@ class Build(Stage):
             self._materialise(model)
         if self.options.weights is not None:
             checkpoint = Checkpoint(Path(self.options.weights), f"{self.key}.weights")
-            load_weights(model, checkpoint, plan.changes, context)
+            load_weights(model, checkpoint, plan, self.options.into, context)
         tree = Tree(model)
         context.loaded |= {alias for path in plan.loaded for alias in tree[path].aliases}
 
@@ -134,11 +134,11 @@ class Build(Stage):
             tree,
             Checkpoint(path, f"{self.key}.weights"),
             self._lazy_shapes(model) if lazy_layers(tree) else {},
+            self.context,
             key=self.key,
             prefix=options.prefix,
             into=options.into,
             strict=options.strict,
-            dry=self.context.dry,
         )
 
     def _lazy_shapes(self, model: nn.Module) -> dict[str, list[int]]:

@@ -1,20 +1,20 @@
 """Opening a weights file. Tensors are mapped, so their data is read only when it is used."""
 
 import json
-import pickle
-import re
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from trainprep.core._torch_file import NotPlain, Unreadable, read_torch_file
+from trainprep._compat.torch import versions_of
+from trainprep._protocol.plain import decoded
 from trainprep.core._errors import RecipeError, did_you_mean, listing, problem
+from trainprep.core._torch_file import Unreadable, other_content, read_torch_file, why_unreadable
+from trainprep.core._unpickler import StandIn, stand_ins
 
 _FORMATS = "safetensors, a torch state dict, a Lightning checkpoint, or an index of shards"
 _FOLDER_FILES = (
@@ -57,7 +57,14 @@ class Checkpoint:
         except ValueError as error:
             raise RecipeError(problem(key, *str(error).splitlines())) from None
         content = self._shards() if self.path.suffix.lower() == ".json" else self._read(self.path)
-        self.entries: dict[str, Any] = dict(_flattened(content, "", _MAX_DEPTH))
+        #: Tensors and extra state.
+        self.entries: dict[str, Any] = {}
+        #: Other values, which only a layer's own loader can use.
+        self.plain: dict[str, Any] = {}
+        #: The version numbers of the saved layers, by the start of their keys.
+        self.versions: dict[str, Any] = {}
+        self._flatten(content, "", _MAX_DEPTH)
+        self._refuse_a_pickled_model(content)
         if not any(isinstance(value, Tensor) for value in self.entries.values()):
             self._refuse(self.path, "holds no named tensors.", f"Give {_FORMATS}.")
         held = (name for name in _CONTAINERS if isinstance(content.get(name), Mapping))
@@ -68,12 +75,50 @@ class Checkpoint:
         """The rest of each key that has this start."""
         return [key[len(start) :] for key in self.entries if key.startswith(start)]
 
+    def names_in(self, layer: str) -> list[str]:
+        """The last part of each key that has nothing else after this start."""
+        return self._names.get(layer.removesuffix("."), [])
+
+    @cached_property
+    def _names(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for key in self.entries:
+            layer, _, name = key.rpartition(".")
+            names.setdefault(layer, []).append(name)
+        return names
+
+    def _flatten(self, content: Mapping[Any, Any], start: str, depth: int) -> None:
+        for path, version in versions_of(content).items():
+            if isinstance(version, Mapping):
+                self.versions[f"{start}{path}." if path else start] = version
+        for name, value in content.items():
+            if isinstance(value, Tensor) or str(name).endswith("_extra_state"):
+                self.entries[f"{start}{name}"] = value
+                continue
+            if isinstance(value, Mapping) and depth:
+                self._flatten(value, f"{start}{name}.", depth - 1)
+            if not any(stand_ins(value)):
+                self.plain[f"{start}{name}"] = value
+
+    def _refuse_a_pickled_model(self, content: Mapping[str, Any]) -> None:
+        """Refuse a file whose weights are all inside objects, as after `torch.save(model)`."""
+        candidates = [content, *(content.get(name) for name in _CONTAINERS)]
+        objects = [each.name for each in candidates if isinstance(each, StandIn) and not each]
+        has_weights = any(self.below(f"{name}.") for name in _CONTAINERS)
+        if not self.entries:
+            objects += [name for _, name in stand_ins(content)]
+        if objects and not has_weights:
+            text = f"holds pickled code ({objects[0]}) in place of a state dict, which is never run."
+            hint = "If you trust the file, open it yourself and save only its state_dict."
+            self._refuse(self.path, text, hint)
+
     def _shards(self) -> dict[str, Any]:
         try:
             places = json.loads(self.path.read_bytes())["weight_map"]
             files = {name: self.path.parent / name for name in places.values()}
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            self._refuse(self.path, "is not an index of shards: it has no readable `weight_map`.")
+            text = "is not an index of shards: it has no readable `weight_map`."
+            self._refuse(self.path, *(other_content(self.path) or [text]))
         if absent := [name for name, file in files.items() if not file.is_file()]:
             self._refuse(self.path, f"lists shards that are not beside it: {listing(absent)}.")
         shards = {name: self._read(file) for name, file in files.items()}
@@ -87,26 +132,21 @@ class Checkpoint:
             with path.open("rb") as file:
                 start = file.read(9)
             if start[8:] == b"{" or path.suffix == ".safetensors":
-                return load_file(path)
+                return _read_safetensors(path)
             if not start.startswith((b"PK", b"\x80")):
-                self._refuse(path, "is not a weights file.", f"Give {_FORMATS}.")
-            content = read_torch_file(path, "skip_settings")
-        except NotPlain as error:
-            named = f" ({error.name})" if error.name else ""
-            hint = "If you trust the file, open it yourself and save only its state_dict."
-            self._refuse(path, f"holds pickled code{named}, which is never run.", hint)
-        except (SafetensorError, OSError, Unreadable) as error:
-            reason = str(error).partition("\n")[0][:200]
-            self._refuse(path, "cannot be read: it may be truncated or damaged.", reason)
+                unknown = "is not a weights file.", f"Give {_FORMATS}."
+                self._refuse(path, *(other_content(path) or unknown))
+            content = read_torch_file(path)
+        except (SafetensorError, OSError, Unreadable, json.JSONDecodeError) as error:
+            self._refuse(path, *why_unreadable(path, error))
         return content if isinstance(content, Mapping) else {}
 
     def _refuse(self, path: Path, text: str, *hints: str) -> NoReturn:
         raise RecipeError(problem(self._key, f"{path} {text}", *hints)) from None
 
 
-def _flattened(content: Mapping[Any, Any], start: str, depth: int) -> Iterator[tuple[str, Any]]:
-    for name, value in content.items():
-        if isinstance(value, Tensor) or str(name).endswith("_extra_state"):
-            yield f"{start}{name}", value
-        elif isinstance(value, Mapping) and depth:
-            yield from _flattened(value, f"{start}{name}.", depth - 1)
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    """With the extra state that a run of trainprep stores in the metadata."""
+    with safe_open(path, "pt") as file:
+        own = json.loads((file.metadata() or {}).get("trainprep", "{}"))
+    return {**load_file(path), **decoded(own.get("other", {}))}

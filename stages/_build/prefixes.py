@@ -1,8 +1,13 @@
 """Finding the part of a file that is the model."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from os.path import commonprefix
+from typing import Any
 
+from torch import nn
+
+from trainprep._compat.torch import child_table
 from trainprep.core._errors import RecipeError, did_you_mean, listing, problem
 from trainprep.stages._build.checkpoints import Checkpoint
 
@@ -48,3 +53,36 @@ def ambiguous(checkpoint: Checkpoint, prefixes: list[str], key: str) -> RecipeEr
     names = [prefix.removesuffix(".") for prefix in prefixes]
     text = f"{checkpoint.path} fits the model under several prefixes: {listing(names)}."
     return RecipeError(problem(key, text, f"Choose one, as in `prefix: {names[0]}`."))
+
+
+def common_starts(keys: list[str]) -> list[str]:
+    """The prefixes that all keys share, from the empty one on."""
+    return _starts(commonprefix(keys))
+
+
+def numbered_children(
+    layer: nn.Module, state: Mapping[str, Any], checkpoint: Checkpoint, by_name: int
+) -> list[str]:
+    """The cause and the fix, if more than `by_name` keys fit by the position of their layer."""
+    children = {str(at): name for at, name in enumerate(child_table(layer))}
+    fits: dict[str, list[str]] = {}
+    for key, value in checkpoint.entries.items():
+        for start in _starts(key):
+            position, _, rest = key[len(start) :].partition(".")
+            own = state.get(f"{children.get(position)}.{rest}")
+            shaped = hasattr(own, "size") and not nn.parameter.is_lazy(own)
+            if shaped and own.shape == getattr(value, "shape", None):  # type: ignore[union-attr]
+                fits.setdefault(start, []).append(position)
+    start = max(fits, key=lambda each: len(fits[each]), default="")
+    positions = sorted(set(fits.get(start, ())), key=int)
+    pairs = [f"{start}{at} is {children[at]}" for at in positions if children[at] != at]
+    if not pairs or len(fits[start]) <= by_name:
+        return []
+    first = f"`prefix: '{start}{positions[-1]}'` with `into: {children[positions[-1]]}`"
+    return [
+        "The file numbers the model's layers, as `nn.Sequential(*model.children())` does: "
+        f"{listing(pairs, 8)}.",
+        "Rename its keys so, or load it in the function that builds the model, with "
+        "`nn.Sequential(*model.children()).load_state_dict(state, strict=False)`. "
+        f"For one layer, write {first}.",
+    ]

@@ -1,39 +1,59 @@
 """Comparing a weights file with a model, and loading it."""
 
-from trainprep._compat.torch import loads_in_its_own_way, with_versions
-from trainprep._compat.torch import load_pre_hooks
-from collections import OrderedDict
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from trainprep._protocol import Change, Context, Finding, Plan, finding
+from trainprep._compat.torch import load_pre_hooks
+from trainprep._protocol import Context, Finding, Plan, finding
+from trainprep.core._construct.weightless import weightless
 from trainprep.core._cut.surgery import IgnoreKeys
 from trainprep.core._errors import RecipeError, counted, did_you_mean, listing, problem
 from trainprep.core._trace.lazy import lazy_layers, materialise_shapes
-from trainprep.core._walk import Node, Tree, join
-from trainprep.core._construct.weightless import weightless
+from trainprep.core._walk import Tree, join
+from trainprep.stages._build import loaders
 from trainprep.stages._build.checkpoints import Checkpoint
+from trainprep.stages._build.comparison import OPTIONAL, Comparison, Load
+from trainprep.stages._build.loaders import Arrivals, Source
 from trainprep.stages._build.prefixes import (
     ambiguous,
+    common_starts,
     dotted,
     fitting_prefixes,
+    numbered_children,
     stated_start,
     uncompiled,
 )
+from trainprep.stages._build.values import scaled
 
-# torch adds and drops this counter itself when a file is older or a norm is frozen.
-_OPTIONAL = "num_batches_tracked"
-
-
-class Load(Change):
-    #: The file's key for the tensor.
-    key: str
+#: By kind of mismatch: the finding's name, what it counts, the rest of its head, and its advice.
+_FINDINGS = {
+    "missing": ("missing_keys", "missing key", ", which {} lacks", ""),
+    "unexpected": ("unexpected_keys", "unexpected key", " in {}, which the model lacks", ""),
+    "misshapen": ("misshapen_keys", "misshapen key", " in {}, left unloaded", ""),
+    "tied": ("tied_keys", "tied tensor", " whose names differ in {}; the first counts", ""),
+    "non_finite": (
+        "non_finite_weights",
+        "tensor",
+        " with NaN or infinite values in {}",
+        " The run that saved it may have diverged: take an earlier checkpoint.",
+    ),
+    "overflowing": (
+        "overflowing_weights",
+        "tensor",
+        " in {} with values that the model's dtype cannot hold",
+        " Use bfloat16 or float32.",
+    ),
+    "unscaled": (
+        "unscaled_weights",
+        "fp8 tensor",
+        " in {} without a scale, loaded as stored",
+        " Unless the file is a plain cast, each is off by its scale: take the file that has them.",
+    ),
+}
 
 
 class BuildPlan(Plan):
@@ -45,65 +65,58 @@ class BuildPlan(Plan):
     ignored: list[str] = Field(default_factory=list)
     #: What is stripped from the file's keys.
     prefix: str = ""
+    #: The start of the file's keys that are loaded, and what takes its place.
+    exchange: tuple[str, str] = ("", "")
     #: Every tensor that holds loaded values after the stage.
     loaded: list[str] = Field(default_factory=list)
-
-
-@dataclass
-class _Comparison:
-    changes: list[Load] = field(default_factory=list)
-    #: By kind of mismatch, the description of each path or key.
-    mismatches: dict[str, dict[str, str]] = field(default_factory=dict)
-    #: Keys of what a cut dropped.
-    ignored: list[str] = field(default_factory=list)
-
-    def add(self, kind: str, path: str, detail: str = "") -> None:
-        self.mismatches.setdefault(kind, {})[path] = f"{path} ({detail})" if detail else path
 
 
 def plan_weights(
     tree: Tree,
     checkpoint: Checkpoint,
     lazy_shapes: dict[str, list[int]],
+    context: Context,
     *,
     key: str,
     prefix: str | None,
     into: str,
     strict: bool,
-    dry: bool,
 ) -> BuildPlan:
     """A change for each tensor that the file fills, and a finding for each kind of mismatch."""
     scope = _scope(tree, into, f"{key}.into")
-    state = {uncompiled(k): v for k, v in tree.root.value.state_dict(keep_vars=True).items()}
-    state = {name: value for name, value in state.items() if name.startswith(scope)}
-    dropped = _dropped_keys(tree)
-    start, added = _align(tree, checkpoint, {*state, *dropped}, prefix, scope, key)
-    offered = {added + uncompiled(rest): start + rest for rest in checkpoint.below(start)}
-    found = _compare(tree, state, offered, checkpoint, lazy_shapes, dry)
-    visible = start if prefix is not None else checkpoint.root
-    names = {source: name for name, source in offered.items()}
-    for rest in checkpoint.below(visible):
-        name = names.get(visible + rest)
-        if name in dropped:
-            found.ignored.append(rest)
-        elif name not in state and not rest.endswith(_OPTIONAL):
-            found.add("unexpected", rest)
+    layer = tree[scope.removesuffix(".")].value
+    if loaders.has_own_loaders(layer):  # they may read any tensor
+        context.settle()
+    state = {uncompiled(k): v for k, v in layer.state_dict(keep_vars=True).items()}
+    dropped = _dropped_keys(Tree(layer))
+    source, arrivals = _align(layer, checkpoint, state, dropped, prefix, key)
+    found, start = Comparison(tree, scope, state, source, arrivals), source.start
+    found.compare(lazy_shapes, context)
+    ignored = _sort_the_rest(found, start if prefix is not None else checkpoint.root, dropped)
     warnings = [_finding(kind, found.mismatches[kind], checkpoint) for kind in found.mismatches]
-    if not found.changes and "misshapen" not in found.mismatches:
-        raise _nothing_fits(tree, checkpoint, state, key)
+    numbered = []
+    if "unexpected" in found.mismatches or not found.changes:
+        numbered = numbered_children(layer, state, checkpoint, len(found.changes))
+    if not found.changes and (numbered or "misshapen" not in found.mismatches):
+        raise _nothing_fits(layer, checkpoint, state, key, numbered)
+    for warning in warnings:
+        if warning["check"] == "unexpected_keys":
+            warning["message"] = " ".join([warning["message"], *numbered])
     if warnings and (strict or not found.changes):
-        hint = "Without `strict`, the rest is loaded."
+        hint = "Without `strict`, this is a warning, and all that fits is loaded."
         hint = hint if found.changes else "Nothing is left to load."
         raise RecipeError(*(problem(f"{key}.weights", w["message"], hint) for w in warnings))
     stripped = start.removeprefix(checkpoint.root)
     summary = [f"{counted(len(found.changes), 'tensor')} loaded, from {checkpoint.path}"]
     summary += [f"stripped the prefix {stripped!r}"] if stripped else []
-    summary += [f"ignored {counted(len(found.ignored), 'pruned key')}"] if found.ignored else []
+    summary += [f"ignored {counted(len(ignored), 'pruned key')}"] if ignored else []
+    if scales := sum(change.scale is not None for change in found.changes):
+        summary.append(f"applied the scales of {counted(scales, 'fp8 tensor')}")
     plan = BuildPlan(changes=found.changes, findings=warnings, summary=summary, prefix=stripped)
     plan.missing, plan.unexpected, plan.misshapen = (
         list(found.mismatches.get(kind, ())) for kind in ("missing", "unexpected", "misshapen")
     )
-    plan.ignored = found.ignored
+    plan.ignored, plan.exchange = ignored, (start, source.added)
     return plan
 
 
@@ -128,119 +141,143 @@ def _dropped_keys(tree: Tree) -> set[str]:
 
 
 def _align(
-    tree: Tree, checkpoint: Checkpoint, wanted: set[str], prefix: str | None, scope: str, key: str
-) -> tuple[str, str]:
-    """What to strip from the file's keys, and what to put in its place."""
+    layer: nn.Module,
+    checkpoint: Checkpoint,
+    state: dict[str, Any],
+    dropped: set[str],
+    prefix: str | None,
+    key: str,
+) -> tuple[Source, Arrivals]:
+    """The part of the file that fills most of the layer, and what arrives from it."""
     start = checkpoint.root if prefix is None else stated_start(checkpoint, prefix, f"{key}.prefix")
     keys = checkpoint.below(start)
     # A transformers base model's file fits the same model under a head.
-    base = getattr(tree[scope.removesuffix(".")].value, "base_model_prefix", "")
+    base = getattr(layer, "base_model_prefix", "")
     fits = []
-    for added in dict.fromkeys([scope, scope + dotted(base if isinstance(base, str) else "")]):
-        names = {name[len(added) :] for name in wanted if name.startswith(added)}
+    for added in dict.fromkeys(["", dotted(base if isinstance(base, str) else "")]):
+        names = {name[len(added) :] for name in (*state, *dropped) if name.startswith(added)}
         if prefix is None:
             fits.append((*fitting_prefixes(keys, names), added))
         else:
             fits.append((sum(uncompiled(name) in names for name in keys), [""], added))
-    _, prefixes, added = max(fits, key=lambda fit: fit[0])
+    most, prefixes, added = max(fits, key=lambda fit: fit[0])
+    source = Source(checkpoint, start + "".join(prefixes[:1]), added)
+    if loaders.has_own_loaders(layer):
+        # Keys that a loader renames fit under no prefix by name, so others are tried too.
+        others = common_starts(keys) if prefix is None else [""]
+        exchanges = [(source.start, added), *((start + other, "") for other in others)]
+        sources = [Source(checkpoint, *exchange) for exchange in dict.fromkeys(exchanges)]
+        source, arrivals = _best_rehearsed(layer, sources, key)
+        if source is not sources[0]:
+            return source, arrivals
+    else:
+        arrivals = loaders.by_name(source, state)
     if len(prefixes) > 1:
+        if numbered := numbered_children(layer, state, checkpoint, most):
+            raise _nothing_fits(layer, checkpoint, state, key, numbered)
         raise ambiguous(checkpoint, prefixes, f"{key}.weights")
-    return start + "".join(prefixes), added
+    return source, arrivals
 
 
-def _compare(
-    tree: Tree,
-    state: dict[str, Any],
-    offered: dict[str, str],
-    checkpoint: Checkpoint,
-    lazy_shapes: dict[str, list[int]],
-    dry: bool,
-) -> _Comparison:
-    found = _Comparison()
-    groups: dict[Node | str, list[str]] = {}
-    for name in state:
-        node = tree.get(name)
-        groups.setdefault(node if node and node.kind != "module" else name, []).append(name)
-    for holder, names in groups.items():
-        path = holder if isinstance(holder, str) else holder.path
-        sources = [offered[name] for name in names if name in offered]
-        if not sources:
-            if not path.endswith(_OPTIONAL):
-                found.add("missing", path)
+def _best_rehearsed(layer: nn.Module, sources: list[Source], key: str) -> tuple[Source, Arrivals]:
+    tried, errors = [], []
+    for source in sources:
+        try:
+            arrivals = loaders.rehearse(layer, source)
+        except Exception as error:  # the model's own code
+            errors.append(error)
             continue
-        values = [checkpoint.entries[source] for source in sources]
-        if misfit := _misfit(path, state[names[0]], values[0], lazy_shapes.get(path)):
-            found.add("misshapen", path, misfit)
-            continue
-        if not dry and not all(_same(values[0], other) for other in values[1:]):
-            found.add("tied", path, f"also {listing(name for name in names if name != path)}")
-        found.changes.append(Load(path=path, rule="weights", key=sources[0]))
-    return found
+        tried.append((source, arrivals))
+        if arrivals.missing == set() and arrivals.unexpected == set():
+            break
+    best = max(tried, key=lambda each: len(each[1].written | set(each[1].values)), default=None)
+    if best is None or (errors and not (best[1].values or best[1].written)):
+        name, cause = type(layer).__name__, f"{type(errors[0]).__name__}: {errors[0]}"
+        text = f"{name}'s own load_state_dict fails on {sources[0].checkpoint.path}."
+        raise RecipeError(problem(f"{key}.weights", text, cause)) from errors[0]
+    return best
 
 
-def _misfit(path: str, own: Any, given: Any, lazy_shape: list[int] | None) -> str:
-    if path.endswith("_extra_state") or not isinstance(own, Tensor):
-        return ""
-    if given.is_meta:
-        return "saved from the meta device, without values"
-    shape = lazy_shape if is_lazy(own) else list(own.shape)
-    if shape is not None and shape != list(given.shape) and (shape, given.shape) != ([], (1,)):
-        return f"{list(given.shape)} in the file, {shape} in the model"
-    if isinstance(own, nn.Parameter) and own.is_floating_point() != given.is_floating_point():
-        return f"{given.dtype} in the file, {own.dtype} in the model"
-    return ""
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    return first.is_set_to(second) or torch.equal(first, second)
+def _sort_the_rest(found: Comparison, visible: str, dropped: set[str]) -> list[str]:
+    """Add the keys that nothing takes to the mismatches, and return those that a cut dropped."""
+    source, reported = found.source, found.arrivals.unexpected
+    names = {key: name for name, key in source.keys.items()}
+    taken = {key for change in found.changes for key in (change.key, change.scale)}
+    ignored = []
+    for rest in source.checkpoint.below(visible):
+        name = names.get(visible + rest)
+        unexpected = name not in found.state if reported is None else name in reported
+        if name in dropped:
+            ignored.append(rest)
+        elif (name is None or unexpected) and visible + rest not in taken:
+            if not rest.endswith(OPTIONAL):
+                found.add("unexpected", rest)
+    plain = {uncompiled(key.removeprefix(source.start)) for key in source.checkpoint.plain}
+    for name in sorted((reported or set()) - source.keys.keys() - dropped):  # a loader's new name
+        if name.removeprefix(source.added) not in plain and not name.endswith(OPTIONAL):
+            found.add("unexpected", name)
+    return ignored
 
 
 def _finding(kind: str, described: dict[str, str], checkpoint: Checkpoint) -> Finding:
-    count, name = len(described), checkpoint.path.name
-    heads = {
-        "missing": f"{counted(count, 'missing key')}, which {name} lacks",
-        "unexpected": f"{counted(count, 'unexpected key')} in {name}, which the model lacks",
-        "misshapen": f"{counted(count, 'misshapen key')} in {name}, left unloaded",
-        "tied": f"{counted(count, 'tied tensor')} whose names differ in {name}; the first counts",
-    }
-    message = f"{heads[kind]}: {listing(described.values(), 8)}."
-    return finding(f"{kind}_keys", "warning", next(iter(described)), message, paths=[*described])
+    check, noun, rest, advice = _FINDINGS[kind]
+    head = counted(len(described), noun) + rest.format(checkpoint.path.name)
+    message = f"{head}: {listing(described.values(), 8)}.{advice}"
+    return finding(check, "warning", next(iter(described)), message, paths=[*described])
 
 
 def _nothing_fits(
-    tree: Tree, checkpoint: Checkpoint, state: dict[str, Any], key: str
+    layer: nn.Module, checkpoint: Checkpoint, state: dict[str, Any], key: str, causes: list[str]
 ) -> RecipeError:
     keys = checkpoint.below(checkpoint.root)
     _, layers = fitting_prefixes(state, set(keys))
     hints = [f"The file has {listing(keys, 3)}.", f"The model has {listing(state, 3) or 'none'}."]
-    if layers and layers[0]:
+    if causes:
+        hints += causes
+    elif layers and layers[0]:
         hints.append(f"If it is for one layer, say so: `into: {layers[0].removesuffix('.')}`.")
-    text = f"no key of {checkpoint.path} fits {type(tree.root.value).__name__}."
+    if not causes and isinstance(layer, nn.Sequential) and not any(k[:1].isdigit() for k in keys):
+        hints.append(
+            "If the model is `nn.Sequential(*other.children())`, its layers have lost their names: "
+            "load the file into the other model, and shorten that with a prune stage."
+        )
+    text = f"no key of {checkpoint.path} fits {type(layer).__name__}."
     return RecipeError(problem(f"{key}.weights", text, *hints))
 
 
 def load_weights(
-    model: nn.Module, checkpoint: Checkpoint, changes: list[Load], context: Context
+    model: nn.Module, checkpoint: Checkpoint, plan: BuildPlan, into: str, context: Context
 ) -> None:
     """Copy the planned keys into the model's own tensors, so that ties and optimizers hold."""
-    values = {change.path: checkpoint.entries[change.key] for change in changes}
+    entries, scope = checkpoint.entries, dotted(into)
     if lazy_layers(Tree(model)):
+        values = {change.path: entries.get(change.key) for change in plan.changes}
         shapes = {path: value.shape for path, value in values.items() if isinstance(value, Tensor)}
         give_shapes(model, shapes, context.dry)
     if context.dry:
         return
     tree = Tree(model)
-    if any(loads_in_its_own_way(node.value) for node in tree.modules):  # it may read any tensor
+    layer = tree[scope.removesuffix(".")].value
+    if loaders.has_own_loaders(layer):
         context.settle()
-    own = model.state_dict(keep_vars=True)
-    state = with_versions({k: values[uncompiled(k)] for k in own if uncompiled(k) in values}, own)
+    changes = {change.name or change.path: change for change in plan.changes}
+
+    def planned(name: str, own: Tensor | None, value: Any) -> Any:
+        change = changes.get(scope + name)
+        if change is None:
+            return own
+        if change.scale is not None:
+            return scaled(value, entries[change.scale])
+        if own is not None and own.layout != value.layout:
+            return value.to_sparse(layout=own.layout)
+        return value
+
     with ExitStack() as stack:
-        for node in tree.tensors:
-            if context.deferred is not None and node.path in values:
+        for change in plan.changes:
+            if context.deferred is not None and (node := tree.get(change.path)):
                 stack.enter_context(context.deferred.overwriting(node.value))
-        model.load_state_dict(state, strict=False)
+        names = {name.removeprefix(scope) for name in changes}
+        loaders.load(layer, Source(checkpoint, *plan.exchange), names, planned)
 
 
 def give_shapes(model: nn.Module, shapes: dict[str, Any], dry: bool) -> None:

@@ -3,11 +3,9 @@
 import contextlib
 import io
 import logging
-import pickle
 import socket
 import sys
 import threading
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -109,7 +107,8 @@ def test_a_state_dict_carries_versions():
     norm = nn.BatchNorm1d(1)
     state = {key: value for key, value in norm.state_dict().items() if "num_batches" not in key}
     assert not norm.load_state_dict(state, strict=False).missing_keys  # taken for an old file
-    assert norm.load_state_dict(compat.with_versions(state, norm.state_dict()), False).missing_keys
+    versions = compat.versions_of(norm.state_dict())
+    assert norm.load_state_dict(compat.with_versions(state, versions), False).missing_keys
 
 
 def test_the_base_classes_of_layers():
@@ -367,10 +366,9 @@ def test_the_error_of_a_module_without_a_forward():
     assert compat.lacked_forward(error, outer[0]) and not compat.lacked_forward(error, outer)
 
 
-def test_the_error_of_a_file_with_pickled_code():
-    error = raised(torch.load, saved(SimpleNamespace()), weights_only=True)
-    assert isinstance(error, pickle.UnpicklingError)
-    assert compat.refused_global(error) == "types.SimpleNamespace"
+def test_the_makers_of_tensors_are_those_that_torch_trusts():
+    trusted = torch._weights_only_unpickler._get_allowed_globals()
+    assert all(trusted[name] is maker for name, maker in compat.TENSOR_MAKERS.items())
 
 
 def test_a_loaders_persistent_workers():

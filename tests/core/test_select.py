@@ -228,3 +228,14 @@ def test_rules_with_exact_paths_cost_what_they_select(kind, rule):
 
     calls(1)
     assert calls(100) < 11 * calls(10)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("**.v_porj", "**.v_proj"), ("*.atn.*_proj", "*.attn.*_proj"), ("**.v_prj*", "**.v_proj*")],
+)
+def test_a_typo_in_a_glob_is_mended(typed, meant):
+    attention = nn.ModuleDict({name: nn.Linear(1, 1) for name in ("k_proj", "v_proj")})
+    with pytest.raises(RecipeError) as caught:
+        select(nn.Sequential(nn.ModuleDict({"attn": attention})), path=typed)
+    assert f"Did you mean {meant!r}" in str(caught.value)

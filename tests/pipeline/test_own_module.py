@@ -1,7 +1,9 @@
 """A user's LightningModule as the recipe's `model`."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -53,3 +55,46 @@ def test_a_network_from_configure_model_loads(tmp_path):
     trained = torch.load(tmp_path / "run/checkpoints/last.ckpt")["state_dict"]
     assert_same(weights(module), trained)
     assert not module.train().net.norm.training
+
+
+FREEZE_NORM = {**FREEZE["rules"]["norm"], "path": "net.norm"}
+
+
+class Settings:
+    pass
+
+
+class WithObjects(Lit):
+    def construct(self):
+        super().construct()
+        self.hparams.update(folder=Path("data"), settings=Settings(), best=np.float64(0.5))
+
+
+class WithObjectState(Lit):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = Settings()
+
+
+def resume(folder):
+    arguments = [f"hydra.run.dir={folder}/again", f"ckpt_path={folder}/run", "trainer.max_epochs=2"]
+    status = main([str(folder / "own.yaml"), *arguments])
+    return status, json.loads((folder / "again/manifest.json").read_text())
+
+
+def test_objects_among_hyperparameters_stop_neither_a_resume_nor_load(tmp_path):
+    run(tmp_path, "WithObjects", {"setattr": {"rules": {"n": FREEZE_NORM}}})
+    file = tmp_path / "run/checkpoints/last.ckpt"
+    checkpoint = torch.load(file, weights_only=False)
+    assert isinstance(checkpoint["hyper_parameters"]["settings"], Settings)
+    assert_same(weights(trainprep.load(file, model=WithObjects())), checkpoint["state_dict"])
+    status, manifest = resume(tmp_path)
+    assert status == 0 and manifest["training"]["steps"] == 2 * checkpoint["global_step"]
+
+
+def test_a_resume_names_what_it_cannot_restore(tmp_path):
+    run(tmp_path, "WithObjectState", {})
+    assert "Settings as mine" in resume(tmp_path)[1]["error"]["message"]
+    (tmp_path / "run/checkpoints/last.ckpt").write_text(
+        "version https://git-lfs.github.com/spec/v1"
+    )
+    assert "git-lfs pointer" in resume(tmp_path)[1]["error"]["message"]

@@ -341,3 +341,27 @@ def test_a_variable_of_the_environment_needs_no_trust(tmp_path, monkeypatch):
     monkeypatch.delenv("LAYER")
     with pytest.raises(RecipeError, match="LAYER"):
         trainprep.load(directory, SmallConvNet())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda manifest: manifest.pop("stages"),
+        lambda manifest: manifest.update(files=None),
+        lambda manifest: manifest["stages"].append(3),
+        lambda manifest: manifest["stages"][1].pop("effect"),
+        lambda manifest: [stage.pop("plan", None) for stage in manifest["stages"]],
+    ],
+)
+def test_a_damaged_manifest_is_named(copied, damage):
+    manifest = json.loads((copied / "manifest.json").read_text())
+    damage(manifest)
+    (copied / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(RecipeError, match=r"(?s)manifest.json: .* damaged.*stages.build.weights"):
+        trainprep.load(copied, trust=True)
+
+
+def test_a_git_lfs_pointer_is_named(copied):
+    (copied / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(RecipeError, match="git lfs pull"):
+        trainprep.load(copied, trust=True)

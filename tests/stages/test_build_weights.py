@@ -255,11 +255,20 @@ class Makes:
         return os.mkdir, (str(self.folder),)
 
 
-def test_pickled_code_is_never_run(trained, tmp_path):
-    for content in ({"state_dict": trained.state_dict(), "hook": Makes(tmp_path / "ran")}, trained):
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_pickled_code_is_never_run(zipped, protocol, trained, tmp_path):
+    options = {"_use_new_zipfile_serialization": zipped, "pickle_protocol": protocol}
+    makes = Makes(tmp_path / "ran")
+    content = {"state_dict": trained.state_dict(), "hook": makes}
+    same(build(weights=saved(content, tmp_path, **options), strict=True).model, trained)
+    for content in (makes, trained, {"model": trained, "best": torch.ones(1)}):
         with pytest.raises(RecipeError, match=r"stages.build.weights: .* holds pickled code"):
-            build(weights=saved(content, tmp_path))
-    assert not (tmp_path / "ran").exists()
+            build(weights=saved(content, tmp_path, **options))
+    state = {**Counting(2, 2).state_dict(), "_extra_state": {"steps": makes}}
+    result = build(Counting(2, 2), weights=saved(state, tmp_path, **options))
+    assert "mkdir, whose code is never run" in findings(result.manifest)[0]["message"]
+    assert result.model.steps == 0 and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("form", ["safetensors", "state dict", "old format", "shards"])

@@ -1,0 +1,161 @@
+"""Comparing what a file brings with what a layer holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from trainprep._protocol import Change, Context
+from trainprep.core._errors import listing
+from trainprep.core._walk import Node, Tree
+from trainprep.stages._build import values
+from trainprep.stages._build.loaders import EXTRA_STATE, Arrivals, Source
+
+# torch adds and drops this counter itself when a file is older or a norm is frozen.
+OPTIONAL = "num_batches_tracked"
+
+
+class Load(Change):
+    #: The file's key for the tensor. Empty if a layer's loader computes it.
+    key: str
+    #: The file's key for the factors that it is multiplied by.
+    scale: str | None = None
+    #: The name that it arrives under, if that is not `path`.
+    name: str | None = None
+
+
+@dataclass
+class Comparison:
+    """The tensors that a source fills in the layer at `scope`, and each mismatch."""
+
+    tree: Tree
+    scope: str
+    #: The layer's state dict, by names that are relative to it.
+    state: dict[str, Any]
+    source: Source
+    arrivals: Arrivals
+    changes: list[Load] = field(default_factory=list)
+    #: By kind of mismatch, the description of each path or key.
+    mismatches: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def add(self, kind: str, path: str, detail: str = "") -> None:
+        self.mismatches.setdefault(kind, {})[path] = f"{path} ({detail})" if detail else path
+
+    def compare(self, lazy_shapes: dict[str, list[int]], context: Context) -> None:
+        arrivals, entries = self.arrivals, self.source.checkpoint.entries
+        keys = {id(entries[key]): key for key in reversed(self.source.keys.values())}
+        for holder, names in self._names_by_holder().items():
+            node = holder if isinstance(holder, Node) else None
+            path = node.path if node else self.scope + str(holder)
+            arrived = [name for name in names if name in arrivals.values]
+            if not arrived:
+                self._without_a_copy(path, names, node)
+                continue
+            name, given = arrived[0], arrivals.values[arrived[0]]
+            own = node.value if node else None if name.endswith(EXTRA_STATE) else self.state[name]
+            shape = lazy_shapes.get(path)
+            if isinstance(own, Tensor) and not is_lazy(own):
+                shape = arrivals.shapes.get(name, list(own.shape))
+            key = self.source.keys.get(name, "")
+            key = key if own is None or entries.get(key) is given else keys.get(id(given), "")
+            change = Load(path=path, rule="weights", key=key)
+            if self.scope + name != path:
+                change.name = self.scope + name
+            if misfit := values.misfit(own, given, shape) or self._scale(change, own, given):
+                self.add("misshapen", path, misfit)
+                continue
+            self.changes.append(change)
+            if context.dry or own is None:
+                continue
+            if not all(_same(given, arrivals.values[other]) for other in arrived[1:]):
+                others = (self.scope + each for each in names if self.scope + each != path)
+                self.add("tied", path, f"also {listing(others)}")
+            if key:
+                self._check(change, own, given, context)
+        if not context.dry:
+            self._check_converted()
+
+    def _names_by_holder(self) -> dict[Node | str, list[str]]:
+        """A state dict's hook may show a tensor under another name than the one that it loads."""
+        groups: dict[Node | str, list[str]] = {}
+        for name in dict.fromkeys([*self.state, *self.arrivals.values]):
+            node, own = self.tree.get(self.scope + name), self.state.get(name)
+            if node is None and isinstance(own, Tensor):
+                node = self.tree.find(own)
+            groups.setdefault(node if node and node.kind != "module" else name, []).append(name)
+        return groups
+
+    def _without_a_copy(self, path: str, names: list[str], node: Node | None) -> None:
+        arrivals, keys = self.arrivals, self.source.keys
+        key = next((keys[name] for name in names if name in keys), "")
+        aliases = {*names, *(a.removeprefix(self.scope) for a in (node.aliases if node else ()))}
+        # A key without a tensor is one that a layer's own code saves and reads.
+        if aliases & arrivals.written or (key and node is None):
+            self.changes.append(Load(path=path, rule="weights", key=key))
+            return
+        reported = aliases if arrivals.missing is None else arrivals.missing
+        if (reported & aliases if node else reported) and not path.endswith(OPTIONAL):
+            self.add("missing", path)
+
+    def _scale(self, change: Load, own: Any, given: Any) -> str:
+        """Find the scale of an fp8 tensor that a wider one takes. Returns why it cannot be used."""
+        if own is None or not change.key or not values.is_fp8(given) or values.is_fp8(own):
+            return ""
+        checkpoint = self.source.checkpoint
+        layer = change.key.removesuffix(change.key.rpartition(".")[2])
+        beside = checkpoint.names_in(layer)
+        known, doubtful = values.scale_keys(change.key, beside)
+        own_layer = change.path.removeprefix(self.scope).removesuffix(change.path.split(".")[-1])
+        if any(own_layer + name in self.state for name in known + doubtful):
+            return ""  # the layer applies it
+        if not known and not doubtful:
+            self.add("unscaled", change.path, str(given.dtype))
+            return ""
+        first = layer + [*known, *doubtful][0]
+        scale = checkpoint.entries[first]
+        if len(known) != 1 or doubtful or values.scale_blocks(given, scale) is None:
+            return (
+                f"{given.dtype} with the scale {first} of shape {list(scale.shape)}, whose use is "
+                "not known: dequantise it with the library that wrote it"
+            )
+        change.scale = first
+        return ""
+
+    def _check(self, change: Load, own: Tensor, given: Tensor, context: Context) -> None:
+        def constructed() -> Tensor | None:
+            context.settle()
+            return None if is_lazy(own) else own
+
+        if change.scale is not None:
+            given = values.scaled(given, self.source.checkpoint.entries[change.scale])
+        dtype = own.dtype
+        if context.dtype is not None and own.is_floating_point():
+            dtype = min(dtype, context.dtype, key=lambda each: torch.finfo(each).max)
+        if flaw := values.flaw(given, dtype, not isinstance(own, nn.Parameter), constructed):
+            self.add(flaw[0], change.path, flaw[1])
+
+    def _check_converted(self) -> None:
+        """Check the entries that a loader computes from, as its results rest on scratch tensors."""
+        computed = [change for change in self.changes if not change.key]
+        nodes = [node for change in computed if (node := self.tree.get(change.path))]
+        dtypes = [node.value.dtype for node in nodes if node.kind == "parameter"]
+        if not dtypes:
+            return
+        used = {change.key for change in self.changes}
+        for name, key in self.source.keys.items():
+            value = self.source.checkpoint.entries[key]
+            unused = key in used or name in (self.arrivals.unexpected or ())
+            if isinstance(value, Tensor) and not unused and not value.is_meta:
+                if flaw := values.flaw(value, dtypes[0], True, lambda: None):
+                    self.add(flaw[0], key, flaw[1])
+
+
+def _same(first: Tensor, second: Any) -> bool:
+    if not isinstance(second, Tensor) or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    first, second = first.to_dense(), second.to_dense()
+    return first.is_set_to(second) or torch.equal(first, second)
