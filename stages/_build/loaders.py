@@ -162,8 +162,8 @@ def _gated(layer: nn.Module, gate: Gate) -> Iterator[None]:
 def _scratch(tensor: Any) -> Tensor:
     """A tensor like this one. A large one takes no memory until it is written to."""
     if is_lazy(tensor):
-        lazy: Tensor = type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
-        return lazy
+        cls: Callable[..., Tensor] = type(tensor)
+        return cls(tensor.requires_grad, tensor.device, tensor.dtype)
     if not is_fake(tensor) and (tensor.numel() <= _SMALL or tensor.layout != torch.strided):
         made = tensor.detach().clone()
     else:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from os.path import commonprefix
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainprep._compat.torch import child_table
 from trainprep.core._errors import RecipeError, did_you_mean, listing, problem
@@ -70,8 +70,9 @@ def numbered_children(
         for start in _starts(key):
             position, _, rest = key[len(start) :].partition(".")
             own = state.get(f"{children.get(position)}.{rest}")
-            shaped = hasattr(own, "size") and not nn.parameter.is_lazy(own)
-            if shaped and own.shape == getattr(value, "shape", None):  # type: ignore[union-attr]
+            if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+                continue
+            if own.shape == getattr(value, "shape", None):
                 fits.setdefault(start, []).append(position)
     start = max(fits, key=lambda each: len(fits[each]), default="")
     positions = sorted(set(fits.get(start, ())), key=int)

@@ -63,7 +63,7 @@ def scale_blocks(value: Tensor, scale: Tensor) -> list[int] | None:
     counts = [] if scale.numel() == 1 else list(scale.shape)
     if not scale.is_floating_point() or len(counts) > value.ndim:
         return None
-    blocks = []
+    blocks: list[int] = []
     for size, count in zip(value.shape, counts + [1] * (value.ndim - len(counts)), strict=True):
         # Blocks divide the axis evenly, or are a power of two long with a shorter last one.
         fitting = {2**n for n in range(size.bit_length()) if math.ceil(size / 2**n) == count}
