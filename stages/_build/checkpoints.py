@@ -108,6 +108,9 @@ class Checkpoint:
         if not self.entries:
             objects += [name for _, name in stand_ins(content)]
         if objects and not has_weights:
+            if objects[0].startswith("numpy"):
+                hint = "Convert them with `torch.from_numpy`."
+                self._refuse(self.path, "holds NumPy arrays in place of tensors.", hint)
             text = f"holds pickled code ({objects[0]}) in place of a state dict, which is never run."
             hint = "If you trust the file, open it yourself and save only its state_dict."
             self._refuse(self.path, text, hint)

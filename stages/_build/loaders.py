@@ -43,7 +43,9 @@ Gate = Callable[[str, Tensor | None, Any], Any]
 class Source:
     """A part of a file, under the names that a layer knows: `start` is exchanged for `added`."""
 
-    def __init__(self, checkpoint: Checkpoint, start: str, added: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, start: str, added: str, old: bool = False) -> None:
+        #: Whether a layer with an absent key is given no version number of the model's own.
+        self.old = old
         self.checkpoint, self.start, self.added = checkpoint, start, added
         #: The file's key for each name.
         self.keys = {name: key for key, name in self._named(checkpoint.entries)}
@@ -66,9 +68,8 @@ class Source:
 
         values = checkpoint.plain | checkpoint.entries
         state = {compiled(name): values[key] for key, name in self._named(values)}
-        # A file without version numbers is taken for an old one only where it lacks a layer's key.
-        lacking = {key.rpartition(".")[0] for key in own if key not in state}
-        lacking = {key[:at] for key in lacking for at in range(len(key) + 1)}
+        absent = [key.split(".") for key in own if self.old and key not in state]
+        lacking = {".".join(parts[:at]) for parts in absent for at in range(len(parts))}
         versions = {path: dict(each) for path, each in own_versions.items() if path not in lacking}
         for key, name in self._named(checkpoint.versions):
             versions[compiled(name).removesuffix(".")] = dict(checkpoint.versions[key])

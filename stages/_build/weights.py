@@ -67,6 +67,8 @@ class BuildPlan(Plan):
     prefix: str = ""
     #: The start of the file's keys that are loaded, and what takes its place.
     exchange: tuple[str, str] = ("", "")
+    #: Whether a file without version numbers is taken for an old one.
+    old: bool = False
     #: Every tensor that holds loaded values after the stage.
     loaded: list[str] = Field(default_factory=list)
 
@@ -116,7 +118,7 @@ def plan_weights(
     plan.missing, plan.unexpected, plan.misshapen = (
         list(found.mismatches.get(kind, ())) for kind in ("missing", "unexpected", "misshapen")
     )
-    plan.ignored, plan.exchange = ignored, (start, source.added)
+    plan.ignored, plan.exchange, plan.old = ignored, (start, source.added), source.old
     return plan
 
 
@@ -166,9 +168,10 @@ def _align(
         # Keys that a loader renames fit under no prefix by name, so others are tried too.
         others = common_starts(keys) if prefix is None else [""]
         exchanges = [(source.start, added), *((start + other, "") for other in others)]
-        sources = [Source(checkpoint, *exchange) for exchange in dict.fromkeys(exchanges)]
+        ages = [False] if checkpoint.versions else [False, True]
+        sources = [Source(checkpoint, *e, old) for e in dict.fromkeys(exchanges) for old in ages]
         source, arrivals = _best_rehearsed(layer, sources, key)
-        if source is not sources[0]:
+        if (source.start, source.added) != exchanges[0]:
             return source, arrivals
     else:
         arrivals = loaders.by_name(source, state)
@@ -277,7 +280,7 @@ def load_weights(
             if context.deferred is not None and (node := tree.get(change.path)):
                 stack.enter_context(context.deferred.overwriting(node.value))
         names = {name.removeprefix(scope) for name in changes}
-        loaders.load(layer, Source(checkpoint, *plan.exchange), names, planned)
+        loaders.load(layer, Source(checkpoint, *plan.exchange, plan.old), names, planned)
 
 
 def give_shapes(model: nn.Module, shapes: dict[str, Any], dry: bool) -> None:

@@ -149,10 +149,23 @@ def test_a_loader_that_fails_is_named(tmp_path):
         build(Copying(), weights=saved({"weight": torch.ones(100, 100)}, tmp_path))
 
 
+def test_a_loader_that_demands_a_version_takes_a_file_without_its_head(tmp_path):
+    from torchvision.models import mnasnet0_5
+
+    state = {k: v for k, v in mnasnet0_5().state_dict().items() if "classifier" not in k}
+    spec = {"_target_": "torchvision.models.mnasnet0_5"}
+    result = build(spec=spec, mode="plan", weights=saved(state, tmp_path))
+    assert [each["paths"] for each in findings(result.manifest)] == [
+        ["classifier.1.weight", "classifier.1.bias"]
+    ]
+
+
 def test_a_current_file_without_versions_is_not_converted(tmp_path):
     source, restored = Doubled(), Doubled()
     save_file(source.state_dict(), tmp_path / "model.safetensors")
     same(build(Doubled(), weights=tmp_path, strict=True).model, source)
+    partial = saved({"weight": source.weight}, tmp_path)
+    assert torch.equal(build(Doubled(), weights=partial).model.weight, source.weight)
     restore_state(restored, dict(source.state_dict()), {}, tmp_path)
     same(restored, source)
 

@@ -292,6 +292,7 @@ def test_other_wrong_files_are_named(trained, tmp_path):
         tmp_path / "notes.txt": "is not a weights file",
         tmp_path / "othr.safetensors": "Did you mean 'other.safetensors'",
         tmp_path / "other.safetensors": "no key of .* fits Net",
+        saved({"head.bias": np.ones(4)}, tmp_path, "arrays.pt"): "holds NumPy arrays",
         saved(torch.ones(3), tmp_path): "holds no named tensors",
     }
     for path, message in messages.items():
