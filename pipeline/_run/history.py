@@ -18,6 +18,9 @@ _UNTRAINED = "_trainprep_untrained"
 # Each layer has the names of its own loaded tensors, so that they go where the user takes the
 # layer. They are the lines of one string, as a walk would have to open a list.
 _LOADED = "_trainprep_loaded"
+# Where torch's weight norm, spectral norm, pruning and parametrizations move a tensor's values.
+_STORED_AS = ["{}", "{}_g", "{}_v", "{}_orig"]
+_STORED_AS += [f"parametrizations.{{}}.original{number}" for number in ("", 0, 1)]
 
 
 def remembered(model: nn.Module) -> Saved | None:
@@ -46,8 +49,10 @@ def loaded_paths(tree: Tree) -> set[str]:
     """Every path of the tensors that an earlier run left as loaded, in any part of the model."""
     paths = list(vars(tree.root.value).get(_UNTRAINED, ()))
     for layer in tree.modules:
-        names = vars(layer.value).get(_LOADED, "").splitlines()
-        paths += [join(layer.path, name) for name in names]
+        for name in vars(layer.value).get(_LOADED, "").splitlines():
+            node = tree.get(join(layer.path, name))
+            forms = ["{}"] if node is not None and node.registered else _STORED_AS
+            paths += [join(layer.path, form.format(name)) for form in forms]
     return paths_of(filter(None, map(tree.get, paths)))
 
 

@@ -22,7 +22,7 @@ class OptimizerBooks:
     def __init__(self, optimizer: Optimizer, before: Tree) -> None:
         self._optimizer, self._before = optimizer, before
         self._trainable = {id(node.value) for node in before.parameters if node.value.requires_grad}
-        self._forms = {id(held): _form(held) for held in optimizer.state}
+        self._forms = {id(held): _form(held) for held, state in optimizer.state.items() if state}
 
     def update(self, after: Tree, paths: dict[Node, str], sources: dict[Node, Node | None]) -> None:
         """`paths` says where each old node went, and `sources` what each new tensor came from."""
@@ -34,7 +34,7 @@ class OptimizerBooks:
         for node, group in held.items():
             for stem in _stems(paths[node]):
                 neighbours.setdefault(stem, {})[_is_matrix(node.value)] = group
-            if self._forms.get(id(node.value)) not in (None, _form(node.value)):
+            if (form := self._forms.get(id(node.value))) and form != _form(node.value):
                 self._reset_state(node.value, group)
         self._remove({id(node.value) for node in held if after.find(node.value) is None})
         self._rename({id(node.value): (node.path, paths[node]) for node in held})

@@ -256,3 +256,32 @@ def test_prepare_draws_a_trained_network_anew_unless_it_adds_layers_first():
     trainprep.prepare(recipe(replace={"rules": {"fc": head}}, init=INIT), grown)
     assert torch.equal(grown.stem.weight, module.net.stem.weight) and not grown.fc.weight.any()
     assert not trainprep.prepare(recipe(init=INIT), module.net).model.stem.weight.any()
+
+
+def test_an_optimizer_may_hold_parameters_that_are_still_lazy():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LazyLinear(2))
+    optimizer = torch.optim.Adam(model.parameters())
+    freeze = {"rules": {"first": {"path": "0", "set": {"requires_grad": False}}}}
+    trainprep.prepare({"seed": 0, "stages": {"setattr": freeze}}, model, optimizer=optimizer)
+    model(X).sum().backward()
+    optimizer.step()
+    assert set(optimizer.state) == set(model[1].parameters())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "reparametrize",
+    [
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.parametrizations.spectral_norm,
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+    ],
+)
+def test_a_weight_that_the_user_reparametrizes_between_runs_stays_loaded(reparametrize):
+    model = net()
+    trainprep.prepare({"seed": 0, "stages": {"build": {"loaded": {"path": "0"}}}}, model)
+    reparametrize(model[0])
+    result = trainprep.prepare({"seed": 0, "stages": {"init": INIT}}, model)
+    written = {change["path"] for change in record(result.manifest, "init")["changes"]}
+    assert written == {"1.weight", "1.bias", "2.weight", "2.bias"}
