@@ -130,21 +130,49 @@ def _is_record(value: Any) -> bool:
 
 
 def _with_members(value: Any, changed: dict[Any, Any]) -> Any:
+    """A copy of a container or an object, with other members at the keys of `changed`."""
     if isinstance(value, tuple):
-        items = [changed.get(index, item) for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    is_container = isinstance(value, (list, deque, dict))
-    if isinstance(value, Mapping) and not is_container and not hasattr(value, "__dict__"):
+        return _tuple_like(value, [changed.get(index, item) for index, item in enumerate(value)])
+    if isinstance(value, (list, deque, dict)):
+        return _with_entries(value, changed)
+    if isinstance(value, Mapping) and not hasattr(value, "__dict__"):
         return type(value)({**value, **changed})  # type: ignore[call-arg]
-    # torch.compile cannot follow `copy.copy` into a list or a dict.
-    result = value.copy() if type(value) in (list, dict) else copy.copy(value)
+    try:
+        result = copy.copy(value)
+    except RecursionError:  # its `__getattr__` reads an attribute that the empty copy lacks
+        result = object.__new__(type(value))
+        vars(result).update(vars(value))
     for key, new in changed.items():
-        if is_container:
-            result[key] = new
-        elif key in _attributes(result):
+        if key in _attributes(result):
             vars(result)[key] = new
         else:
             object.__setattr__(result, key, new)  # a slot, perhaps of a frozen dataclass
+    return result
+
+
+def _tuple_like(value: Any, items: list[Any]) -> Any:
+    cls: Any = type(value)
+    if hasattr(value, "_fields"):
+        return cls(*items)
+    if cls is tuple or not hasattr(value, "__dict__"):  # such as the result of `torch.max`
+        return cls(items)
+    result = tuple.__new__(cls, items)  # its own constructor may take other arguments
+    vars(result).update(vars(value))
+    return result
+
+
+def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
+    # torch.compile cannot follow `copy.copy` into a list or a dict.
+    is_builtin = type(container) in (list, dict)
+    try:
+        result = container.copy() if is_builtin else copy.copy(container)
+        for key, new in changed.items():
+            result[key] = new
+    except TypeError:  # it is frozen
+        entries = {**dict(members_of(container)), **changed}
+        return type(container)(entries if isinstance(container, dict) else entries.values())
+    if not is_builtin and _attributes(container) is container:  # its entries are its attributes
+        result.__dict__ = result
     return result
 
 

@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from trainprep.core import Batch, RecipeError, map_tensors, tensors_in
 from trainprep.core._errors import problem
@@ -83,3 +84,47 @@ def test_a_problem_is_its_message_and_keeps_its_parts_between_processes():
     ours, theirs = pickle.loads(pickle.dumps(error)).problems
     assert (ours, ours.key, ours.code) == ("seed: is odd.\n  Add 1.", "seed", "odd")
     assert (theirs, theirs.key, theirs.code) == ("stages.mine: is wrong.", "stages.mine", "invalid")
+
+
+class TwoArguments(tuple):
+    def __new__(cls, a, b):
+        return super().__new__(cls, (a, b))
+
+
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("frozen")
+
+
+class OwnAttributes(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+class Forwarding:
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getattr__(self, name):
+        if name not in self.entries:
+            raise AttributeError(name)
+        return self.entries[name]
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda x: TwoArguments(x, 1), lambda value: value[0]),
+        (lambda x: Frozen(x=x), lambda value: value["x"]),
+        (lambda x: immutable_dict(x=x), lambda value: value["x"]),
+        (lambda x: immutable_list([x]), lambda value: value[0]),
+        (lambda x: OwnAttributes(x=x), lambda value: value.x),
+        (lambda x: Forwarding(x=x), lambda value: value.x),
+    ],
+)
+def test_a_container_with_ways_of_its_own_is_mapped(make, read):
+    value = make(torch.zeros(2))
+    mapped = map_tensors(lambda tensor: tensor + 1, value, whole=True)
+    assert type(mapped) is type(value)
+    assert read(mapped).tolist() == [1, 1] and read(value).tolist() == [0, 0]
