@@ -1,3 +1,7 @@
+import copy
+import pickle
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -134,3 +138,49 @@ def test_the_models_own_exception_is_a_problem_with_a_code(model, code):
     with pytest.raises(RecipeError) as caught, trace(model, Log()):
         Batch((X,)).run(model)
     assert [problem.code for problem in caught.value.problems] == [code]
+
+
+def test_a_copy_made_during_a_trace_holds_no_listener():
+    model, log = Twice(), Log()
+    log.lock = threading.Lock()  # it cannot be copied
+    with trace(model, log):
+        twin = copy.deepcopy(model)
+    assert pickle.loads(pickle.dumps(twin))(torch.ones(2)).shape == twin(torch.ones(2)).shape
+    assert log.events == []
+
+
+def test_branches_that_run_in_threads_each_leave_with_their_own_output():
+    entered, first_left = threading.Event(), threading.Event()
+
+    class First(nn.Module):
+        def forward(self, x, start):
+            start()
+            assert entered.wait(30)
+            return x + 1
+
+    class Second(nn.Module):
+        def forward(self, x):
+            entered.set()
+            assert first_left.wait(30)
+            return x + 2
+
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = First(), Second()
+
+        def forward(self, x):
+            thread = threading.Thread(target=self.second, args=(x,))
+            output = self.first(x, thread.start)
+            first_left.set()
+            thread.join()
+            return output
+
+    class Outputs(Listener):
+        def leave_module(self, call):
+            left.append((call.path, call.output.item()))
+
+    model, left = Both(), []
+    with trace(model, Outputs()):
+        model(torch.zeros(()))
+    assert left == [("first", 1), ("second", 2), ("", 1)]

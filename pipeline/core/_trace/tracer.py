@@ -1,6 +1,7 @@
 """The tracer: it tells listeners of each module, function and operator that a forward calls."""
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -62,7 +63,7 @@ class Listener:
     """Receives the events of a `trace`. Override those that you need: the others cost nothing.
 
     An event's `call` is the same object on entering and on leaving. Assign to `call.output` on
-    leaving to replace the result. What a listener computes or calls is not traced.
+    leaving to replace the result. A trace does not report what its own listeners run.
     """
 
     def enter_module(self, call: ModuleCall) -> None:
@@ -110,22 +111,41 @@ _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _Events = list[Callable[[Any], None]]
 
 
+class _Hook(partial[Any]):
+    """A hook that does nothing in a copy of its module, from which no trace would remove it."""
+
+    def __reduce__(self) -> Any:
+        return partial, (_ignore,)
+
+
+def _ignore(*arguments: Any) -> None:
+    pass
+
+
+class _Thread(threading.local):
+    """Where one thread is. A forward may run its branches side by side."""
+
+    def __init__(self) -> None:
+        #: The open calls, each with the exception that was being handled when it began.
+        self.stack: list[tuple[ModuleCall, BaseException | None]] = []
+        self.in_listener = False
+
+
 class _Tracer:
     def __init__(self, listeners: tuple[Listener, ...]) -> None:
         self._listeners = listeners
         self._enters, self._leaves = self._events("enter_module"), self._events("leave_module")
         self._forwards = self._events("enter_forward")
         self._counts: Counter[Node] = Counter()
-        #: The open calls, each with the exception that was being handled when it began.
-        self._stack: list[tuple[ModuleCall, BaseException | None]] = []
-        self._in_listener = False
+        self._thread = _Thread()
+        self._first_stack = self._thread.stack
 
     def _events(self, name: str) -> _Events:
         methods = (getattr(listener, name) for listener in self._listeners)
         return [m for m in methods if getattr(m, "__func__", None) is not getattr(Listener, name)]
 
     def _tell(self, events: _Events, call: ModuleCall | FunctionCall) -> None:
-        self._in_listener = True
+        self._thread.in_listener = True
         try:
             for event in events:
                 event(call)
@@ -133,38 +153,42 @@ class _Tracer:
             listener_errors.get([]).append(error)
             raise
         finally:
-            self._in_listener = False
+            self._thread.in_listener = False
 
     @property
     def _innermost(self) -> ModuleCall | None:
-        return self._stack[-1][0] if self._stack else None
+        """Another thread's outermost call counts as made in the tracing thread's innermost."""
+        stack = self._thread.stack or self._first_stack[-1:]
+        return stack[-1][0] if stack else None
 
     def hook(self, node: Node, undo: ExitStack) -> None:
         # Through the class, since a scripted module refuses what its Python call does support.
         before = partial(nn.Module.register_forward_pre_hook, node.value, with_kwargs=True)
         after = partial(nn.Module.register_forward_hook, node.value, always_call=True)
-        undo.callback(before(partial(self._enter, node), prepend=True).remove)
+        undo.callback(before(_Hook(self._enter, node), prepend=True).remove)
         if self._forwards:
-            undo.callback(before(self._start_forward).remove)
-        undo.callback(after(partial(self._leave, node)).remove)
+            undo.callback(before(_Hook(self._start_forward)).remove)
+        undo.callback(after(_Hook(self._leave, node)).remove)
 
     def _enter(self, node: Node, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not self._in_listener:
+        if not self._thread.in_listener:
             call = ModuleCall(node, self._counts[node], self._innermost, args, kwargs)
             self._counts[node] += 1
-            self._stack.append((call, sys.exception()))
+            self._thread.stack.append((call, sys.exception()))
             self._tell(self._enters, call)
 
     def _start_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not self._in_listener and (call := self._innermost) is not None:
+        if not self._thread.in_listener and (call := self._innermost) is not None:
             call.args, call.kwargs = args, kwargs
             self._tell(self._forwards, call)
 
     def _leave(self, node: Node, module: nn.Module, args: Any, output: Any) -> Any:
-        if self._in_listener or (call := self._innermost) is None or call.node is not node:
+        stack = self._thread.stack
+        if self._thread.in_listener or not stack or stack[-1][0].node is not node:
             return None
+        call, handled = stack.pop()
         # After an error, torch calls this hook from its `except` block.
-        call.returned = self._stack.pop()[1] is sys.exception()
+        call.returned = handled is sys.exception()
         call.output = output
         self._tell(self._leaves, call)
         return call.output
@@ -174,7 +198,7 @@ class _Tracer:
         enters, leaves = self._events(enter), self._events(leave)
 
         def handle(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if self._in_listener:
+            if self._thread.in_listener:
                 return function(*args, **kwargs)
             call = FunctionCall(function, self._innermost, args, kwargs)
             self._tell(enters, call)
