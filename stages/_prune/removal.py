@@ -1,6 +1,7 @@
 """`remove`: shortening a ModuleList or a Sequential. What is left is an ordinary model."""
 
 import copy
+import weakref
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,15 @@ from trainprep.stages._prune.report import change
 
 class IgnoreEntries(IgnoreKeys):
     """Takes the removed entries' tensors out of a checkpoint that is being loaded."""
+
+    def __init__(self, module: nn.Module | None, names: list[str]) -> None:
+        # A strong reference would keep a deleted model's blocks in memory until a collection.
+        self._container = None if module is None else weakref.ref(module)
+        self.names = names
+
+    @property
+    def module(self) -> nn.Module | None:  # type: ignore[override]
+        return None if self._container is None else self._container()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "IgnoreEntries":
         return IgnoreEntries(copy.deepcopy(self.module, memo), self.names)

@@ -1,7 +1,9 @@
 """`remove`."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -111,3 +113,12 @@ def test_an_entry_that_takes_a_removed_ones_place_is_loaded(copy_of, tmp_path):
     torch.save(full, file := tmp_path / "full.pt")
     trainprep.prepare({"stages": {"build": {"weights": str(file), "strict": True}}}, model)
     assert torch.equal(model[3].bias, full["3.bias"])
+
+
+def test_a_shortened_model_is_freed_without_a_collection():
+    model = stack()
+    cut(model, None, remove=[2, 3])
+    gc.collect()
+    weight = weakref.ref(model[0].weight)
+    del model
+    assert weight() is None
