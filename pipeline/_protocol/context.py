@@ -13,6 +13,7 @@ from trainprep.core._construct.deferred import Deferred
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.probe import placement
+from trainprep.core._trace.reads import Read
 
 Source = Callable[[], Iterable[Batch]]
 
@@ -42,6 +43,8 @@ class Context:
     loaded: set[str] = field(default_factory=set)
     #: The paths of new tensors to which the running stage gives loaded values.
     carried: set[str] = field(default_factory=set, kw_only=True)
+    #: The attributes that a train forward read, if the running stage tried its changes on one.
+    read: Read | None = field(default=None, kw_only=True)
     #: The constructor's postponed fills, from build to the end of the init stages right after it.
     deferred: Deferred | None = None
     #: The caller's optimizer, which structure stages keep in step with the model.

@@ -57,7 +57,7 @@ class Plan(PlanPart):
     summary: list[str] = Field(default_factory=list)
     #: Numbers by name, for loggers and for a sweep's table.
     metrics: dict[str, int | float] = Field(default_factory=dict)
-    #: In `mode=plan`, a sentence on what cannot be known without data.
+    #: A sentence on what cannot be known without a batch, or in `mode=plan` without values.
     unknown: str | None = None
     #: The new path of each layer or tensor that `apply` moves, by its old path.
     renames: dict[str, str] = Field(default_factory=dict)

@@ -34,6 +34,10 @@ class Stage(ABC):
     Plan: ClassVar[type[_plan.Plan] | None] = None
     #: Whether the stage copes with `context.deferred`. For any other, pending fills run first.
     handles_deferred: ClassVar[bool] = False
+    #: Whether the recipe plainly asks for the loaded values that the stage drops or overwrites.
+    discards_loaded: ClassVar[bool] = False
+    #: If not, the advice with which the warning about them ends.
+    keeping_loaded: ClassVar[str] = "If the stage is meant to, give it `discards_loaded = True`."
 
     options: Any
     #: The stage's name in the recipe.

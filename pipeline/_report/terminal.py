@@ -67,6 +67,9 @@ def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
         touched = listing(patterns, _MAX_PLANNED) if planned else listing(paths, 3)
         lines.append(line("  ", (f"{label}: ", "cyan"), touched))
     lines += [line("  ", text) for text in map(str, record["summary"])]
+    for how, count in record.get("lost", {}).items():
+        if count:
+            lines.append(line(f"  {counted(count, 'loaded value')} {how}"))
     if record.get("unknown"):
         lines.append(line("  ", ("unknown: ", "yellow"), str(record["unknown"])))
     found = sorted(record["findings"], key=lambda each: each.get("severity") != "error")

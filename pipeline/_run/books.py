@@ -4,12 +4,14 @@ Layers and tensors are followed by identity. A new tensor stands for an old one 
 from it, or if the plan's `renames` says so.
 """
 
+from collections import Counter
 from typing import Any
 
 from torch import nn
 
 from trainprep._protocol import Context
 from trainprep._run.lineage import Lineage
+from trainprep._run.losses import Loss, size_of
 from trainprep._run.manifest import Record
 from trainprep._run.optimizer import OptimizerBooks
 from trainprep.core._cut import follow_moves
@@ -28,6 +30,13 @@ class Books:
         optimizer = context.optimizer
         self._optimizer = None if optimizer is None else OptimizerBooks(optimizer, self._before)
         self.lineage = Lineage(tensors, self._loaded)
+        self._sizes = {n: size_of(n) for n in tensors if n in self._loaded and not n.dropped}
+        #: The loaded values that the stage dropped or overwrote. `update` counts them.
+        self.losses: list[Loss] = []
+
+    @property
+    def before(self) -> Tree:
+        return self._before
 
     def update(self, renames: dict[str, Any]) -> list[str]:
         """Follow the stage's edits. Returns the old paths of the `renames` that did not happen."""
@@ -41,6 +50,7 @@ class Books:
         paths, heirs = self._new_paths(after, named)
         new = [node for node in after.tensors if self._before.find(node.value) is None]
         sources = {node: heirs.get(node.path) or self.lineage.source_of(node.value) for node in new}
+        self._count_losses(after, sources)
         self._follow_loaded(after, sources)
         self._follow_pins(after, paths)
         guard_pins(after)
@@ -66,6 +76,23 @@ class Books:
             if found is None and (node in renames or node.owner in rebuilt):
                 rebuilt.add(node)
         return paths, {paths[node]: node for node in rebuilt}
+
+    def _count_losses(self, after: Tree, sources: dict[Node, Node | None]) -> None:
+        inherited: Counter[Node | None] = Counter()
+        for node, source in sources.items():
+            inherited[source] += 0 if node.dropped else size_of(node)
+        for node, size in self._sizes.items():
+            left = after.find(node.value) is None or bool(node.dropped)
+            if left:
+                lost = size - inherited[node]
+            elif self._context.loaded.isdisjoint(node.aliases):
+                lost = size
+            elif size_of(node) < size:
+                lost, left = size - size_of(node), True
+            else:
+                lost = self.lineage.overwritten(node)
+            if lost > 0:
+                self.losses.append(Loss(node, lost, dropped=left))
 
     def _follow_loaded(self, after: Tree, sources: dict[Node, Node | None]) -> None:
         """The stage itself may have added paths to `context.loaded`, or taken some out."""

@@ -5,7 +5,16 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainprep.core._construct.watcher import FACTORIES, FILLS, Watcher, aten, covers, storage_of
+from trainprep.core._construct.deferred import Place
+from trainprep.core._construct.watcher import (
+    FACTORIES,
+    FILLS,
+    Watcher,
+    aten,
+    covers,
+    memory_of,
+    storage_of,
+)
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node
 
@@ -19,16 +28,34 @@ class Lineage(Watcher):
         super().__init__()
         self._loaded = loaded
         self._sources: Any = WeakIdKeyDictionary()
+        self._parts: dict[Node, dict[Place, int]] = {}
         for node in (*tensors, *loaded):
-            self._sources[_memory(node.value)] = node
+            self._sources[memory_of(node.value)] = node
 
     def source_of(self, tensor: Tensor) -> Node | None:
-        source: Node | None = self._sources.get(_memory(tensor))
+        source: Node | None = self._sources.get(memory_of(tensor))
         return source
+
+    def overwritten(self, node: Node) -> int:
+        """How many values of a loaded tensor gave way to others that were not loaded."""
+        size: int = node.value.numel()
+        if self.source_of(node.value) not in self._loaded:
+            return size
+        return min(size, sum(self._parts.get(node, {}).values()))
+
+    def _note_part(self, part: Tensor, written: Any) -> None:
+        node = self.source_of(part)
+        if node in self._loaded and self._loaded.isdisjoint(
+            map(self.source_of, tensors_in(written))
+        ):
+            self._parts.setdefault(node, {})[Place.of(part)] = part.numel()
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         overwrites = func in _OVERWRITES and covers(args[0])
-        read = [] if func in FACTORIES else tensors_in((args[overwrites:], kwargs))
+        if func in _OVERWRITES and not overwrites and storage_of(args[0]) is not None:
+            self._note_part(args[0], args[1:])
+        given = {k: v for k, v in kwargs.items() if k != "out" or not _is_whole(v)}
+        read = [] if func in FACTORIES else tensors_in((args[overwrites:], given))
         # A draw that is scaled by a weight's norm holds none of that weight's values.
         read = [tensor for tensor in read if tensor.numel() > 1] or read
         sources = filter(None, map(self.source_of, read))
@@ -36,10 +63,9 @@ class Lineage(Watcher):
         result = func(*args, **kwargs)
         if func.overloadpacket is not aten.set_:  # there, the storage brings its own source
             for tensor in tensors_in(result):
-                self._sources[_memory(tensor)] = source
+                self._sources[memory_of(tensor)] = source
         return result
 
 
-def _memory(tensor: Tensor) -> object:
-    storage = storage_of(tensor)
-    return tensor if storage is None else storage
+def _is_whole(out: Any) -> bool:
+    return all(map(covers, tensors_in(out)))

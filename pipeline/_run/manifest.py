@@ -55,7 +55,7 @@ def add_to_record(record: Record, outcome: Any) -> None:
         elif key == "metrics":
             record[key] |= value
         elif key == "unknown":
-            record[key] = value
+            record[key] = f"{record[key]} {value}" if record.get(key) and value else value
         else:
             record["details"][key] = value
 

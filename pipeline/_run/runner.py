@@ -18,8 +18,10 @@ from trainprep._recipe.recipe import with_seed
 from trainprep._recipe.resolve import redacted, unredacted
 from trainprep._recipe.targets import instantiate
 from trainprep._run import batches, history
+from trainprep._run.attributes import Attributes
 from trainprep._run.books import Books
 from trainprep._run.lock import exclusive
+from trainprep._run.losses import lost_weights, size_of, totals
 from trainprep._run.manifest import (
     Manifest,
     Record,
@@ -151,6 +153,7 @@ class Run:
             if step.effect == "structure" and self.started_trained:
                 self.context.loaded |= self._trained
                 self._trained = set()
+            self.context.read, loaded = None, set(self.context.loaded)
             plan, placement = self._agreed_plan(stage, model)
             add_to_record(record, plan)
             if step.kind == "verify":
@@ -160,10 +163,29 @@ class Run:
                 record["plan"] = encoded(plan)
             if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
                 with self.placements[placement]():
-                    outcome = _apply(stage, model, plan, record)
-                add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
-                _raise_findings(record)
+                    self._apply_and_measure(stage, model, plan, record)
+            elif planned := loaded - self.context.loaded:
+                count = sum(size_of(n) for n in Tree(model).tensors if n.path in planned)
+                record["lost"] = {"dropped": 0, "overwritten": count}
         return record
+
+    def _apply_and_measure(self, stage: Stage, model: nn.Module, plan: Any, record: Record) -> None:
+        """Apply a new plan, and record what came of it, whatever the stage says of itself."""
+        changes_layers = stage.effect != "check" and not stage.handles_deferred
+        attributes = Attributes(stage, model) if changes_layers else None
+        books = Books(model, self.context)
+        outcome = _apply(stage, books, plan, record)
+        add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
+        _raise_findings(record)
+        if books.losses:
+            record["lost"] = totals(books.losses)
+
+        def measure() -> list[dict[str, Any]]:
+            lost = {"findings": lost_weights(stage, books.before, books.losses)}
+            return [lost, attributes.report(record) if attributes else {}]
+
+        for measured in self.ranks.from_first(measure):
+            add_to_record(record, measured)
 
     @contextmanager
     def _with_forward(self, step: Step, model: nn.Module, record: Record) -> Iterator[None]:
@@ -198,7 +220,7 @@ class Run:
         """Apply the plan in a stage's stored record, without planning and without a forward."""
         with self._running(step) as (stage, model, record):
             record.update(stored, name=step.name)
-            _apply(stage, model, _stored_plan(stage, stored), record)
+            _apply(stage, Books(model, self.context), _stored_plan(stage, stored), record)
         return record
 
     def inherit(self, step: Step, stored: Record, reason: str, *, repeated: bool) -> Record:
@@ -364,10 +386,9 @@ def _stored_plan(stage: Stage, record: Record) -> Any:
     return decoded(unredacted(record["plan"], stage.key))
 
 
-def _apply(stage: Stage, model: nn.Module, plan: Any, record: Record) -> object:
+def _apply(stage: Stage, books: Books, plan: Any, record: Record) -> object:
     """Apply a plan, given as plain data, and keep the books."""
-    context = stage.context
-    books = Books(model, context)
+    context, model = stage.context, books.before.root.value
     # A stage that copes with postponed fills writes in place, and must see its own operators.
     watches = (context.loaded or context.optimizer) and not stage.handles_deferred
     with books.lineage if watches else nullcontext():

@@ -9,6 +9,8 @@ from torch import nn
 from trainprep.core._walk import Node
 
 WrapperT = TypeVar("WrapperT", bound="WrappedForward")
+#: The attributes that `leave_fast_path` sets.
+FAST_PATH_SWITCHES = ("activation_relu_or_gelu", "use_nested_tensor")
 
 
 class WrappedForward:

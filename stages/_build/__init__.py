@@ -54,6 +54,7 @@ class BuildOptions(Options):
 
 class Build(Stage):
     effect = "values"
+    discards_loaded = True
     Options = BuildOptions
     Plan = BuildPlan
     handles_deferred = True

@@ -31,6 +31,7 @@ __all__ = ["Init", "init_tensor"]
 
 class Init(Stage):
     effect = "values"
+    discards_loaded = True
     Options = InitOptions
     Plan = InitPlan
     handles_deferred = True

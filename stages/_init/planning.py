@@ -13,7 +13,8 @@ from trainprep.core._layers.fans import Layout
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._init.auto import Choices
 from trainprep.stages._init.claims import OPTIONAL, Claim, RuleClaims, leading, winners
-from trainprep.stages._init.fitness import makes_zeros, misfit
+from trainprep.stages._init.deliberate import Deliberate
+from trainprep.stages._init.fitness import misfit
 from trainprep.stages._init.layouts import Observed, needs_measuring
 from trainprep.stages._init.missed import drop_weak_claims, missed_weights, passed_over
 from trainprep.stages._init.options import InitOptions
@@ -50,8 +51,10 @@ class Planner:
         self.problems.raise_any()
         self.plan.findings += passed_over(missed, self.observed)
         self._warn_of_guessed_fans(writing)
-        if not context.dry:
-            self._warn_of_lost_zeros(writing)
+        self.plan.findings += Deliberate(self.slots, context).findings(writing)
+        if context.dry:
+            self.plan.summary.append("not checked without values: zeros, priors and equal copies")
+        else:
             self._warn_of_shared_memory(writing)
         self._list_changes(writing)
 
@@ -170,27 +173,6 @@ class Planner:
                 "Add rules for them; `scheme: keep` accepts the constructor's values.",
                 "A rule covers biases only with `bias`, and tokens or scales only with `param`.",
             )
-
-    def _warn_of_lost_zeros(self, writing: list[Claim]) -> None:
-        lost: dict[str, list[str]] = defaultdict(list)
-        for claim in writing:
-            slot = claim.slot
-            is_scale = slot.in_norm and self.slots.is_weight(slot)
-            if is_scale and not makes_zeros(claim) and self._is_zero(slot.tensor):
-                lost[claim.rule_name].append(slot.path)
-        for name, paths in lost.items():
-            text = (
-                f"the rule {name!r} overwrites {counted(len(paths), 'norm scale')} that started at "
-                f"zero, as under zero_init_residual: {listing(paths)}. To keep the zeros, "
-                "`exclude` these layers, or add a later rule with `scheme: zeros`."
-            )
-            self._warn("zero_init", name, paths, text)
-
-    def _is_zero(self, tensor: torch.Tensor) -> bool:
-        deferred = self.context.deferred
-        if deferred is not None and deferred.is_pending(tensor):
-            return deferred.constant_of(tensor) == 0
-        return bool(tensor.numel()) and not tensor.any()
 
     def _warn_of_shared_memory(self, writing: list[Claim]) -> None:
         """Two parameters on the same memory are a tie that no path shows."""

@@ -21,6 +21,7 @@ from trainprep.stages._prune.report import add_totals, describe
 
 class Prune(Stage):
     effect = "structure"
+    discards_loaded = True
     Options = PruneOptions
     Plan = PrunePlan
 

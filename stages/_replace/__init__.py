@@ -109,6 +109,10 @@ class _Swap:
 
 class Replace(Stage):
     effect = "structure"
+    keeping_loaded = (
+        "`carry_weights: true` keeps those whose name and shape the new layer has, and a wrapper "
+        "that takes the old layer through `from_old` keeps them all."
+    )
     Options = ReplaceOptions
     Plan = ReplacePlan
     options: ReplaceOptions
@@ -173,7 +177,8 @@ class Replace(Stage):
         for name, own in _by_carrying_rule(swaps, plan).items():
             if own and name not in failed and not any(each.carried or each.wraps for each in own):
                 text = "no tensor of the new layers has the name and shape of an old one."
-                problems.add(f"{self.key}.rules.{name}.carry_weights", text, "Leave the key out.")
+                hint = "Leave the key out, and the old layers' values are dropped."
+                problems.add(f"{self.key}.rules.{name}.carry_weights", text, hint)
         problems.raise_any()
         return swaps
 

@@ -10,6 +10,7 @@ from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import Tree, join
 from trainprep.stages._setattr import rates
 from trainprep.stages._setattr.edits import Edit, Setting, describe, write
+from trainprep.stages._setattr.last import check_last
 from trainprep.stages._setattr.options import SetAttrOptions
 from trainprep.stages._setattr.rules import edits_of
 from trainprep.stages._setattr.trials import Trials
@@ -21,6 +22,7 @@ class SetAttrPlan(Plan):
 
 class SetAttr(Stage):
     effect = "attributes"
+    discards_loaded = True
     Options = SetAttrOptions
     Plan = SetAttrPlan
     options: SetAttrOptions
@@ -37,7 +39,11 @@ class SetAttr(Stage):
                 findings += trials.still_random(changes)
         summary = [f"later rules override all of {name!r}" for name in overridden]
         summary += _frozen(tree, edits)
-        return SetAttrPlan(changes=changes, findings=findings, summary=summary)
+        misplaced, unknown = check_last(tree, rules, context, self.key)
+        plan = SetAttrPlan(changes=changes, findings=findings + misplaced, summary=summary)
+        if unknown:
+            plan.unknown = unknown
+        return plan
 
     def apply(self, model: nn.Module, plan: SetAttrPlan) -> None:
         write(model, plan.changes, self.context.instantiate, self.key)
@@ -99,4 +105,11 @@ def _stale_copies(tree: Tree, edits: list[Edit]) -> Iterator[Finding]:
                 f"rule {edit.rule!r} sets {edit.attribute}, but layers keep copies that stay "
                 f"{edit.old!r}: {names}. Set `{edit.name}` as well."
             )
-            yield finding("stale_copy", "warning", copies[0], message, rule=edit.rule)
+            yield finding(
+                "stale_copy",
+                "warning",
+                copies[0],
+                message,
+                rule=edit.rule,
+                attribute=edit.attribute,
+            )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trainprep._protocol import Context, Finding, finding
 from trainprep.core import RecipeError, probe, tensors_in
 from trainprep.core._trace.compare import difference
+from trainprep.core._trace.reads import Read, attribute_reads
 from trainprep.stages._setattr.edits import Setting, write
 from trainprep.stages._setattr.options import FLAGS
 
@@ -18,13 +19,14 @@ class Trials:
 
     def __init__(self, model: nn.Module, context: Context, key: str) -> None:
         self.model, self.context, self.key = model, context, key
+        self._read: Read = set()
 
     def _outputs(self, changes: list[Setting], seed: int = 0) -> list[Tensor] | str:
         """The outputs with `changes` made, or why the model cannot run."""
         model, batch = self.model, self.context.example(self.model, self.key)
         with probe(model, seed=seed), write(model, changes, self.context.instantiate, self.key):
             try:
-                with torch.no_grad():
+                with torch.no_grad(), attribute_reads(model) as self._read:
                     return [tensor.clone() for tensor in tensors_in(batch.run(model.train()))]
             except RecipeError as error:
                 return str(error.__cause__ or error)
@@ -32,7 +34,10 @@ class Trials:
     def breaks_forward(self, changes: list[Setting]) -> Iterator[Finding]:
         """Layers check arguments in their constructors, which setting an attribute bypasses."""
         changed = [each for each in changes if each.attribute not in FLAGS and each.old != each.new]
-        if not changed or not isinstance(error := self._outputs(changed), str):
+        if not changed:
+            return
+        if not isinstance(error := self._outputs(changed), str):
+            self.context.read = self._read  # which saves the runner a forward
             return
         if not isinstance(self._outputs([]), str):
             culprit = _first(changed, lambda made: isinstance(self._outputs(made), str))

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -40,6 +40,8 @@ class Program(NamedTuple):
     steps: tuple[tuple[Place, Callable[[Tensor], object]], ...]
     #: The one element that the whole storage will hold, if it is constant.
     constant: Tensor | None = None
+    #: The program whose values this one copies.
+    original: "Program | None" = None
 
     def constant_as(self, dtype: torch.dtype) -> Tensor | None:
         """The constant, unless a view reads its bytes as another type."""
@@ -70,6 +72,8 @@ class Deferred:
 
     def __init__(self) -> None:
         self._programs: WeakKeyDictionary[UntypedStorage, Program] = WeakKeyDictionary()
+        #: The memory that the constructor allocated and never used. What it holds means nothing.
+        self.unwritten: WeakSet[UntypedStorage] = WeakSet()
 
     def is_pending(self, tensor: Tensor) -> bool:
         return self.program_of(storage_of(tensor)) is not None
@@ -80,6 +84,23 @@ class Deferred:
         with unwatched():
             constant = None if program is None else program.constant_as(tensor.dtype)
             return None if constant is None else constant.item()
+
+    def origin_of(self, tensor: Tensor) -> int:
+        """A number that a pending tensor shares with its pending copies alone."""
+        program = self.program_of(storage_of(tensor))
+        return id(program and (program.original or program))
+
+    def edited_values(self, tensor: Tensor) -> Tensor | None:
+        """A small tensor's values, while it stays pending. None if they are one pending draw."""
+        storage = storage_of(tensor)
+        program = self.program_of(storage)
+        if storage is None or program is None:
+            return tensor
+        if program.constant is None and len((program.original or program).steps) == 1:
+            return None
+        scratch = UntypedStorage(storage.nbytes(), device="cpu")
+        program.run(scratch)
+        return Place.of(tensor).on(scratch)
 
     def resolve(self, tensor: Tensor) -> None:
         """Give `tensor` its constructor's values now."""
@@ -118,11 +139,13 @@ class Deferred:
     def postpone(self, storage: UntypedStorage, program: Program) -> None:
         """Make `program` the storage's pending fill, in place of any other."""
         self._programs[storage] = program
+        self.unwritten.discard(storage)
         for end in _ends(storage):
             ctypes.memmove(end, _MARK, len(_MARK))
 
     def discard(self, storage: UntypedStorage) -> None:
         self._programs.pop(storage, None)
+        self.unwritten.discard(storage)
 
     def run(self, storage: UntypedStorage | None) -> None:
         program = self.program_of(storage)

@@ -124,12 +124,14 @@ class _Postponer(Watcher):
     def lose_sight(self) -> None:
         self.deferred.flush()
         self._private.clear()
+        self.deferred.unwritten.clear()
 
     def release(self, storage: UntypedStorage | None) -> None:
         """Give a storage its values, and run its later fills at once."""
         if storage is not None:
             self.deferred.run(storage)
             self._private.discard(storage)
+            self.deferred.unwritten.discard(storage)
 
     def hand_over(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Stop postponing for good, and then let `function` give work to another thread."""
@@ -188,6 +190,7 @@ class _Postponer(Watcher):
             return tensor if factory.fill is None else func(*args, **kwargs)
         if not self._stopped and storage.nbytes() >= MIN_BYTES and not tensor.is_complex():
             self._private.add(storage)
+            self.deferred.unwritten.add(storage)
         if factory.fill is not None:
             self._edit(factory.fill, tensor, (*factory.values, *args[factory.taken :]), {})
         return tensor
@@ -207,6 +210,7 @@ class _Postponer(Watcher):
             whole, place = covers(tensor), Place.of(tensor)
         earlier = Program(()) if whole and overwrites else self.deferred.program_of(storage)
         if storage is None or storage not in self._private or earlier is None:
+            self.deferred.unwritten -= {storage}
             write(tensor)
             return
         with unwatched():
@@ -245,7 +249,8 @@ class _Postponer(Watcher):
 
         known = program.constant_as(source.dtype)
         constant = None if known is None else known.to(target.dtype)
-        self.deferred.postpone(storage, Program(((Place.of(target), write),), constant))
+        steps = ((Place.of(target), write),)
+        self.deferred.postpone(storage, Program(steps, constant, program.original or program))
         return target
 
 

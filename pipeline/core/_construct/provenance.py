@@ -35,6 +35,11 @@ class _Origin(IntEnum):
     LOADED = 2
 
 
+def has_loaders_mark(tensor: Tensor) -> bool:
+    """Whether transformers' `from_pretrained` has marked the tensor as one that it loaded."""
+    return bool(tensor.__dict__.get("_is_hf_initialized"))
+
+
 class Provenance(Watcher):
     """Follows where each storage's values came from. It changes no op."""
 
@@ -86,8 +91,6 @@ class Provenance(Watcher):
         # torch.load and safetensors give memory that torch cannot resize. transformers converts
         # dtypes on threads of its own, but marks what it loaded.
         origin = self._origins.get(storage, _Origin.UNSEEN)
-        if origin is _Origin.UNSEEN and (
-            not storage.resizable() or tensor.__dict__.get("_is_hf_initialized")
-        ):
+        if origin is _Origin.UNSEEN and (not storage.resizable() or has_loaders_mark(tensor)):
             origin = self._origins[storage] = _Origin.LOADED
         return origin

@@ -99,6 +99,12 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
         return tensor.untyped_storage()
 
 
+def memory_of(tensor: Tensor) -> object:
+    """What stands for a tensor and its views: their storage, if it has one."""
+    storage = storage_of(tensor)
+    return tensor if storage is None else storage
+
+
 def covers(tensor: Tensor) -> bool:
     """Whether writing every element of `tensor` writes every byte of its storage."""
     storage, span = storage_of(tensor), 1
