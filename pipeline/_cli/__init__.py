@@ -1,5 +1,6 @@
 """The `trainprep` command. Whatever needs torch is imported after the arguments are read."""
 
+import argparse
 import io
 import os
 import sys
@@ -7,6 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from trainprep._cli.arguments import CRASHED, PASSED, WRONG_RECIPE, parse
+from trainprep._cli.signals import interruptible, is_interrupt
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,22 +21,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or PASSED)
 
+    try:
+        with interruptible():
+            return _launch(arguments)
+    except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Exception, KeyboardInterrupt) as error:
+        if is_interrupt(error):
+            print("Interrupted.", file=sys.stderr)
+        else:
+            traceback.print_exc()
+    return CRASHED
+
+
+def _launch(arguments: argparse.Namespace) -> int:
     from trainprep._cli.launch import launch
-    from trainprep.core._errors import RecipeError
+    from trainprep.core._errors import RecipeError, TrainprepError
 
     try:
         status = launch(arguments)
-        sys.stdout.flush()
-    except RecipeError as error:
+    except TrainprepError as error:
         print(error, file=sys.stderr)
-        return WRONG_RECIPE
-    except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return CRASHED
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return CRASHED
-    except Exception:
-        traceback.print_exc()
-        return CRASHED
+        status = WRONG_RECIPE if isinstance(error, RecipeError) else CRASHED
+    sys.stdout.flush()
     return status

@@ -2,10 +2,10 @@
 
 import traceback
 from dataclasses import replace
-from pathlib import Path
 
 from torch import nn
 
+from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import own_rank, with_started_processes
 from trainprep._recipe import Recipe
 from trainprep._recipe.resolve import redacted
@@ -13,6 +13,7 @@ from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
 from trainprep._run.ranks import Ranks, is_distributed
 from trainprep._run.runner import Run, is_sharded
+from trainprep._storage.claim import Claim
 from trainprep._storage.run_directory import save_model
 from trainprep._training.groups import parameter_groups
 from trainprep.core._errors import TrainprepError
@@ -21,7 +22,7 @@ from trainprep.core._errors import TrainprepError
 Report = tuple[Manifest, str]
 
 
-def attempt(recipe: Recipe, directory: Path, ranks: Ranks | None = None) -> Report:
+def attempt(recipe: Recipe, claim: Claim, ranks: Ranks | None = None) -> Report:
     """Run the recipe and save its model. The manifest records any error."""
     settings, rank = recipe.settings, own_rank(recipe.settings.trainer)
     if rank is not None:
@@ -33,12 +34,11 @@ def attempt(recipe: Recipe, directory: Path, ranks: Ranks | None = None) -> Repo
         run.context.progress = progress
     files, trace = list[str](), ""
     try:
-        _carry_out(run, directory)
+        _carry_out(run, claim)
         if not rank and not run.context.dry:
-            save_model(run, directory, files)
+            save_model(run, claim, files)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
-        interrupted = isinstance(error.__context__, KeyboardInterrupt)  # Lightning then exits
-        cause = KeyboardInterrupt() if interrupted else error
+        cause = interruption() if is_interrupt(error) else error
         if rank:
             cause.add_note(f"Raised on rank {rank}.")
         run.fail(cause)
@@ -46,7 +46,7 @@ def attempt(recipe: Recipe, directory: Path, ranks: Ranks | None = None) -> Repo
     return {**run.manifest, "mode": settings.mode, "files": files}, trace
 
 
-def _carry_out(run: Run, directory: Path) -> None:
+def _carry_out(run: Run, claim: Claim) -> None:
     mode = run.recipe.settings.mode
     if mode == "inspect":
         from trainprep._report.inspection import show_model
@@ -62,7 +62,7 @@ def _carry_out(run: Run, directory: Path) -> None:
     else:
         from trainprep._training.fit import run_with_trainer
 
-        run_with_trainer(run, directory)
+        run_with_trainer(run, claim)
         assert run.model is not None
         if run.recipe.settings.save.weights and is_distributed() and is_sharded(run.model):
             _gather_state(run.model)

@@ -3,22 +3,28 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
+from hydra.core.utils import configure_log
 from omegaconf import DictConfig, OmegaConf
 
 from trainprep._cli.arguments import CRASHED, FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.attempt import attempt, trace_if_unexpected
+from trainprep._cli.folders import holding, is_writer
 from trainprep._cli.ranks import run_on_ranks
-from trainprep._cli.topology import node_rank, own_rank, processes_to_start
-from trainprep._recipe import check_recipe
+from trainprep._cli.signals import interruption, is_interrupt, uninterrupted
+from trainprep._cli.topology import processes_to_start
+from trainprep._recipe import Recipe, check_recipe
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._report import terminal
 from trainprep._run.manifest import Manifest, describe_error, new_manifest
-from trainprep._storage.run_directory import check_can_save, save_records
+from trainprep._storage.claim import Claim
+from trainprep._storage.contents import DRY_MODES, RECIPE, is_trial
+from trainprep._storage.run_directory import check_can_save, continue_if_resumed, save_records
+from trainprep.core._errors import TrainprepError
 
 
 def exit_status(manifest: Manifest) -> int:
@@ -38,40 +44,74 @@ class Job:
     status: int = CRASHED
 
     def __call__(self, config: DictConfig) -> Manifest:
-        hydra = HydraConfig.get()
-        directory, alone = Path(hydra.runtime.output_dir), hydra.mode != RunMode.MULTIRUN
-        with importing_from(self.document.folder, self.cwd):
-            manifest, shown = self._run(config, directory)
-        self.status = exit_status(manifest)
-        if alone and shown:
-            terminal.show_run(manifest, directory)
+        claim = Claim(Path(HydraConfig.get().runtime.output_dir))
+        with holding(claim, config):
+            manifest, recipe = self.run(config, claim)
+            self.status = exit_status(manifest)
+            if is_writer(config):
+                with uninterrupted():
+                    self.status = _record(claim, manifest, recipe) or self.status
+            elif self.status:
+                terminal.show_run(manifest, claim.directory)
         return manifest
 
-    def _run(self, config: DictConfig, directory: Path) -> tuple[Manifest, bool]:
-        """The manifest, and whether this process should print it."""
-        try:
-            recipe = check_recipe(config, self.document)
-            check_can_save(recipe)
-        except Exception as error:
-            print(trace_if_unexpected(error, {}), end="", file=sys.stderr)
-            manifest = {**new_manifest(_mode_of(config)), "error": describe_error(error)}
-            save_records(directory, manifest, None)
-            return manifest, True
-        seed, trainer = recipe.settings.seed, recipe.settings.trainer
-        recipe = with_seed(recipe, torch.initial_seed() if seed is None else seed)
-        count = processes_to_start(trainer) if recipe.settings.mode in ("prep", "fit") else 0
-        outcome = run_on_ranks(recipe, directory, count) if count else attempt(recipe, directory)
-        manifest, trace = outcome
+    def run(self, config: DictConfig, claim: Claim) -> tuple[Manifest, dict[str, Any] | None]:
+        """Do all but write the records. Gives the manifest, and the recipe as it is stored."""
+        source = self.document.path
+        claim.keeps_all = source is not None and claim.name_of(self.cwd / source) == RECIPE
+        with importing_from(self.document.folder, self.cwd):
+            try:
+                recipe = check_recipe(config, self.document)
+                if is_writer(config):
+                    _open(claim, recipe)
+            except (Exception, KeyboardInterrupt) as error:
+                cause = interruption() if is_interrupt(error) else error
+                print(trace_if_unexpected(cause, {}), end="", file=sys.stderr)
+                return {**new_manifest(mode_of(config)), "error": describe_error(cause)}, None
+            seed, trainer = recipe.settings.seed, recipe.settings.trainer
+            recipe = with_seed(recipe, torch.initial_seed() if seed is None else seed)
+            count = 0 if recipe.settings.mode in DRY_MODES else processes_to_start(trainer)
+            report = run_on_ranks(recipe, claim, count) if count else attempt(recipe, claim)
+        manifest, trace = report
         print(trace, end="", file=sys.stderr)
-        first = not (node_rank(trainer) if count else own_rank(trainer))
-        if first:
-            save_records(directory, manifest, recipe.stored)
-        if manifest.get("error", {}).get("type") == "KeyboardInterrupt":
-            raise KeyboardInterrupt
-        return manifest, first or bool(exit_status(manifest))
+        return manifest, recipe.stored
 
 
-def _mode_of(config: DictConfig) -> str:
+def _open(claim: Claim, recipe: Recipe) -> None:
+    """Get the folder ready. Without an earlier result in it, there is no reason to wait."""
+    check_can_save(recipe, claim)
+    continue_if_resumed(recipe, claim)
+    if not claim.guards_result:
+        claim.take_over()
+    if not (claim.guards_result and recipe.settings.mode in DRY_MODES):
+        hydra: Any = HydraConfig.get()
+        configure_log(hydra.job_logging, hydra.verbose)
+
+
+def is_spared(claim: Claim, manifest: Manifest) -> bool:
+    """Whether the folder is left as it is, for a result that this run's records are not worth."""
+    return is_trial(manifest) and claim.guards_result
+
+
+def _record(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> int:
+    """Save and show a run's records. Gives an exit status if they cannot be saved."""
+    spared, failure = is_spared(claim, manifest), None
+    try:
+        if not spared:
+            save_records(claim, manifest, recipe)
+    except TrainprepError as error:
+        failure = error
+        if manifest["status"] == "passed":
+            manifest["status"] = "error"
+    terminal.show_run(manifest, claim.directory)
+    if spared:
+        terminal.show_spared(claim.directory)
+    if failure:
+        print(terminal.printable(failure), file=sys.stderr)
+    return CRASHED if failure else PASSED
+
+
+def mode_of(config: DictConfig) -> str:
     """The mode of a recipe that may be wrong, in this key too."""
     mode = OmegaConf.select(config, "mode", throw_on_resolution_failure=False)
     return str(mode) if mode in ("fit", "plan", "inspect") else "prep"

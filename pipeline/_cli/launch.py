@@ -10,11 +10,12 @@ from hydra.types import RunMode
 from trainprep._cli.arguments import PASSED
 from trainprep._cli.job import Job
 from trainprep._cli.starters import packaged_recipe, starter_recipe
-from trainprep._compat.hydra import Hydra
+from trainprep._compat.hydra import Hydra, folder_not_made, held_back_configs, hold_back_job_files
 from trainprep._recipe.compose import composer, with_null_groups
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import read_recipe
 from trainprep._recipe.schema import json_schema
+from trainprep._storage.atomic import unwritable
 
 
 def launch(arguments: argparse.Namespace) -> int:
@@ -39,9 +40,15 @@ def launch(arguments: argparse.Namespace) -> int:
                 from trainprep._cli.sweep import run_sweep
 
                 return run_sweep(hydra, name, job, [*overrides, "hydra.mode=MULTIRUN"])
+            hold_back_job_files()
             hydra.run(name, job, overrides)
             return job.status
+        except OSError as error:
+            if folder := folder_not_made(error):
+                raise unwritable(folder, error) from error
+            raise
         finally:
+            held_back_configs()
             GlobalHydra.instance().clear()
 
 

@@ -6,6 +6,7 @@ leaves by itself if the parent is killed. A KeyboardInterrupt is passed on to a 
 
 import atexit
 import gc
+import math
 import multiprocessing
 import os
 import pickle
@@ -21,6 +22,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from trainprep._cli.signals import Termination, may_handle_sigterm
 from trainprep._compat.python import forget_inherited_exit_handlers, run_exit_handlers
 
 Work = Callable[[], Any]
@@ -127,7 +129,7 @@ class _Child:
 
     def kill(self) -> None:
         if self.process.pid:
-            self.process.kill()  # Lightning answers SIGTERM with collectives, which could block
+            self.process.kill()  # a rank that is blocked in a collective runs no handler
             self.process.join()
         self.pipe.close()
 
@@ -163,6 +165,7 @@ def _child_main(
     except BaseException as error:
         outcome = Outcome(index, failure=f"ended with {type(error).__name__}: {error}")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _flush()
     pipe.send(outcome)
     run_exit_handlers()
@@ -184,23 +187,41 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
+def end_with_parent(pid: int) -> None:
+    """Have a launcher's worker leave when its parent is killed, if that is `pid`."""
+
+    def watch() -> None:
+        while os.getppid() == pid:
+            time.sleep(0.2)
+        os._exit(1)
+
+    name = "trainprep: parent"
+    if os.getppid() == pid and all(thread.name != name for thread in threading.enumerate()):
+        threading.Thread(target=watch, name=name, daemon=True).start()
+
+
 def _end_own_children() -> None:
     for process in multiprocessing.active_children():
         process.terminate()
 
 
 def _take_one_interrupt(pipe: Connection) -> None:
-    """Ctrl-C comes from the terminal and from the parent. A second would break into saving."""
+    """Ctrl-C or SIGTERM may reach the whole group, and the parent passes it on as well.
+
+    A second one would break into saving.
+    """
     in_background = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-    taken = False  # SIG_IGN would not last: Lightning puts this handler back as it tears down
+    numbers = [signal.SIGINT, signal.SIGTERM] if may_handle_sigterm() else [signal.SIGINT]
+    # SIG_IGN would not last: Lightning puts this handler back as it tears down.
+    termination = Termination(echo_seconds=math.inf)
 
-    def interrupt(*_: object) -> None:
-        nonlocal taken
-        if not taken and (not in_background or pipe.poll()):  # there, only the parent's counts
-            taken = True
-            raise KeyboardInterrupt
+    def interrupt(number: int, frame: object) -> None:
+        # In the background, only the parent's own request counts as Ctrl-C.
+        if number == signal.SIGTERM or not in_background or pipe.poll():
+            termination(number, frame)
 
-    signal.signal(signal.SIGINT, interrupt)
+    for number in numbers:
+        signal.signal(number, interrupt)
 
 
 def _set_up_fork() -> bool:

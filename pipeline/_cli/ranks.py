@@ -12,24 +12,25 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 
 from trainprep._cli.attempt import Report, attempt, trace_if_unexpected
 from trainprep._cli.processes import run_in_processes
+from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import node_count, node_rank
 from trainprep._recipe import Recipe
 from trainprep._run.ranks import Supervised
 from trainprep._run.runner import Run
+from trainprep._storage.claim import Claim
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 
-def run_on_ranks(recipe: Recipe, directory: Path, count: int) -> Report:
+def run_on_ranks(recipe: Recipe, claim: Claim, count: int) -> Report:
     """The report of the first rank that fails, or else of rank 0, which saves the model."""
     first = node_rank(recipe.settings.trainer) * count
-    work = partial(_run_rank, recipe, directory, HydraConfig.instance().cfg)
+    work = partial(_run_rank, recipe, claim, HydraConfig.instance().cfg)
     try:
         with _rendezvous(count, node_count(recipe.settings.trainer)) as shared:
             ranks = [{**shared, "LOCAL_RANK": str(n), "RANK": str(first + n)} for n in range(count)]
@@ -39,15 +40,15 @@ def run_on_ranks(recipe: Recipe, directory: Path, count: int) -> Report:
             raise TrainprepError(f"Rank {first + outcome.index} {outcome.failure}")
     except (Exception, KeyboardInterrupt) as error:
         run = Run(recipe)
-        run.fail(error)
+        run.fail(interruption() if is_interrupt(error) else error)
         return {**run.manifest, "files": []}, trace_if_unexpected(error, recipe.environment)
     report: Report = outcome.value
     return report
 
 
-def _run_rank(recipe: Recipe, directory: Path, hydra: object) -> Report:
+def _run_rank(recipe: Recipe, claim: Claim, hydra: object) -> Report:
     HydraConfig.instance().cfg = hydra  # type: ignore[assignment]
-    manifest, trace = attempt(recipe, directory, Supervised())
+    manifest, trace = attempt(recipe, claim, Supervised())
     if manifest["status"] == "passed" and dist.is_initialized():
         atexit.register(dist.destroy_process_group)  # after the report, as it may block
     return manifest, trace

@@ -1,11 +1,14 @@
 """The private names, stack frames, error texts and patches of Hydra, its plugins and OmegaConf."""
 
+import itertools
 import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from hydra import version
@@ -14,11 +17,12 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource as 
 from hydra._internal.hydra import Hydra as Hydra
 from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
 from hydra._internal.utils import create_config_search_path as create_config_search_path
+from hydra.core import utils
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader as get_yaml_loader
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
@@ -92,6 +96,37 @@ def missing_key(error: Exception) -> str | None:
     return found[1] if found else None
 
 
+_JOB_WRITERS = {name: vars(utils)[name] for name in ("_save_config", "configure_log")}
+_held_back: dict[Path, str] = {}
+
+
+def hold_back_job_files() -> None:
+    """Keep this process's next job from saving its configs and from setting up its logging."""
+
+    def note(config: DictConfig, filename: str, folder: Path) -> None:
+        _held_back[folder / filename] = OmegaConf.to_yaml(config)
+
+    _held_back.clear()
+    vars(utils).update(_save_config=note, configure_log=lambda *args: None)
+
+
+def held_back_configs() -> dict[Path, str]:
+    """End `hold_back_job_files`, and give the text of each file that the job would have saved."""
+    vars(utils).update(_JOB_WRITERS)
+    configs = dict(_held_back)
+    _held_back.clear()
+    return configs
+
+
+def folder_not_made(error: OSError) -> str | None:
+    """The job's folder, if the error is Hydra's failure to make that."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, called in itertools.pairwise(frames):
+        if caller.f_code is utils.run_job.__code__ and called.f_code.co_name == "mkdir":
+            return str(caller.f_locals["output_dir"])
+    return None
+
+
 class _DropJobConfigs(Callback):
     """Takes the two whole configs out of a job's result, which the sweeper keeps to its end."""
 
@@ -106,6 +141,7 @@ def patched_sweeps(
     """Step in before the block's sweeper is made, and between it and its launcher.
 
     The sweeper then keeps no job's config, and does not compose every job ahead of its launch.
+    Hydra's own does not save `multirun.yaml`.
     """
     plugins = Plugins.instance()
     make_sweeper, make_launcher = plugins.instantiate_sweeper, plugins.instantiate_launcher
@@ -115,6 +151,10 @@ def patched_sweeps(
         hydra_context.callbacks.callbacks.insert(0, _DropJobConfigs())  # the first is told last
         made = make_sweeper(hydra_context=hydra_context, task_function=task_function, config=config)
         vars(made)["validate_batch_is_legal"] = lambda batch: None
+        if type(made).__name__ == "BasicSweeper":
+            names = type(made).sweep.__globals__
+            undo.callback(names.update, OmegaConf=OmegaConf)
+            names["OmegaConf"] = SimpleNamespace(save=lambda config, file: None)
         return made
 
     def launcher(hydra_context: Any, task_function: Any, config: DictConfig) -> Any:
@@ -122,12 +162,13 @@ def patched_sweeps(
 
     vars(plugins).update(instantiate_sweeper=sweeper, instantiate_launcher=launcher)
     try:
-        yield
+        with ExitStack() as undo:
+            yield
     finally:
         del vars(plugins)["instantiate_sweeper"], vars(plugins)["instantiate_launcher"]
 
 
-def submitted_jobs(error: Exception) -> list[Any]:
+def submitted_jobs(error: BaseException) -> list[Any]:
     """The submitit jobs of the launch that raised `error` for a lost one. The others run on."""
     if submitit := sys.modules.get("submitit"):
         for frame, _ in traceback.walk_tb(error.__traceback__):

@@ -195,3 +195,57 @@ def edit_checkpoints(strategy: Any, edit: Callable[[dict[str, Any]], None]) -> N
 def _save_edited(save: Any, edit: Any, checkpoint: dict[str, Any], *args: Any, **kw: Any) -> None:
     edit(checkpoint)
     save(checkpoint, *args, **kw)
+
+
+def route_checkpoints(
+    strategy: Any, announce: Callable[[Any], None], save: Callable[..., None]
+) -> None:
+    """Tell `announce` each checkpoint's path ahead of time, and have `save` write the file.
+
+    `save` gets Lightning's own function first. A user's CheckpointIO, and a strategy that writes
+    shards, save in their own way.
+    """
+    original = strategy.save_checkpoint
+
+    def announced(checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        announce(filepath)
+        original(checkpoint, filepath, *args, **kwargs)
+
+    strategy.save_checkpoint = announced
+    plugin = strategy.checkpoint_io
+    while hasattr(plugin, "checkpoint_io"):  # AsyncCheckpointIO wraps another
+        plugin = plugin.checkpoint_io
+    if plugin.save_checkpoint.__qualname__ == "TorchCheckpointIO.save_checkpoint":
+        plugin.save_checkpoint = functools.partial(save, plugin.save_checkpoint)
+
+
+def overwritten_by(saver: Any) -> list[str]:
+    """The templates of the names at which a ModelCheckpoint replaces a file that it finds."""
+    if getattr(saver, "_enable_version_counter", True):
+        return []
+    names = [saver.filename or "{epoch}-{step}"] if saver.save_top_k else []
+    names += [saver.CHECKPOINT_NAME_LAST] if saver.save_last else []
+    return [name + saver.FILE_EXTENSION for name in names]
+
+
+def link_made_by(saver: Any) -> Path | None:
+    """The link that `save_last="link"` is going to make, which no CheckpointIO hears of."""
+    if getattr(saver, "save_last", None) != "link":
+        return None
+    link = Path(saver.dirpath, saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION)
+    return None if link.exists() else link
+
+
+def writer_of(logger: Any) -> Any:
+    """A logger's `experiment`, if it has one yet. Asking for that would make it, and its files."""
+    return getattr(logger, "_experiment", None)
+
+
+def set_writer(logger: Any, writer: object) -> None:
+    """Have a CSVLogger write through an object with the methods of its ExperimentWriter."""
+    logger._experiment = writer
+
+
+def leave_sigterm(trainer: Any) -> None:
+    """Leave SIGTERM to the process's handler. Lightning's starts a collective, which may block."""
+    trainer._signal_connector._sigterm_notifier_fn = lambda number, frame: None

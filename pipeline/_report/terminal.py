@@ -35,6 +35,7 @@ def line(*parts: str | tuple[str, str]) -> Text:
 
 def show_run(manifest: Manifest, directory: Path) -> None:
     out = console()
+    show_earlier(directory, manifest.get("folder", {}))
     if manifest["stages"] and manifest["mode"] != "inspect":
         width = max(len(record["name"]) for record in manifest["stages"])
         for record in manifest["stages"]:
@@ -50,6 +51,16 @@ def show_run(manifest: Manifest, directory: Path) -> None:
     if "error" in manifest:
         sys.stdout.flush()
         print(printable(manifest["error"]["message"]), file=sys.stderr)
+
+
+def show_earlier(directory: Path, folder: dict[str, Any]) -> None:
+    if name := folder.get("earlier"):
+        console().print(line(f"The earlier result is in {shown_path(directory / name)}"))
+
+
+def show_spared(directory: Path) -> None:
+    text = f"Nothing was written: {shown_path(directory)} holds an earlier result."
+    console().print(line((text, "dim")))
 
 
 def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:

@@ -22,7 +22,7 @@ from trainprep._run.lock import exclusive
 from trainprep._run.manifest import FORMAT, Record, passed
 from trainprep._run.network import network_at
 from trainprep._run.runner import REPLAYED, Run
-from trainprep._storage.run_directory import MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
+from trainprep._storage.contents import MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
 from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
 from trainprep.core._errors import Problems, RecipeError, problem

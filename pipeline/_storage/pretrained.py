@@ -10,7 +10,7 @@ from torch import nn
 
 from trainprep._protocol import Context
 from trainprep._recipe import Recipe
-from trainprep._storage.atomic import replacing
+from trainprep._storage.atomic import replacing, scratch_beside
 from trainprep.core._batch import Batch
 from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, listing, problem
@@ -38,14 +38,28 @@ def _needs_trainprep(cause: str) -> RecipeError:
 
 def export(model: nn.Module, context: Context, folder: Path) -> None:
     """Write the folder. It appears only once a reloaded copy has given the same outputs."""
+    with replacing(folder) as scratch:
+        _write_checked(model, context, scratch)
+
+
+def rehearse_export(model: nn.Module, context: Context, folder: Path) -> None:
+    """Fail as `export` would, and leave nothing."""
+    with scratch_beside(folder) as scratch:
+        _write_checked(model, context, scratch)
+
+
+def _write_checked(model: nn.Module, context: Context, scratch: Path) -> None:
     network: Any = unwrap(model)
     if not hasattr(network, "save_pretrained"):
         text = f"`pretrained` is for transformers' models, and {type(network).__name__} is none."
         raise RecipeError(problem(_KEY, text, _OTHERWISE))
     if needs_runtime(network):
         raise _needs_trainprep("its cut")
-    with replacing(folder) as scratch, _quiet_transformers():
+    with _quiet_transformers():
         network.save_pretrained(scratch)
+        if not (scratch / "config.json").exists():
+            text = f"{type(network).__name__} saves no whole model, as with peft's adapters."
+            raise RecipeError(problem(_KEY, text, "Merge them into the model first.", _OTHERWISE))
         reloaded = _reloaded(network, scratch)
         if context.has_batches:
             batch = context.example(network, _KEY)
@@ -72,7 +86,12 @@ def _quiet_transformers() -> Iterator[None]:
 
 def _reloaded(network: Any, folder: Path) -> Any:
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    reloaded, info = type(network).from_pretrained(folder, dtype=network.dtype, **options)
+    try:
+        reloaded, info = type(network).from_pretrained(folder, dtype=network.dtype, **options)
+    except Exception as error:
+        text = f"{type(network).__name__}.from_pretrained cannot open what was saved."
+        reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        raise RecipeError(problem(_KEY, text, reason, _OTHERWISE)) from error
     lines = [
         f"{kind.capitalize()}: {listing(sorted(map(str, keys)))}."
         for kind in ("missing", "unexpected", "mismatched")

@@ -1,79 +1,119 @@
 """Writing a run's files."""
 
+import errno
 import json
+import os
 import shutil
-from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import OmegaConf
+from torch import Tensor, nn
 
 from trainprep._recipe import Recipe
+from trainprep._recipe.calls import checkpoint_file
 from trainprep._run.manifest import Manifest
-from trainprep._run.runner import Run
+from trainprep._run.runner import Run, is_sharded
 from trainprep._storage import pretrained
-from trainprep._storage.atomic import write_text
-from trainprep._storage.weights import state_of, unregistered_state, write_state
+from trainprep._storage.atomic import unwritable, write_text
+from trainprep._storage.claim import Claim
+from trainprep._storage.contents import (
+    DRY_MODES,
+    LOGS,
+    MANIFEST,
+    PRETRAINED,
+    RECIPE,
+    REPORT,
+    UNREGISTERED,
+    WEIGHTS,
+    contents_of,
+)
+from trainprep._storage.weights import (
+    State,
+    check_storable,
+    state_of,
+    unregistered_state,
+    write_state,
+)
+from trainprep.core._random import isolated_rng
 
-MANIFEST, RECIPE, REPORT = "manifest.json", "recipe.yaml", "report.html"
-WEIGHTS, UNREGISTERED, PRETRAINED = "model.safetensors", "unregistered.safetensors", "pretrained"
-_RESULTS = (WEIGHTS, UNREGISTERED, PRETRAINED)
-_EARLIER = "earlier"
 
-
-def check_can_save(recipe: Recipe) -> None:
+def check_can_save(recipe: Recipe, claim: Claim) -> None:
     """Refuse, before any work is done, a result that could not be saved as asked."""
-    if recipe.settings.save.format == "pretrained":
+    settings = recipe.settings
+    if settings.save.format == "pretrained":
         pretrained.check_recipe(recipe)
+    if settings.mode in DRY_MODES:
+        return
+    claim.check([WEIGHTS, UNREGISTERED] if settings.save.weights else [])
+    claim.check([PRETRAINED] if settings.save.format == "pretrained" else [])
 
 
-def save_model(run: Run, directory: Path, files: list[str]) -> None:
+def continue_if_resumed(recipe: Recipe, claim: Claim) -> None:
+    """A run that resumes from its own folder goes on with the checkpoints and logs there."""
+    if recipe.settings.ckpt_path:
+        name = claim.name_of(checkpoint_file(recipe.settings.ckpt_path))
+        ours = contents_of(claim.directory, "run").names
+        if name and any(each == name or each.startswith(f"{name}/") for each in ours):
+            claim.continued = (f"{LOGS}/", *(each for each in ours if ".ckpt" in each), name)
+
+
+def rehearse_saving(run: Run, claim: Claim) -> None:
+    """Fail as `save_model` would after training, as far as that can be known before."""
+    if is_sharded(run.network):  # no rank has the whole model
+        return
+    save = run.recipe.settings.save
+    run.context.settle()
+    if save.weights:
+        state = {key: value for part in _states(run).values() for key, value in part.items()}
+        check_storable(state)
+        if _size(state) > shutil.disk_usage(claim.directory).free:
+            full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise unwritable(claim.directory / WEIGHTS, full)
+    if save.format == "pretrained":
+        with isolated_rng():
+            pretrained.rehearse_export(run.network, run.context, claim.directory / PRETRAINED)
+
+
+def _size(state: State) -> int:
+    """In bytes, and never too high: a tied tensor counts once."""
+    tensors = (v for v in state.values() if type(v) is Tensor and not nn.parameter.is_lazy(v))
+    return sum({v.data_ptr(): v.nbytes for v in tensors if v.layout == torch.strided}.values())
+
+
+def _states(run: Run) -> dict[str, State]:
+    state = state_of(run.network)
+    stages = [record for record in run.context.records if record["effect"] == "values"]
+    written = (change.get("path") for record in stages for change in record["changes"])
+    unregistered = unregistered_state(run.network, written, state)
+    return {UNREGISTERED: unregistered, WEIGHTS: state} if unregistered else {WEIGHTS: state}
+
+
+def save_model(run: Run, claim: Claim, files: list[str]) -> None:
     """Write the model as the recipe's `save` asks, adding each name to `files` once it is whole."""
     save = run.recipe.settings.save
-    _set_aside_earlier_run(directory)
-    if save.weights:
-        state = state_of(run.network)
-        stages = [record for record in run.context.records if record["effect"] == "values"]
-        written = (change.get("path") for record in stages for change in record["changes"])
-        if unregistered := unregistered_state(run.network, written, state):
-            write_state(directory / UNREGISTERED, unregistered)
-            files.append(UNREGISTERED)
-        write_state(directory / WEIGHTS, state)
-        files.append(WEIGHTS)
+    states = _states(run) if save.weights else {}
+    for state in states.values():
+        check_storable(state)
+    if save.format == "pretrained" and claim.guards_result:
+        pretrained.rehearse_export(run.network, run.context, claim.directory / PRETRAINED)
+    for name, state in states.items():
+        write_state(claim.path_for(name), state)
+        files.append(name)
     if save.format == "pretrained":
-        pretrained.export(run.network, run.context, directory / PRETRAINED)
+        pretrained.export(run.network, run.context, claim.path_for(PRETRAINED))
         files.append(PRETRAINED)
 
 
-def save_records(directory: Path, manifest: Manifest, recipe: dict[str, Any] | None) -> None:
+def save_records(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> None:
     """Write the recipe, the manifest and the report, whether the run passed or not."""
     from trainprep._report.html import render_report
 
-    if not manifest.get("files"):
-        _set_aside_earlier_run(directory)
     recipe_yaml = "" if recipe is None else OmegaConf.to_yaml(recipe)
     if recipe is not None:
-        write_text(directory / RECIPE, recipe_yaml)
+        write_text(claim.path_for(RECIPE), recipe_yaml)
+    manifest["folder"] = claim.summary(MANIFEST, REPORT)
     text = json.dumps(manifest, indent=1, allow_nan=False, ensure_ascii=False)
-    write_text(directory / MANIFEST, text + "\n")
-    write_text(directory / REPORT, render_report(manifest, recipe_yaml))
-
-
-def _set_aside_earlier_run(directory: Path) -> None:
-    """Keep the last saved model of a reused directory whole, and never beside another manifest."""
-    try:
-        listed = json.loads((directory / MANIFEST).read_bytes())["files"]
-        results = [name for name in _RESULTS if name in listed]
-    except (OSError, ValueError, KeyError, TypeError):
-        return
-    if not results:
-        return
-    earlier = directory / _EARLIER
-    earlier.mkdir(exist_ok=True)
-    for name in (MANIFEST, REPORT, *_RESULTS):
-        shutil.rmtree(earlier / name, ignore_errors=True)
-        (earlier / name).unlink(missing_ok=True)
-    if (directory / RECIPE).exists():  # copied, since it may be the file that is being run
-        shutil.copyfile(directory / RECIPE, earlier / RECIPE)
-    for name in (MANIFEST, REPORT, *results):
-        if (directory / name).exists():
-            (directory / name).rename(earlier / name)
+    write_text(claim.directory / MANIFEST, text + "\n")
+    claim.end()
+    write_text(claim.directory / REPORT, render_report(manifest, recipe_yaml))

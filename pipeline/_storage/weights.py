@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
 from trainprep._compat.torch import versions_of, with_versions
@@ -45,6 +45,26 @@ def unregistered_state(model: nn.Module, written: Iterable[str], state: State) -
         and node.value.is_leaf
         and (node.path in written or not (node.registered or node.kind == "tensor"))
     }
+
+
+def check_storable(state: State) -> None:
+    """Refuse what `write_state` would fail on. A lazy tensor may yet get its values."""
+    trials: dict[Any, str] = {}
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            _extra_state(key, value)
+        elif not nn.parameter.is_lazy(value):
+            # A sparse one is stored dense, for which there may be no memory.
+            is_plain = value.layout == torch.strided and not value.is_nested
+            trials.setdefault((type(value), value.dtype) if is_plain else key, key)
+    for key in trials.values():
+        value = state[key]
+        try:
+            save({key: value.detach().to_dense().flatten()[:1].clone()})
+        except Exception as error:
+            text = f"safetensors cannot store {key}, of {value.dtype} and {value.layout}."
+            hint = "Convert it, keep it out of the state_dict, or set save.weights=false."
+            raise RecipeError(problem("save.weights", text, hint)) from error
 
 
 def write_state(path: Path, state: State) -> None:
@@ -129,14 +149,27 @@ def restore_state(model: nn.Module, state: State, unregistered: State, source: P
         target = targets[key]
         if isinstance(value, Tensor) and target.dtype != value.dtype:
             target.data = target.data.to(value.dtype)
-        if isinstance(value, Tensor) and target.layout != value.layout and key in state:
-            state[key] = value.to_sparse(layout=target.layout)  # it is saved dense
+        if isinstance(value, Tensor) and target.layout != torch.strided:
+            saved[key] = _sparse_like(target, value)
     # Without version numbers, a layer would convert its state as that of an old file.
-    named = {own_keys[key]: value for key, value in state.items()}
+    named = {own_keys[key]: saved[key] for key in state}
     model.load_state_dict(with_versions(named, versions_of(own)))
     with torch.no_grad():
-        for key, value in unregistered.items():
-            targets[key].copy_(value)
+        for key in unregistered:
+            targets[key].copy_(saved[key])
+
+
+def _sparse_like(target: Tensor, value: Tensor) -> Tensor:
+    """safetensors holds a sparse tensor as a dense one. `target` gets room for its entries."""
+    if value.layout == torch.strided:
+        blocked = target.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        blocks = target.values().shape[1:3] if blocked else None
+        dense_dim = target.dense_dim()
+        value = value.to_sparse(layout=target.layout, blocksize=blocks, dense_dim=dense_dim)
+    if not target.is_sparse:  # a compressed layout is copied only into as many entries
+        with torch.no_grad():
+            target.resize_as_sparse_(value)
+    return value
 
 
 def _check_fit(targets: State, saved: State, source: Path, name: str) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from trainprep._compat.lightning import overrides, replaced_hook
 from trainprep._lightning.checkpoints import read_ahead
@@ -22,12 +22,15 @@ from trainprep._recipe.training import TrainingKeys, check_training
 from trainprep._run.batches import check_source
 from trainprep._run.runner import Run
 from trainprep._run.task import make_task
+from trainprep._storage.claim import Claim
+from trainprep._storage.contents import LAST, MANIFEST, read_record
 from trainprep._storage.loading import runs_in
 from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
 from trainprep._training.messages import blaming_keys, quiet
 from trainprep._training.modules import Host, TaskModule
 from trainprep._training.optimizers import configure_optimizers
+from trainprep._training.outputs import Outputs, metrics_of
 from trainprep._training.packages import bound, package_for
 from trainprep._training.resuming import resume_without_code
 from trainprep._training.trainer import make_trainer
@@ -37,8 +40,8 @@ from trainprep.core._walk import Tree, unwrap
 from trainprep.tasks import Task
 
 
-def run_with_trainer(run: Run, directory: Path) -> None:
-    """Run the stages as callbacks; in `mode=fit`, then train. Writes only under `directory`."""
+def run_with_trainer(run: Run, claim: Claim) -> None:
+    """Run the stages as callbacks; in `mode=fit`, then train. Writes only under `claim`."""
     settings = run.recipe.settings
     fit = settings.mode == "fit"
     with run.recipe.imports(), isolated_rng(derive_seed(run.context.seed, "fit")), quiet(fit):
@@ -56,11 +59,13 @@ def run_with_trainer(run: Run, directory: Path) -> None:
             module, root = bound(TaskModule, package)(task, settings.batch), "net"
         elif module is None:
             module, root = bound(Host, package)(task), "net"
-        trainer = make_trainer(run, directory, package, [*extra, *stage_callbacks(run, root)])
+        resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
+        outputs = bound(Outputs, package)(run, claim, resumed)
+        extra += [outputs] if fit else []
+        trainer = make_trainer(run, claim, package, [*extra, *stage_callbacks(run, root)])
         if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
         datamodule = datamodule_for(data, run, package)
-        resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
         ignored = _overruled_by(resumed, run) if resumed else []
         if resumed:
             resume_without_code(trainer)
@@ -69,7 +74,7 @@ def run_with_trainer(run: Run, directory: Path) -> None:
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
     if fit:
         details["warnings"] = [*details.get("warnings", []), *ignored]
-        _record_training(run, trainer, directory, details)
+        _record_training(run, trainer, outputs, details)
 
 
 def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
@@ -131,10 +136,22 @@ def _overruled_by(checkpoint: Path, run: Run) -> list[str]:
     return warnings
 
 
-def _record_training(run: Run, trainer: Any, directory: Path, details: dict[str, Any]) -> None:
-    logged = trainer.callback_metrics.items()
-    run.add_metrics({k: float(v) for k, v in logged if isinstance(v, Tensor) and v.numel() == 1})
+def _record_training(run: Run, trainer: Any, outputs: Outputs, details: dict[str, Any]) -> None:
+    resumed = None if outputs.has_stepped else outputs.resumed  # it had no step left
+    if resumed:
+        run.add_metrics(outputs.restored_metrics | _metrics_beside(resumed, trainer.global_step))
+    run.add_metrics(metrics_of(trainer))
     details |= {"steps": trainer.global_step, "epochs": trainer.current_epoch}
-    if (directory / "checkpoints" / "last.ckpt").exists():
-        details["checkpoint"] = "checkpoints/last.ckpt"
+    if LAST in outputs.saved or (resumed and outputs.claim.name_of(resumed) == LAST):
+        details["checkpoint"] = LAST
     run.annotate("training", details)
+
+
+def _metrics_beside(checkpoint: Path, steps: int) -> dict[str, float]:
+    """The metrics of the run that ended with this checkpoint. Release 0.1.0 saved none in it."""
+    with suppress(RecipeError, OSError):
+        manifest = read_record(checkpoint.absolute().parent.parent / MANIFEST)
+        training = manifest.get("training", {})
+        if training.get("steps") == steps and checkpoint.match(training.get("checkpoint", "?")):
+            return dict(manifest["metrics"])
+    return {}

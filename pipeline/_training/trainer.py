@@ -1,18 +1,22 @@
 """Lightning's Trainer, from the recipe's `trainer`."""
 
 import importlib
+import itertools
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainprep._compat.lightning import leave_sigterm, set_writer
 from trainprep._protocol import validated
 from trainprep._recipe.targets import instantiate
 from trainprep._recipe.training import Save, TrainerCounts
 from trainprep._run.runner import Run
+from trainprep._storage.claim import Claim
+from trainprep._storage.contents import CHECKPOINTS, LOGS
 from trainprep._training.callbacks import Repeatable
+from trainprep._training.outputs import Log
 from trainprep._training.packages import bound
 from trainprep.core._errors import RecipeError, problem
 
@@ -32,24 +36,25 @@ _STAGES_ONLY: dict[str, Any] = {
 }
 
 
-def make_trainer(run: Run, directory: Path, package: str, stages: list[Any]) -> Any:
-    """A Trainer with `stages` as its first callbacks, which writes only under `directory`."""
+def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any:
+    """A Trainer with `stages` as its first callbacks, which writes only in the claimed folder."""
     lightning, settings = importlib.import_module(package), run.recipe.settings
     written = {k: v for k, v in settings.trainer.items() if v not in (None, "None")}
     written |= validated(TrainerCounts, written, "trainer").model_dump(exclude_none=True)
     if settings.mode == "fit":
-        options = _for_training(_made(written), lightning, directory, bool(settings.ckpt_path))
+        options = _for_training(_made(written), lightning, claim)
         options["callbacks"].append(bound(Repeatable, package)(run.context.seed))
     else:
         options = _made({k: v for k, v in written.items() if k not in _STAGES_ONLY}) | _STAGES_ONLY
     options = {"accelerator": "cpu", "devices": 1, "enable_autolog_hparams": False, **options}
-    options |= {"callbacks": [*stages, *options["callbacks"]], "default_root_dir": directory}
+    options |= {"callbacks": [*stages, *options["callbacks"]], "default_root_dir": claim.directory}
     _check_devices(options["accelerator"])
     try:
         trainer = lightning.Trainer(**options)
     except Exception as error:
         raise _refusal(error, written, options, lightning) from error
     _check_saving(trainer.strategy, settings.save, lightning)
+    leave_sigterm(trainer)
     return trainer
 
 
@@ -69,9 +74,7 @@ def _made(written: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _for_training(
-    options: dict[str, Any], lightning: Any, directory: Path, resumed: bool
-) -> dict[str, Any]:
+def _for_training(options: dict[str, Any], lightning: Any, claim: Claim) -> dict[str, Any]:
     callbacks = options.get("callbacks", [])
     callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
     for callback in callbacks:
@@ -85,10 +88,11 @@ def _for_training(
         defaults["max_epochs"] = options.get("min_epochs", 1)
     bare = options.get("barebones")
     if options.get("logger", not bare) is True:
-        # The logger deletes a log that it finds, which a resume in place would lose.
-        count = len(list(directory.glob("logs/**/metrics.csv"))) if resumed else 0
-        version = f"resume{count}" if count else ""
-        options["logger"] = lightning.loggers.CSVLogger(directory, name="logs", version=version)
+        options["logger"] = lightning.loggers.CSVLogger(claim.directory, LOGS, _version(claim))
+    loggers: Any = options.get("logger")
+    for logger in loggers if isinstance(loggers, list) else [loggers]:
+        if type(logger) is lightning.loggers.CSVLogger and (name := claim.name_of(logger.log_dir)):
+            set_writer(logger, Log(claim, claim.directory / name))
     savers = [c for c in callbacks if isinstance(c, lightning.callbacks.ModelCheckpoint)]
     if not savers and options.get("enable_checkpointing", not bare):
         savers = [
@@ -96,9 +100,17 @@ def _for_training(
         ]
         callbacks += savers
     for saver in savers:
-        saver.dirpath = saver.dirpath or str(directory.resolve() / "checkpoints")
+        saver.dirpath = saver.dirpath or str(claim.directory.resolve() / CHECKPOINTS)
         saver.CHECKPOINT_EQUALS_CHAR = "_"  # Hydra cannot parse an `=` in ckpt_path=...
     return {**defaults, **options, "callbacks": callbacks}
+
+
+def _version(claim: Claim) -> str:
+    """The log's subfolder. A resume in place starts a new one beside the log so far."""
+    version, numbers = "", itertools.count(1)
+    while claim.continued and (claim.directory / LOGS / version / Log.NAMES[0]).exists():
+        version = f"resume{next(numbers)}"
+    return version
 
 
 def _check_devices(accelerator: Any) -> None:

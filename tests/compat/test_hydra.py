@@ -149,3 +149,24 @@ def test_submitits_jobs_are_found_from_the_error_of_a_lost_one(tmp_path, monkeyp
         launcher.launch([["a=1"], ["a=2"]], 0)
     assert compat.submitted_jobs(caught.value) is jobs
     assert compat.submitted_jobs(OSError()) == []
+
+
+def test_a_jobs_files_are_held_back_and_the_sweeper_saves_none(loader, tmp_path):
+    def job(config):
+        return compat.held_back_configs()
+
+    overrides = ["a=1", f"hydra.sweep.dir={tmp_path}", "hydra/hydra_logging=none"]
+    compat.hold_back_job_files()
+    with compat.patched_sweeps(lambda config: None, lambda launcher: launcher):
+        ((result,),) = compat.Hydra("test", loader).multirun("compat", job, overrides)
+    assert result.return_value[tmp_path / "0/.hydra/overrides.yaml"] == "- a=1\n"
+    assert len(result.return_value) == 3 and list(tmp_path.rglob("*")) == [tmp_path / "0"]
+
+
+def test_a_folder_that_hydra_cannot_make_is_told_from_other_errors(loader, tmp_path):
+    (tmp_path / "file").touch()
+    overrides = [f"hydra.run.dir={tmp_path}/file/run"]
+    with pytest.raises(OSError) as caught:
+        compat.Hydra("test", loader).run("compat", print, overrides, with_log_configuration=False)
+    assert compat.folder_not_made(caught.value) == f"{tmp_path}/file/run"
+    assert compat.folder_not_made(OSError()) is None

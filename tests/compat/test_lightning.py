@@ -5,6 +5,7 @@ import importlib
 import inspect
 import operator
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -214,3 +215,38 @@ def test_a_modules_device_and_the_step_after_its_on_fit_start(pl):
 
     pl.Trainer(**QUIET).fit(Module(), loader())
     assert seen == ["meta", "cpu", []]
+
+
+def test_checkpoints_are_announced_and_saved_by_the_given_functions(pl, tmp_path):
+    strategy, seen = pl.Trainer(**QUIET).strategy, []
+    compat.route_checkpoints(strategy, seen.append, lambda save, _, to, **kw: save({"b": 2}, to))
+    strategy.save_checkpoint({"a": 1}, tmp_path / "a.ckpt")
+    assert seen == [tmp_path / "a.ckpt"] and torch.load(seen[0]) == {"b": 2}
+
+
+def test_what_a_model_checkpoint_overwrites_and_links(pl, tmp_path):
+    saver = functools.partial(pl.callbacks.ModelCheckpoint, tmp_path)
+    assert compat.overwritten_by(saver(save_last=True)) == []
+    overwriting = saver(save_last=True, enable_version_counter=False)
+    assert compat.overwritten_by(overwriting) == ["{epoch}-{step}.ckpt", "last.ckpt"]
+    assert compat.link_made_by(overwriting) is None
+    assert compat.link_made_by(saver(save_last="link")) == tmp_path / "last.ckpt"
+
+
+def test_a_csv_logger_takes_another_writer(pl, tmp_path):
+    logger, writer = pl.loggers.CSVLogger(tmp_path), object()
+    assert compat.writer_of(logger) is None
+    compat.set_writer(logger, writer)
+    assert logger.experiment is compat.writer_of(logger) is writer
+
+
+def test_sigterm_is_left_to_the_handler_of_the_process(pl):
+    trainer, seen = pl.Trainer(**QUIET), []
+    compat.leave_sigterm(trainer)
+    before = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
+    try:
+        trainer._signal_connector.register_signal_handlers()
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == [signal.SIGTERM] and not trainer.received_sigterm

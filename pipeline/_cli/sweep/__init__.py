@@ -1,8 +1,7 @@
 """A multirun: Hydra's sweeper and launcher run the jobs, and their files make the summary."""
 
-import secrets
-import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -10,39 +9,52 @@ from hydra.errors import HydraException
 
 from trainprep._cli.arguments import FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.job import Job
-from trainprep._cli.sweep.job import Entry, Ledger, SweepJob
+from trainprep._cli.signals import interruption, uninterrupted
+from trainprep._cli.sweep.job import SweepJob, record_loss
 from trainprep._cli.sweep.launcher import SweepLoader, guarded_launches
+from trainprep._cli.sweep.ledger import Entry, Ledger
 from trainprep._compat.hydra import Hydra
 from trainprep._report import sweep_tables, terminal
 from trainprep._report.html import render_summary
 from trainprep._report.sweep import Sweep, read_job
 from trainprep._storage.atomic import write_text
+from trainprep._storage.contents import SUMMARIES
 from trainprep.core._errors import did_you_mean, problem
 
 
 def run_sweep(hydra: Hydra, config_name: str, job: Job, overrides: list[str]) -> int:
     """Run every job and write the summaries, also of a sweep that is cut short."""
     hydra.config_loader = SweepLoader(hydra.config_loader.get_search_path())
-    ledger = Ledger(f".jobs-{secrets.token_hex(4)}")
-    try:
-        with guarded_launches(ledger):
-            hydra.multirun(config_name, SweepJob(job, ledger), overrides)
-    finally:
-        sweep = _summarise(ledger)
-    return PASSED if sweep is None else _status(sweep)
+    ledger = Ledger()
+    with ExitStack() as held:
+        try:
+            with guarded_launches(ledger, held):
+                hydra.multirun(config_name, SweepJob(job, ledger), overrides)
+        finally:
+            with uninterrupted():
+                sweep = _summarise(ledger, held)
+        return PASSED if sweep is None else _status(sweep)
 
 
-def _summarise(ledger: Ledger) -> Sweep | None:
-    if ledger.sweep_directory is None:
+def _summarise(ledger: Ledger, held: ExitStack) -> Sweep | None:
+    if (claim := ledger.claim) is None:
         return None
-    entries = ledger.entries()
-    shutil.rmtree(ledger.folder, ignore_errors=True)
-    if not entries:
+    writes = ledger.is_writer and not claim.guards_result
+    held.callback(ledger.close, keep_records=writes)
+    for entry in ledger.entries():
+        if not entry.ended:
+            record_loss(ledger, entry, interruption())
+    if not (entries := ledger.entries()):
         return None
-    sweep = _collected(ledger.sweep_directory, entries)
-    write_text(sweep.directory / "summary.csv", sweep_tables.as_csv(sweep))
-    write_text(sweep.directory / "summary.html", render_summary(sweep))
+    sweep = _collected(claim.directory, entries)
+    if writes:
+        terminal.show_earlier(claim.directory, claim.summary(*SUMMARIES))
+        claim.end()
+        for name, render in zip(SUMMARIES, (sweep_tables.as_csv, render_summary), strict=True):
+            write_text(claim.directory / name, render(sweep))
     sweep_tables.show(sweep)
+    if ledger.is_writer and not writes:
+        terminal.show_spared(claim.directory)
     return sweep
 
 

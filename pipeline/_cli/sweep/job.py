@@ -1,79 +1,38 @@
 """One job of a sweep, in whichever process its launcher put it."""
 
-import math
 import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import configure_log, setup_globals
+from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
-from pydantic import BaseModel
 
-from trainprep._cli.job import Job
-from trainprep._cli.processes import run_in_processes
+from trainprep._cli.folders import holding
+from trainprep._cli.job import Job, is_spared, mode_of
+from trainprep._cli.processes import end_with_parent, run_in_processes
+from trainprep._cli.signals import uninterrupted
+from trainprep._cli.sweep.checkpoints import separate_checkpoints
 from trainprep._cli.sweep.imports import import_libraries
+from trainprep._cli.sweep.ledger import Entry, Ledger
 from trainprep._recipe.objective import Objective
 from trainprep._recipe.recipe import importing_from
 from trainprep._recipe.resolve import redacted, resolve
 from trainprep._recipe.targets import targets_in
 from trainprep._recipe.training import TrainingKeys
-from trainprep._report import html
-from trainprep._report.sweep import full_name, metrics_of, read_manifest
-from trainprep._run.manifest import describe_error, new_manifest
-from trainprep._storage.atomic import write_text
+from trainprep._report import html, terminal
+from trainprep._run.manifest import Manifest, describe_error, new_manifest
+from trainprep._storage.atomic import reporting
+from trainprep._storage.claim import Claim
+from trainprep._storage.contents import MANIFEST, REPORT
 from trainprep._storage.run_directory import save_records
 from trainprep.core._errors import Problems, RecipeError, TrainprepError
 
 #: The key that stands in a job's config for overrides that did not compose, with the reason.
 REFUSED = "_refused_"
-
-
-class Entry(BaseModel):
-    """What the summary needs to know of a job besides its manifest."""
-
-    number: int
-    directory: str
-    overrides: list[str]
-    objective: Objective | None = None
-    ended: bool = False
-
-    def score(self) -> float | None:
-        """What the job returns to the sweeper. Without a finite metric, that is the worst value."""
-        if self.objective is None:
-            return None
-        manifest = read_manifest(Path(self.directory))
-        metrics = metrics_of(manifest)
-        value = metrics.get(full_name(self.objective.metric, list(metrics)) or "", math.nan)
-        if manifest["status"] == "passed" and math.isfinite(value):
-            return float(value)
-        return math.inf if self.objective.direction == "min" else -math.inf
-
-
-@dataclass
-class Ledger:
-    """A file for each job of one launch. A launcher's workers share nothing else with it."""
-
-    name: str
-    sweep_directory: Path | None = None
-
-    @property
-    def folder(self) -> Path:
-        assert self.sweep_directory is not None
-        return self.sweep_directory / self.name
-
-    def write(self, entry: Entry) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        write_text(self.folder / f"{entry.number}.json", entry.model_dump_json())
-
-    def entries(self) -> list[Entry]:
-        files = self.folder.glob("[0-9]*.json")
-        entries = (Entry.model_validate_json(file.read_bytes()) for file in files)
-        return sorted(entries, key=lambda entry: entry.number)
 
 
 @dataclass
@@ -84,6 +43,7 @@ class SweepJob:
     ledger: Ledger
 
     def __call__(self, config: DictConfig) -> float | None:
+        end_with_parent(self.ledger.pid)
         hydra = HydraConfig.get()
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
         entry = Entry(
@@ -91,20 +51,31 @@ class SweepJob:
             directory=hydra.runtime.output_dir,
             overrides=overrides,
             objective=objective_of(config),
+            mode=mode_of(config),
         )
         self.ledger.write(entry)
-        directory = Path(entry.directory)
+        claim = self.ledger.claim_for(entry)
+        try:
+            with holding(claim, config):
+                self.ledger.require_own(entry)
+                self._run_apart(config, entry, claim)
+        except TrainprepError as error:  # the folder is not this job's to write in
+            record(self.ledger.aside(entry), *_failure(error, config))
+            return self.ledger.end(entry).score()
+        return self.ledger.end(entry).score()
+
+    def _run_apart(self, config: DictConfig, entry: Entry, claim: Claim) -> None:
         if REFUSED in config:
-            record_failure(directory, RecipeError(config[REFUSED]))
-        else:
-            self._import_ahead(config)
-            work = partial(self._run, config, HydraConfig.instance().cfg)
-            outcome = run_in_processes(work, [os.environ], fork=True)
-            if outcome.failure:
-                record_failure(directory, TrainprepError(f"The job {outcome.failure}"), config)
-            import_libraries(outcome.value or ())
-        self.ledger.write(entry.model_copy(update={"ended": True}))
-        return entry.score()
+            self._record(entry, claim, *_failure(RecipeError(config[REFUSED])))
+            return
+        separate_checkpoints(config, entry, self.ledger)
+        self._import_ahead(config)
+        work = partial(self._run, config, HydraConfig.instance().cfg, entry, claim)
+        outcome = run_in_processes(work, [os.environ], fork=True)
+        if outcome.failure and not claim.has_ended:
+            error = TrainprepError(f"The job {outcome.failure}")
+            self._record(entry, claim, *_failure(error, config))
+        import_libraries(outcome.value or ())
 
     def _import_ahead(self, config: DictConfig) -> None:
         written: Any = OmegaConf.to_container(config)
@@ -116,16 +87,20 @@ class SweepJob:
         with importing_from(self.job.document.folder, self.job.cwd):
             import_libraries(names)
 
-    def _run(self, config: DictConfig, hydra: Any) -> list[str]:
+    def _run(self, config: DictConfig, hydra: Any, entry: Entry, claim: Claim) -> list[str]:
         """Run the job in its own process, and name the modules that it had to import."""
         if not HydraConfig.initialized():  # a new interpreter, not a fork
             setup_globals()
             HydraConfig.instance().cfg = hydra
-            configure_log(hydra.hydra.job_logging, hydra.hydra.verbose)
         known = set(sys.modules)
-        with suppress(KeyboardInterrupt):  # the job has recorded it
-            self.job(config)
+        manifest, recipe = self.job.run(config, claim)
+        with suppress(KeyboardInterrupt), uninterrupted():
+            self._record(entry, claim, manifest, recipe)
         return [name for name in list(sys.modules) if name not in known]
+
+    def _record(self, entry: Entry, claim: Claim, manifest: Manifest, recipe: Any) -> None:
+        aside = not self.ledger.is_writer or is_spared(claim, manifest)
+        record(self.ledger.aside(entry) if aside else claim, manifest, recipe)
 
 
 def objective_of(config: DictConfig) -> Objective | None:
@@ -136,16 +111,38 @@ def objective_of(config: DictConfig) -> Objective | None:
         return None
 
 
-def record_failure(directory: Path, error: Exception, config: DictConfig | None = None) -> None:
-    """Write the files of a job that could not write its own."""
+def record_loss(ledger: Ledger, entry: Entry, error: BaseException) -> None:
+    """End a job whose process has gone without ending it."""
+    claim = ledger.claim_for(entry)
+    if not claim.has_ended:
+        manifest = _failure(error)[0] | {"mode": entry.mode}
+        try:
+            with claim.locked():
+                ledger.require_own(entry)
+                claim.check([MANIFEST, REPORT])
+                aside = not ledger.is_writer or claim.guards_result
+                record(ledger.aside(entry) if aside else claim, manifest, None)
+        except TrainprepError:
+            record(ledger.aside(entry), manifest, None)
+    ledger.end(entry)
+
+
+def _failure(error: BaseException, config: DictConfig | None = None) -> tuple[Manifest, Any]:
+    """The manifest and the recipe of a job that could not give its own."""
     recipe, manifest = None, {**new_manifest("prep"), "error": describe_error(error), "files": []}
-    if config is not None:
+    if config is not None and REFUSED not in config:
         with suppress(RecipeError):
             resolved = resolve(config, Problems())
             recipe, manifest["mode"] = resolved.stored, resolved.stored.get("mode")
             manifest = redacted(manifest, resolved.environment)
+    return manifest, recipe
+
+
+def record(claim: Claim, manifest: Manifest, recipe: Any) -> None:
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        save_records(directory, manifest, recipe)
-    except OSError as failure:
-        print(f"{directory}: cannot record the job's error: {failure}", file=sys.stderr)
+        with reporting(claim.directory):
+            claim.directory.mkdir(parents=True, exist_ok=True)
+        save_records(claim, manifest, recipe)
+    except TrainprepError as failure:
+        print(terminal.printable(failure), file=sys.stderr)
+    terminal.show_earlier(claim.directory, manifest.get("folder", {}))

@@ -5,9 +5,10 @@ Left alone, it ends a sweep when one job's overrides do not compose, or a launch
 
 import copy
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,21 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
-from trainprep._cli.sweep.job import REFUSED, Entry, Ledger, objective_of, record_failure
-from trainprep._compat.hydra import ConfigLoaderImpl, error_of, patched_sweeps, submitted_jobs
+from trainprep._cli.folders import is_writer
+from trainprep._cli.signals import is_interrupt
+from trainprep._cli.sweep.job import REFUSED, objective_of, record_loss
+from trainprep._cli.sweep.ledger import Entry, Ledger
+from trainprep._compat.hydra import (
+    ConfigLoaderImpl,
+    error_of,
+    hold_back_job_files,
+    patched_sweeps,
+    submitted_jobs,
+)
 from trainprep._protocol.plain import escaped
 from trainprep._recipe.compose import explained, with_null_groups
+from trainprep._storage.claim import Claim
+from trainprep._storage.contents import OPTIMISED, SUMMARIES, SWEEP_CONFIG
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 Batch = Sequence[Sequence[str]]
@@ -65,6 +77,7 @@ class SweepLoader(ConfigLoaderImpl):
                 error = explained(error, self, master_config.hydra.job.config_name, overrides)
             config = _refusal(master_config, str(error), overrides)
         config.hydra.overrides.task = list(sweep_overrides)
+        hold_back_job_files()  # the launcher starts the job next, in this process
         return config
 
 
@@ -93,12 +106,24 @@ def _refusal(master: DictConfig, reason: str, overrides: list[str]) -> DictConfi
     return config
 
 
-def guarded_launches(ledger: Ledger) -> AbstractContextManager[None]:
-    """For the block, put a `_GuardedLauncher` between the sweeper and its launcher."""
+def guarded_launches(ledger: Ledger, held: ExitStack) -> AbstractContextManager[None]:
+    """For the block, put a `_GuardedLauncher` between the sweeper and its launcher.
+
+    The sweep's folder is claimed as it starts, and stays locked until `held` closes.
+    """
 
     def on_start(config: DictConfig) -> None:
         _align_direction(config)
-        ledger.sweep_directory = Path(config.hydra.sweep.dir).absolute()
+        claim = Claim(Path(os.path.abspath(config.hydra.sweep.dir)), "sweep")  # noqa: PTH100
+        claim.configs[SWEEP_CONFIG] = OmegaConf.to_yaml(config)
+        ledger.is_writer = is_writer(config)
+        if ledger.is_writer:
+            held.enter_context(claim.locked())
+            optimised = [OPTIMISED] if "direction" in config.hydra.sweeper else []
+            claim.check([SWEEP_CONFIG, *SUMMARIES, *optimised])
+            if not claim.guards_result:
+                claim.take_over()
+        ledger.claim = claim
 
     return patched_sweeps(on_start, lambda launcher: _GuardedLauncher(launcher, ledger))
 
@@ -137,8 +162,13 @@ class _GuardedLauncher:
                 return results
             # A job's own errors end in its manifest, so this one is about the sweep's directory.
             raise next(error_of(r) for r in results if r.status != JobStatus.COMPLETED)
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             submitted = submitted_jobs(error)
+            if is_interrupt(error):
+                for job in submitted:
+                    if type(job).__name__ == "LocalJob":  # a cluster's jobs outlive the command
+                        job.cancel()
+                raise
             for job in submitted:
                 job.wait()
             started = self._started(jobs)
@@ -161,7 +191,7 @@ class _GuardedLauncher:
             for batch in batches:
                 self.launch([jobs[n] for n in batch], batch[0])
 
-    def _give_up(self, jobs: dict[int, Sequence[str]], error: Exception) -> None:
+    def _give_up(self, jobs: dict[int, Sequence[str]], error: BaseException) -> None:
         started = self._started(jobs)
         objective = next((entry.objective for entry in self._ledger.entries()), None)
         reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
@@ -174,8 +204,8 @@ class _GuardedLauncher:
             )
             if not entry.ended:
                 lost = TrainprepError(f"The launcher lost the job's worker. {reason}")
-                record_failure(Path(entry.directory), lost)
-                self._ledger.write(entry.model_copy(update={"ended": True}))
+                self._ledger.write(entry)
+                record_loss(self._ledger, entry, lost)
 
 
 def _result(entry: Entry) -> JobReturn:

@@ -1,0 +1,155 @@
+"""Training's checkpoints and log. Each is written whole, under the run's claim on its folder."""
+
+import csv
+import io
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning.core.saving import save_hparams_to_yaml
+
+from trainprep._compat import lightning
+from trainprep._run.runner import Run
+from trainprep._storage.atomic import replacing, reporting, require_writable, write_text
+from trainprep._storage.claim import Claim
+from trainprep._storage.run_directory import rehearse_saving
+from trainprep._training.packages import Callback
+from trainprep.core._errors import RecipeError, listing, problem
+
+#: A checkpoint's key for the metrics at the time, which a resume with no step left reports.
+METRICS = "trainprep_metrics"
+
+
+def metrics_of(trainer: Any) -> dict[str, float]:
+    logged = trainer.callback_metrics.items()
+    return {k: float(v) for k, v in logged if isinstance(v, torch.Tensor) and v.numel() == 1}
+
+
+class Outputs(Callback):
+    """Finds out before training whether all can be saved, and then saves the checkpoints."""
+
+    def __init__(self, run: Run, claim: Claim, resumed: Path | None) -> None:
+        self.run, self.claim, self.resumed = run, claim, resumed
+        #: The names of the checkpoints that this run has saved in its folder.
+        self.saved: set[str] = set()
+        self.has_stepped = False
+        self.restored_metrics: dict[str, float] = {}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        lightning.route_checkpoints(trainer.strategy, partial(self._announce, trainer), _save)
+        # The stages' callbacks come later, so their window opens ahead of this.
+        lightning.intercept(trainer.strategy, "setup", self._before_setup)
+        for log in _logs(trainer) if trainer.is_global_zero else []:
+            self._check_files(log.folder, [log.folder / name for name in log.NAMES])
+            log.folder.mkdir(parents=True, exist_ok=True)  # the user's code may write there too
+
+    def _before_setup(self, setup: Any, trainer: Any) -> None:
+        if trainer.is_global_zero:
+            for saver in trainer.checkpoint_callbacks:
+                self._check(saver)
+            rehearse_saving(self.run, self.claim)
+        setup(trainer)
+
+    def _check(self, saver: Any) -> None:
+        dirpath = getattr(saver, "dirpath", None)
+        if dirpath is None or not _is_local(dirpath):
+            return
+        folder = Path(dirpath)
+        patterns = [re.sub(r"(\{.*?\})+", "*", name) for name in lightning.overwritten_by(saver)]
+        self._check_files(folder, [file for each in patterns for file in folder.glob(each)])
+
+    def _check_files(self, folder: Path, files: list[Path]) -> None:
+        with reporting(folder):
+            require_writable(folder)
+        self.claim.check(filter(None, map(self.claim.name_of, files)))
+        outside = [file.name for file in files if self.claim.name_of(file) is None]
+        if outside and not (self.resumed and self.resumed.resolve().parent == folder.resolve()):
+            text = f"holds {listing(sorted(outside))}, which a ModelCheckpoint would replace."
+            hint = "Give it another `dirpath`, or leave `enable_version_counter` on."
+            raise RecipeError(problem(str(folder), text, hint))
+
+    def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
+        # Only a first step shows that the data fits the model. No checkpoint has been named yet.
+        if not self.has_stepped and trainer.is_global_zero:
+            self.claim.take_over()
+            for log in _logs(trainer):
+                log.folder.mkdir(parents=True, exist_ok=True)
+            for saver in trainer.checkpoint_callbacks:
+                if link := lightning.link_made_by(saver):
+                    self._announce(trainer, link)
+        self.has_stepped = True
+
+    def _announce(self, trainer: Any, path: str | Path) -> None:
+        if trainer.is_global_zero and _is_local(path) and (name := self.claim.name_of(path)):
+            self.claim.path_for(name)
+            self.saved.add(name)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[METRICS] = metrics_of(trainer) if self.has_stepped else self.restored_metrics
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self.restored_metrics = checkpoint.get(METRICS, {})
+
+
+def _is_local(path: str | Path) -> bool:
+    return "://" not in str(path)
+
+
+def _save(original: Any, checkpoint: Any, path: str | Path, storage_options: Any = None) -> None:
+    """Lightning writes in the temporary folder, and from another file system copies in place."""
+    if not _is_local(path) or storage_options is not None:
+        original(checkpoint, path, storage_options=storage_options)
+        return
+    content = io.BytesIO()  # torch's own writer does not say why a write has failed
+    torch.save(checkpoint, content)
+    with replacing(Path(path)) as scratch:
+        scratch.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_bytes(content.getbuffer())
+
+
+class Log:
+    """The writer behind a CSVLogger in the run's folder. Lightning's rewrites in place."""
+
+    NAMES = ("metrics.csv", "hparams.yaml")
+
+    def __init__(self, claim: Claim, folder: Path) -> None:
+        self.claim, self.folder, self.log_dir = claim, folder, str(folder)
+        self.metrics_file_path = str(folder / self.NAMES[0])
+        self.metrics: list[dict[str, Any]] = []
+        self.hparams: dict[str, Any] = {}
+        self._columns: list[str] = []
+        self._text, self._rows_saved, self._hparams_saved = io.StringIO(), 0, True
+
+    def log_hparams(self, params: dict[str, Any]) -> None:
+        self.hparams.update(params)
+        self._hparams_saved = False
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        row = {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in metrics.items()}
+        self.metrics.append({**row, "step": len(self.metrics) if step is None else step})
+
+    def save(self) -> None:
+        if not (rows := self.metrics[self._rows_saved :]):
+            return
+        columns = sorted(set(self._columns).union(*rows))
+        if columns != self._columns:
+            self._columns, self._text, rows = columns, io.StringIO(), self.metrics
+            csv.writer(self._text).writerow(columns)
+        csv.DictWriter(self._text, columns).writerows(rows)
+        self._rows_saved = len(self.metrics)
+        write_text(self._path(self.NAMES[0]), self._text.getvalue())
+        if not self._hparams_saved:
+            self._hparams_saved = True
+            with replacing(self._path(self.NAMES[1])) as scratch:
+                save_hparams_to_yaml(scratch, self.hparams)
+
+    def _path(self, name: str) -> Path:
+        file = (self.folder / name).relative_to(self.claim.directory)
+        return self.claim.path_for(file.as_posix())
+
+
+def _logs(trainer: Any) -> list[Log]:
+    writers = map(lightning.writer_of, trainer.loggers)
+    return [writer for writer in writers if isinstance(writer, Log)]
