@@ -14,6 +14,7 @@ from trainprep._protocol import Finding, Stage, finding
 from trainprep._run.batches import TARGET_NAMES
 from trainprep._run.manifest import Record
 from trainprep.core._errors import RecipeError, listing
+from trainprep.core._families import in_family
 from trainprep.core._forwards import FAST_PATH_SWITCHES
 from trainprep.core._layers.code import reads_of
 from trainprep.core._trace.probe import probe
@@ -166,8 +167,10 @@ class Attributes:
             value = _as_copied(first, vars(Tree(self._model)[paths[0]].value)[name])
             advice = (
                 f"The forward reads {kept}, which kept the old value. A setattr rule reaches "
-                f"that with `{{type: {kind}, set: {{{name}: {value}}}}}`."
+                f"that with `{{type: {kind}, set: {{{name}: {value}}}}}`; `path` narrows it."
             )
+        elif kind := self._class_named(first.old):
+            advice = f"The model made its {kind} layers from it: swap them with a `replace` stage."
         message = (
             f"`{first.attribute}` was changed, but no forward on the example batch reads it, so "
             f"the model computes what it did. {advice}"
@@ -176,6 +179,12 @@ class Attributes:
         return finding(
             "unread", "warning", first.path, message, attribute=first.attribute, paths=paths
         )
+
+    def _class_named(self, old: Any) -> str | None:
+        """The class of an activation that a setting such as `gelu` stood for."""
+        layers = (h.value for h in self._holders if isinstance(old, str) and old and not h.way)
+        named = (each for each in layers if old.lower() in type(each).__name__.lower())
+        return next((type(each).__name__ for each in named if in_family(each, "activation")), None)
 
     def _copies(self, changes: list[_Change]) -> dict[tuple[str, str], list[str]]:
         """By class and name, the layers with an attribute that is read and has the old value."""

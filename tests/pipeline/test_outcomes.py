@@ -173,6 +173,16 @@ class TestUnreadAttributes:
         (found,) = findings(run(stages, model, batch))
         assert found["check"] == "unread" and "{type: Dropout, set: {p: 0.4}}" in found["message"]
 
+    def test_an_activation_in_a_config_names_the_layers_to_replace(self):
+        stages = setting({"config.hidden_act": "relu"})
+        (found,) = findings(run(stages, ZOO["bert"].make(), ZOO["bert"].batch()))
+        assert "GELUActivation" in found["message"] and "`replace`" in found["message"]
+
+    @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+    def test_a_scripted_layer_is_no_obstacle(self):
+        model = nn.Sequential(torch.jit.script(nn.Linear(16, 4)), nn.Dropout())
+        assert not checks(run(setting({"p": 0.2}), model, X))
+
     def test_a_config_value_may_be_set_with_its_copies(self):
         stages = setting({"config.hidden_dropout_prob": 0.4, "dropout_rates": 0.4})
         assert not checks(run(stages, ZOO["bert"].make(), ZOO["bert"].batch()))

@@ -47,7 +47,10 @@ def holders_of(tree: Tree) -> list[Holder]:
 def _is_holder(value: Any) -> bool:
     if isinstance(value, (nn.Module, Tensor, dict, list, tuple, type)):
         return False
-    return not type(value).__flags__ & _IMMUTABLE_TYPE and hasattr(value, "__dict__")
+    cls = type(value)
+    # Neither a built-in class can be patched, nor one whose metaclass guards it, as pybind11's.
+    is_open = not cls.__flags__ & _IMMUTABLE_TYPE and type(cls).__setattr__ is type.__setattr__
+    return is_open and hasattr(value, "__dict__")
 
 
 @contextmanager
