@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from omegaconf import OmegaConf
+from omegaconf.resolvers import oc
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -35,7 +36,7 @@ def calc(*parts: Any) -> int | float:
     """Arithmetic on numbers. OmegaConf splits an unquoted expression at its commas."""
     expression = ",".join(map(str, parts))
     try:
-        return _evaluate(ast.parse(expression.strip(), mode="eval").body)
+        return _evaluate(ast.parse(" ".join(expression.split()), mode="eval").body)
     except (SyntaxError, ArithmeticError, TypeError, ValueError, RecursionError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else error
         raise ValueError(f"cannot calculate {expression!r}: {reason}") from None
@@ -62,6 +63,15 @@ def _evaluate(node: ast.expr) -> int | float:
     if isinstance(result, int) and result.bit_length() > _MAX_BITS:
         raise OverflowError("the result is too large")
     return result
+
+
+#: The resolvers that run none of a host's code, by name. An untrusted recipe may call them.
+HARMLESS: dict[str, Callable[..., Any]] = {
+    "trainprep.calc": calc,
+    "oc.env": oc.env,
+    "oc.decode": oc.decode,
+    "oc.select": oc.select,
+}
 
 
 def register() -> None:

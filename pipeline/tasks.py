@@ -67,7 +67,14 @@ class Classification(Task):
     Targets are class indices, or probabilities of the logits' shape. One logit means two classes,
     and with `multilabel` each logit is a yes or no of its own. Where the model returns a `loss`
     itself, as transformers' do when given `labels`, that is used, unless an option changes it.
+
+    Args:
+        class_axis: where the logits have their classes. By default the target tells, by its shape
+            or by the axis along which it sums to 1. Where both fit, three axes are tokens, with
+            the classes last, and more are pixels, with the classes second.
     """
+
+    class_axis: int | None = None
 
     def __init__(
         self,
@@ -75,13 +82,15 @@ class Classification(Task):
         ignore_index: int = -100,
         output: str | int | None = None,
         multilabel: bool = False,
+        class_axis: int | None = None,
     ) -> None:
         super().__init__(output)
         if not 0 <= label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
         self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
-        self.multilabel = multilabel
+        self.multilabel, self.class_axis = multilabel, class_axis
         self._plain = (label_smoothing, ignore_index, output, multilabel) == (0, -100, None, False)
+        self._plain &= class_axis is None
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         own = output.get("loss") if self._plain and isinstance(output, Mapping) else None
@@ -132,22 +141,50 @@ class Classification(Task):
     def _rows(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits as (rows, classes), with a target for each row."""
         logits, target = self.prediction(output), self.target(batch)
-        binary = self.multilabel or logits.ndim == 1 or logits.shape[1] == 1
-        if binary and logits.numel() == target.numel():
-            logits, target = logits.reshape(-1, 1), target.reshape(-1, 1)
-            logits = torch.cat([torch.zeros_like(logits), logits], 1)
-            soft = target.is_floating_point()
-            return logits, torch.cat([1 - target, target], 1) if soft else target[:, 0].long()
-        if logits.shape == target.shape:
-            rows = [each.movedim(1, -1).flatten(0, -2) for each in (logits, target)]
-            return rows[0], rows[1].to(logits.dtype)
-        if target.ndim == logits.ndim > 1:
-            target = target.squeeze(1)
-        # Where both fit, three axes are tokens, with the classes last, and more are pixels.
-        for axis in (-1, 1) if logits.ndim == 3 else (1, -1):
-            if logits.ndim > 1 and (moved := logits.movedim(axis, -1)).shape[:-1] == target.shape:
+        axes = self._class_axes(logits)
+        if logits.numel() == target.numel():
+            axis = None if self.multilabel else _axis_of_probabilities(logits, target, axes)
+            if axis is not None:
+                rows = [each.movedim(axis, -1).flatten(0, -2) for each in (logits, target)]
+                return rows[0], rows[1].to(logits.dtype)
+            if self.multilabel or not axes or any(logits.shape[axis] == 1 for axis in axes):
+                logits, target = logits.reshape(-1, 1), target.reshape(-1, 1)
+                logits = torch.cat([torch.zeros_like(logits), logits], 1)
+                soft = target.is_floating_point()
+                return logits, torch.cat([1 - target, target], 1) if soft else target[:, 0].long()
+        for axis in axes:
+            moved = logits.movedim(axis, -1)
+            columns = [target.squeeze(at) for at in (1, axis) if target.ndim == logits.ndim]
+            if any(moved.shape[:-1] == each.shape for each in (target, *columns)):
                 return moved.flatten(0, -2), target.flatten().long()
         raise _mismatch(logits, target)
+
+    def _class_axes(self, logits: Tensor) -> tuple[int, ...]:
+        """The axes that may hold the classes, the likelier first."""
+        if self.class_axis is None:
+            return {1: (), 2: (1,), 3: (-1, 1)}.get(logits.ndim, (1, -1))
+        if not -logits.ndim <= self.class_axis < logits.ndim:
+            text = f"is {self.class_axis}, but the output is {list(logits.shape)}."
+            raise RecipeError(problem("task.class_axis", text, "Write 1, or -1 for the last axis."))
+        return (self.class_axis,)
+
+
+def _axis_of_probabilities(logits: Tensor, target: Tensor, axes: tuple[int, ...]) -> int | None:
+    """The class axis of a target that has the logits' shape. None if each logit stands alone."""
+    wide = [axis for axis in axes if logits.shape[axis] > 1]
+    if logits.shape != target.shape or not wide:
+        return None
+    has_single_logit = len(wide) < len(axes)
+    if len(axes) > 1 and has_values(target):
+        sums = {axis: target.sum(axis, dtype=torch.float32) for axis in wide}
+        ones = {axis: (total - 1).abs() < 0.02 for axis, total in sums.items()}
+        fitting = [axis for axis in wide if ones[axis].all()]
+        if not fitting and not has_single_logit:  # padding has no class
+            fitting = [axis for axis in wide if (ones[axis] | (sums[axis] == 0)).all()]
+        # One channel of pixels is a mask, even where it marks one pixel in each row.
+        if fitting and not (logits.ndim > 3 and logits.shape[1] == 1):
+            return fitting[0]
+    return None if has_single_logit else wide[0]
 
 
 class CausalLM(Classification):

@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -76,6 +77,35 @@ def watching_resolver(name: str, tell: Callable[[tuple[Any, ...], Any], None]) -
             yield
         finally:
             registry[name] = resolver
+
+
+@contextmanager
+def only_resolvers(allowed: dict[str, Callable[..., Any]]) -> Iterator[list[str]]:
+    """In the block, this thread calls `allowed` in place of the registered resolvers.
+
+    A call of any other fails, and is added to the list.
+    """
+    thread, refused = threading.current_thread(), list[str]()
+
+    def call(name: str, config: Any, parent: Any, node: Any, args: Any, texts: Any) -> Any:
+        if threading.current_thread() is not thread:
+            return registered[name](config, parent, node, args, texts)
+        if name not in ours:
+            refused.append(f"${{{name}:{','.join(texts)}}}")
+            raise PermissionError(f"{name} is not trusted")
+        return ours[name](config, parent, node, args, texts)
+
+    with _resolvers_lock:
+        registry, ours = BaseContainer._resolvers, {}
+        for name, function in allowed.items():
+            OmegaConf.register_new_resolver("trainprep.wrapped", function)
+            ours[name] = registry.pop("trainprep.wrapped")
+        registered = dict(registry)
+        registry.update({name: partial(call, name) for name in registered})
+        try:
+            yield refused
+        finally:
+            registry.update(registered)
 
 
 def resolution_failure(error: BaseException) -> str:

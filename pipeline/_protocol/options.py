@@ -95,6 +95,10 @@ def _enabled(rules: Any) -> Any:
         )
     if not isinstance(rules, Mapping):
         return rules
+    names = [str(name) for name in rules]
+    if len(set(names)) < len(names):
+        twice = max(names, key=names.count)
+        raise ValueError(f"has both {twice} and '{twice}', as a number and as text.\nRename one.")
     return {str(name): rule for name, rule in rules.items() if rule not in (None, "None")}
 
 

@@ -1,8 +1,10 @@
 """The `_target_`s of `task`, `optimizer` and `scheduler`: short names, and early checks."""
 
 import inspect
+import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -120,18 +122,31 @@ def _check_call(key: str, call: Any, problems: Problems) -> None:
             problems.add(f"{key}.{name}", f"is required by {call.target}.")
 
 
-def with_totals(value: Any, total: Any, key: str) -> Any:
-    """Calculate each text that refers to a total, such as `total_steps // 10`."""
+def with_totals(value: Any, total: Any, key: str, annotation: object = None) -> Any:
+    """Calculate each text that refers to a total, such as `total_steps // 10`.
+
+    A count is rounded, as schedulers compare counts with ==. Where the argument's `annotation`
+    does not tell, a count is what grows with the length of training.
+    """
     if isinstance(value, list):
-        return [with_totals(item, total, f"{key}.{at}") for at, item in enumerate(value)]
+        items = enumerate(value)
+        return [with_totals(item, total, f"{key}.{at}", annotation) for at, item in items]
     if not isinstance(value, str) or not TOTALS.search(value):
         return value
-    expression = TOTALS.sub(lambda match: str(total(match[1])), value)
+
+    def at_length(factor: int) -> float:
+        return calc(TOTALS.sub(lambda match: str(total(match[1]) * factor), value))
+
     try:
-        number = calc(expression)
+        number = at_length(1)
     except ValueError as error:
         raise RecipeError(problem(key, f"{error}.")) from None
-    return round(number) if number >= 1 else number  # schedulers compare counts with ==
+    kinds = set(re.findall(r"\b(int|float)\b", str(annotation)))
+    is_count = kinds == {"int"}
+    if len(kinds) != 1:
+        with suppress(ValueError):
+            is_count = at_length(1000) >= number + 1
+    return round(number) if is_count and 1 <= number < math.inf else number
 
 
 def _check_fit(has_task: bool, data: dict[str, Any], problems: Problems) -> None:

@@ -22,6 +22,7 @@ from trainprep._compat import hydra as compat
 from trainprep._compat.hydra import ConfigLoaderImpl
 from trainprep._protocol.options import LIST_FOR_MAPPING
 from trainprep._recipe.files import Document, read_document
+from trainprep._recipe.typed import check_overrides
 from trainprep.core._errors import RecipeError, did_you_mean, problem
 
 PACKAGED = Path(conf.__file__).parent
@@ -74,6 +75,7 @@ def composer(
     Gives a loader, and the name that the document has in Hydra's store, which no file can shadow.
     The Hydra app that may be calling us is left alone.
     """
+    check_overrides(overrides)
     _resolvers.register()
     compat.SourcesRegistry.instance().register(RecipeSource)
     search_path = compat.create_config_search_path(None)

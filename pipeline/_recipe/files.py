@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from trainprep._compat.hydra import get_yaml_loader
+from trainprep._recipe import typed
 from trainprep.core._errors import Problem, RecipeError, did_you_mean, problem
 from trainprep.core._walk import join
 
@@ -16,11 +17,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
-# YAML reads a key with nothing after it as null, which here would do the opposite of how it looks.
-_BLANKS = {
-    r"stages\.(?!build$)[^.]+": "Write `{}` to run the stage, or `null` to switch it off.",
-    r"stages\.[^.]+\.rules\.[^.]+\.(type|path|param)": "Name what to select, or leave the key out.",
-}
+_FREE_TEXT = r"""'[^']*'|"[^"]*"|#.*"""
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,8 @@ def _replaced(written: Any, composed: Any, key: str) -> Iterator[str]:
         yield key
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, *, by_hand: bool = True) -> Document:
+    """Read a recipe. Slips of typing are looked for in one that may be written `by_hand`."""
     raw = _read_bytes(path)
     try:
         loader = get_yaml_loader()(raw)  # reads 1e-3 as a number, and dates as text
@@ -65,7 +63,11 @@ def read_document(path: Path) -> Document:
     try:
         _check_size(path, text)
         root, lines = loader.get_single_node(), dict[str, int]()
-        _index_keys(path, root, "", lines)
+        # A pasted space comes first: in an indentation, it also leaves the key above it blank.
+        scalars = list(_scalars(path, root, "", lines))
+        for key, scalar in sorted(scalars, key=lambda each: not typed.odd_space(each[1].value)):
+            if by_hand and (slip := typed.slip_in(scalar, key)):
+                raise _refusal(path, scalar.start_mark.line + 1, *slip)
         data = None if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, text, error) from None
@@ -140,12 +142,17 @@ def _check_size(path: Path, text: str) -> None:
             raise _refusal(path, line, text)
 
 
-def _index_keys(path: Path, node: yaml.Node | None, key: str, lines: dict[str, int]) -> None:
-    """Add the line of each key path to `lines`, and refuse keys that YAML would misread."""
+def _scalars(
+    path: Path, node: yaml.Node | None, key: str, lines: dict[str, int]
+) -> Iterator[tuple[str, yaml.ScalarNode]]:
+    """Each key and value, set to be read as written. Adds the line of each key path to `lines`."""
+    if isinstance(node, yaml.ScalarNode):
+        typed.keep_value(node, key)
+        yield key, node
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
             lines[join(key, str(index))] = item.start_mark.line + 1
-            _index_keys(path, item, join(key, str(index)), lines)
+            yield from _scalars(path, item, join(key, str(index)), lines)
     if not isinstance(node, yaml.MappingNode):
         return
     seen: dict[str, int] = {}
@@ -158,15 +165,10 @@ def _index_keys(path: Path, node: yaml.Node | None, key: str, lines: dict[str, i
         if name.value in seen:
             text = f"duplicate key {inner!r}, first written on line {seen[name.value]}."
             raise _refusal(path, line, text, "Merge the two, or rename one.")
-        if value.value == "" and value.tag.endswith(":null"):
-            for pattern, hint in _BLANKS.items():
-                if re.fullmatch(pattern, inner):
-                    raise _refusal(path, line, f"{inner} has no value.", hint)
-        # A rule called `on`, `no` or `1.10` keeps its name.
-        if name.tag.rpartition(":")[2] in ("bool", "float", "null"):
-            name.tag = "tag:yaml.org,2002:str"
+        typed.keep_name(name)
         seen[name.value] = lines[inner] = line
-        _index_keys(path, value, inner, lines)
+        yield inner, name
+        yield from _scalars(path, value, inner, lines)
 
 
 def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeError:
@@ -175,6 +177,8 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeE
     line = "".join(text.splitlines()[number - 1 : number])
     cause = " ".join(filter(None, (error.context, error.problem)))
     hint = ""
+    spaces = (typed.odd_space(re.sub(_FREE_TEXT, "", each)) for each in text.split("\n"))
+    odd = [(abs(at - number), at, space) for at, space in enumerate(spaces, 1) if space]
     if "'\\t'" in cause:
         cause, hint = "it has a tab", "YAML indents and separates with spaces only."
     elif "alias" in cause and (glob := re.search(r"\*[^\s,\]}]*", line)):
@@ -184,12 +188,7 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeE
         hint = "Quote an interpolation inside braces or brackets: '${...}'."
     elif "escape" in cause:
         hint = "Put text with backslashes in single quotes."
-    elif odd := [n for n, each in enumerate(text.splitlines()[:number], 1) if _has_nbsp(each)]:
-        hint = f"Line {odd[-1]} has a no-break space; replace it with a plain one."
     elif error.context_mark and error.context_mark.line + 1 != number:
         hint = f"That part starts on line {error.context_mark.line + 1}."
-    return _refusal(path, number, f"is not valid YAML: {cause}.", line.strip()[:120], hint)
-
-
-def _has_nbsp(line: str) -> bool:
-    return "\xa0" in line.partition("#")[0]
+    pasted = "Line {1} has {2}; replace it with a plain one.".format(*min(odd)) if odd else ""
+    return _refusal(path, number, f"is not valid YAML: {cause}.", line.strip()[:120], pasted, hint)

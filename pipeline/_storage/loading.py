@@ -2,20 +2,22 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from trainprep._protocol.plain import escaped, map_leaves
+from trainprep._compat.hydra import only_resolvers
+from trainprep._protocol.plain import escaped
 from trainprep._recipe import Recipe, load_recipe
 from trainprep._recipe.compose import as_config
 from trainprep._recipe.files import Document, read_document
 from trainprep._recipe.resolve import resolve, unredacted
 from trainprep._recipe.targets import targets_in
+from trainprep._resolvers import HARMLESS
 from trainprep._run import history
 from trainprep._run.history import Past
 from trainprep._run.lock import exclusive
@@ -34,9 +36,6 @@ from trainprep.core._walk import Tree, unwrap
 KEY = "trainprep"
 #: Inside it, the runs of further networks of one LightningModule.
 OTHERS = "others"
-_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:(?P<name>\w+)(, *(?P<default>[\w./-]+))?\}")
-#: The start of any interpolation that is neither escaped nor a plain reference to another key.
-_CALL = re.compile(r"(?<!\\)(\\\\)*\$\{(?![\w.\[\] -]+\})")
 
 
 def runs_in(
@@ -146,8 +145,8 @@ def _replayed_recipe(
     wanted = ["seed", *([] if handed_in else ["model"]), *(f"stages.{name}" for name in plans)]
     # Only these are resolved: the other keys may need variables that are not set here.
     problems = Problems()
-    recipe, withheld = (saved, []) if trust else _without_resolvers(saved)
-    resolved = resolve(as_config(Document(recipe)), problems).data
+    with nullcontext([]) if trust else only_resolvers(HARMLESS) as withheld:
+        resolved = resolve(as_config(Document(saved)), problems).data
     stems = tuple(f"{key}." for key in wanted)
     problems.found = [each for each in problems.found if f"{each.key}.".startswith(stems)]
     if problems.found and withheld:
@@ -169,28 +168,6 @@ def _untrusted(action: str, lines: list[str], handed_in: bool) -> RecipeError:
     hint = "Pass trust=True if you trust where it came from"
     hint += "." if handed_in else ", or model=, a freshly constructed original."
     return RecipeError(problem("", f"Loading would {action}:", *lines, hint))
-
-
-def _without_resolvers(saved: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The recipe with `???` for each value that would call a resolver, and those values.
-
-    A variable of the environment is read here, as `oc.env` may be the host's own resolver.
-    """
-    withheld = []
-
-    def variable(match: re.Match[str]) -> str:
-        value = os.environ.get(match["name"], match["default"])
-        return match[0] if value is None else str(escaped(value))
-
-    def inert(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        if not _CALL.search(text := _VARIABLE.sub(variable, value)):
-            return text
-        withheld.append(value)
-        return "???"
-
-    return map_leaves(saved, inert), withheld
 
 
 def check_format(data: Any, source: object) -> None:
@@ -219,7 +196,7 @@ def _read_directory(directory: Path) -> _Stored:
         failed = manifest.get("status") != "passed"
         why = "did not pass" if failed else "had save.weights=false, or only planned"
         raise RecipeError(problem(str(directory), f"holds no {WEIGHTS}: that run {why}."))
-    recipe = read_document(directory / RECIPE).data
+    recipe = read_document(directory / RECIPE, by_hand=False).data
     stages = recipe.get("stages")
     if not isinstance(stages, dict) or [*map(str, stages)] != [
         r["name"] for r in manifest["stages"]

@@ -74,7 +74,9 @@ def _scheduler(config: dict[str, Any], key: str, optimizer: Any, total: Any, int
             _scheduler(each, f"{key}.schedulers.{at}", optimizer, total, interval)
             for at, each in enumerate(chain)
         ]
-    config = {name: with_totals(value, total, f"{key}.{name}") for name, value in config.items()}
+    for name, value in config.items():
+        annotation = parameters[name].annotation if name in parameters else None
+        config[name] = with_totals(value, total, f"{key}.{name}", annotation)
     first = () if "optimizer" in parameters else (made.pop("optimizer"),)
     return instantiate(config, key, *first, **made)
 

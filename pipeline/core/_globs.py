@@ -6,9 +6,12 @@ from collections.abc import Callable
 from functools import cached_property
 
 from trainprep.core._errors import nearest
+from trainprep.core._regex import full_matcher
 
 Matcher = Callable[[str], object]
 
+#: With no more than these, a glob cannot make `re` backtrack for long.
+_FEW_STARS = 4
 _TOKEN = re.compile(r"\*+|\?|\[!?[^\]\[.]+\]|.", re.DOTALL)
 _FROM_WILDCARD = re.compile(r"(^|\.)[^.]*[*?\[].*", re.DOTALL)
 
@@ -35,19 +38,25 @@ def path_matcher(pattern: str, *, below: bool = True) -> Matcher:
     Raises re.error for a pattern that does not compile.
     """
     if pattern.startswith("re:"):
-        return re.compile(pattern[3:]).fullmatch
+        return full_matcher(pattern[3:])
     # Each segment owns the dot before it, which lets `**` stand for no segment at all.
     segments = pattern.split(".") if pattern else []
     parts = [r"(?:\.[^.]+)*" if s == "**" else r"\." + _segment_regex(s) for s in segments]
-    match = re.compile("".join(parts) + (r"(?:\.|\Z)" if below else r"\Z"), re.DOTALL).match
+    match = _glob_matcher(pattern, "".join(parts) + (r"(?:\..*)?" if below else ""))
     return lambda path: match(f".{path}" if path else "")
 
 
 def name_matcher(pattern: str) -> Matcher:
     """A test for a tensor's own name."""
-    return re.compile(
-        pattern[3:] if pattern.startswith("re:") else _segment_regex(pattern)
-    ).fullmatch
+    if pattern.startswith("re:"):
+        return full_matcher(pattern[3:])
+    return _glob_matcher(pattern, _segment_regex(pattern))
+
+
+def _glob_matcher(pattern: str, regex: str) -> Matcher:
+    if len(re.findall(r"\*+", pattern)) > _FEW_STARS:
+        return full_matcher(f"(?s){regex}")
+    return re.compile(regex, re.DOTALL).fullmatch
 
 
 def mended_globs(pattern: str, paths: list[str]) -> list[str]:

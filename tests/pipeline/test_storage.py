@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 from omegaconf import OmegaConf
+from omegaconf.resolvers import oc
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
@@ -317,7 +318,15 @@ FROZEN = {
 
 
 @pytest.mark.parametrize(
-    "text", ["${hosts:x}", "${${vars.name}:x}", "\\\\${ hosts:x}", "${vars.a}"]
+    "text",
+    [
+        "${hosts:x}",
+        "${${vars.name}:x}",
+        "\\\\${ hosts:x}",
+        "${vars.a}",
+        "${trainprep.calc:${hosts:x}}",
+        "${oc.decode:'\\${hosts:x}'}",
+    ],
 )
 def test_a_saved_resolver_runs_only_with_trust(tmp_path, resolver_calls, text):
     file = run(tmp_path, FROZEN) / "recipe.yaml"
@@ -331,6 +340,21 @@ def test_a_saved_resolver_runs_only_with_trust(tmp_path, resolver_calls, text):
     assert resolver_calls == []
     trainprep.load(file, SmallConvNet(), trust=True)
     assert resolver_calls
+
+
+@pytest.mark.parametrize(
+    "text", ["${trainprep.calc:'${oc.env:ON} * 0'}", "${oc.decode:${oc.env:ON}}"]
+)
+def test_harmless_resolvers_need_no_trust_and_are_not_the_hosts(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("ON", "0")
+    rule = {"path": "fc", "set": {"requires_grad": text}}
+    directory = run(tmp_path, {**FROZEN, "stages": {"setattr": {"rules": {"a": rule}}}})
+    assert "oc.env:ON" in (directory / "recipe.yaml").read_text()
+    OmegaConf.register_new_resolver("oc.env", pytest.fail, replace=True)
+    try:
+        assert not trainprep.load(directory, SmallConvNet()).fc.weight.requires_grad
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
 
 
 def test_a_variable_of_the_environment_needs_no_trust(tmp_path, monkeypatch):

@@ -121,3 +121,39 @@ def test_a_label_out_of_range_is_named_with_ignore_index(label, classes):
         loss_of(Classification(), logits, target)
     skipping = loss_of(Classification(ignore_index=label), logits, target)
     assert skipping == pytest.approx(loss_of(Classification(), logits[:2], target[:2]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((2, 5, 7), 2),
+        ((2, 7, 5), 1),
+        ((4, 5, 5), 1),
+        ((4, 5, 5), 2),
+        ((4, 1, 7), 2),
+        ((4, 7, 1), 1),
+        ((2, 3, 4, 4), 1),
+        ((2, 4, 4, 3), 3),
+        ((4, 3, 1, 1), 1),
+    ],
+)
+def test_one_hot_targets_give_what_indices_give(shape, axis):
+    torch.manual_seed(0)
+    logits, task = torch.randn(shape), Classification()
+    labels = torch.randint(shape[axis], logits.sum(axis).shape)
+    one_hot = F.one_hot(labels, shape[axis]).movedim(-1, axis)
+    expected = pytest.approx(F.cross_entropy(logits.movedim(axis, 1), labels).item())
+    assert loss_of(task, logits, one_hot) == loss_of(task, logits, one_hot.float()) == expected
+    accuracy = task.metrics(logits, Batch(target=one_hot))["accuracy"]
+    assert accuracy == (logits.argmax(axis) == labels).float().mean()
+    for target in (labels, labels.unsqueeze(axis), one_hot):
+        assert loss_of(Classification(class_axis=axis), logits, target) == expected
+
+
+@pytest.mark.parametrize("shape", [(4, 6, 1), (4, 1, 6), (4, 1, 3, 3), (4, 3, 3, 1)])
+def test_one_logit_for_each_token_or_pixel_means_two_classes(shape):
+    torch.manual_seed(0)
+    logits, target = torch.randn(shape), torch.randint(2, shape)
+    expected = pytest.approx(F.binary_cross_entropy_with_logits(logits, target.float()).item())
+    for each in (target, target.squeeze(), target.float()):
+        assert loss_of(Classification(), logits, each) == expected

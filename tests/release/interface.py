@@ -28,6 +28,9 @@ def shown(value):
 
 
 def signature(function, bound=False):
+    if getattr(function, "model_fields", None) == {}:
+        # pydantic shows `(**data)` until the class is first used and `()` after, in 0.1.0 too.
+        function, bound = function.__init__, True
     parameters = list(inspect.signature(function).parameters.values())[bound:]
     plain = [
         p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else shown(p.default))

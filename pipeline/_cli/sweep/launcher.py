@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -23,6 +24,7 @@ from trainprep._cli.folders import is_writer
 from trainprep._cli.signals import is_interrupt
 from trainprep._cli.sweep.job import REFUSED, objective_of, record_loss
 from trainprep._cli.sweep.ledger import Entry, Ledger
+from trainprep._cli.sweep.size import check_size
 from trainprep._compat.hydra import (
     ConfigLoaderImpl,
     error_of,
@@ -44,6 +46,19 @@ class SweepLoader(ConfigLoaderImpl):
     """Composes a sweep, and each of its jobs, whether or not the others compose."""
 
     def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        *args: Any,
+        **kw: Any,
+    ) -> DictConfig:
+        config = self._composed(config_name, overrides, run_mode, *args, **kw)
+        if run_mode == RunMode.MULTIRUN:
+            check_size(config, self)
+        return config
+
+    def _composed(
         self,
         config_name: str | None,
         overrides: list[str],
@@ -84,7 +99,7 @@ class SweepLoader(ConfigLoaderImpl):
 def _single_choices(overrides: list[str]) -> Iterator[list[str]]:
     """The first few ways to take one value from each swept override."""
     choices = [
-        [f"{each.get_key_element()}={value}" for value in each.sweep_string_iterator()]
+        [f"{each.get_key_element()}={value}" for value in _first_values(each)]
         if each.is_discrete_sweep()
         else [text]
         for text, each in zip(
@@ -92,6 +107,12 @@ def _single_choices(overrides: list[str]) -> Iterator[list[str]]:
         )
     ]
     return map(with_null_groups, itertools.islice(itertools.product(*choices), 8))
+
+
+def _first_values(override: Override) -> Iterator[str]:
+    if isinstance(values := override.value(), RangeSweep):
+        values.shuffle = False  # which would list the whole range
+    return itertools.islice(override.sweep_string_iterator(), 8)
 
 
 def _refusal(master: DictConfig, reason: str, overrides: list[str]) -> DictConfig:

@@ -1,0 +1,126 @@
+"""A typed value is read as written, or refused."""
+
+import pytest
+import torch
+
+from tests.pipeline.test_recipe_files import CLEAN, refusal, written
+from trainprep import prepare
+from trainprep._cli import main
+from trainprep._recipe import load_recipe
+from trainprep._recipe.calls import with_totals
+from trainprep._training.optimizers import _scheduler
+
+RULES = CLEAN + "  init:\n    rules:\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            "      a:\n        scheme: normal\n        std:\n",
+            "line 13: stages.init.rules.a.std has no",
+        ),
+        ("      a: {scheme: normal, std:0.02}\n", "space after the colon"),
+        ("      a:\n", "stages.init.rules.a has no value"),
+        ("      a:\n        path:\n        -\n", "path.0 has no value"),
+        ("      a: {scheme: ones}\noptimizer:\n  lr:\n", "optimizer.lr has no value"),
+        ("      a:\n        scheme: ones\xa0\n", "line 12: has a no-break space"),
+        ("      a:\n        scheme:\xa0ones\n", "line 12: has a no-break space"),
+        ("\xa0\xa0\xa0\xa0\xa0\xa0a: {scheme: ones}\n", "line 11: has a no-break space"),
+        ("      a: {scheme: ones,\u202fparam: bias}\n", "narrow no-break space"),
+        ("      \u200ba: {scheme: ones}\n", "zero width space"),
+        ("      a: {scheme: ones, param: \u201cbias\u201d}\n", "curly quotes"),
+    ],
+)
+def test_a_slip_is_named(tmp_path, text, words):
+    assert words in refusal(written(tmp_path, RULES + text))
+
+
+def test_any_space_may_be_pasted_as_a_no_break_one(tmp_path):
+    for place in (at for at, letter in enumerate(CLEAN) if letter == " "):
+        assert "no-break space" in refusal(
+            written(tmp_path, f"{CLEAN[:place]}\xa0{CLEAN[place + 1 :]}")
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1:1", "1:1"),
+        ("1:30.5", "1:30.5"),
+        ("010", 10),
+        ("-007", -7),
+        ("00", 0),
+        ("0x10", 16),
+        ("1_000", 1000),
+        ("1e3", 1000.0),
+        ("no", False),
+        ("null", None),
+        ("''", ""),
+        ("a\xa0b # c\xa0", "a\xa0b"),
+        ("'\xa0'", "\xa0"),
+    ],
+)
+def test_values(tmp_path, text, value):
+    recipe = load_recipe(written(tmp_path, f"{CLEAN}vars:\n  a: {text}\n"))
+    assert repr(recipe.settings.vars["a"]) == repr(value)
+
+
+@pytest.mark.parametrize("name", ["01", "010", "1_0", "0x1", "no", "on", "1:1"])
+def test_names_stay_as_spelled(tmp_path, name):
+    rules = f"      {name}: {{scheme: ones, path: [{name}]}}\n      1: {{scheme: zeros}}\n"
+    stages = load_recipe(written(tmp_path, f"{RULES}{rules}  prune:\n    fetch: {name}\n")).data[
+        "stages"
+    ]
+    assert [*map(str, stages["init"]["rules"])] == [name, "1"]
+    assert stages["init"]["rules"][name]["path"] == [name]
+    assert stages["prune"]["fetch"] == name
+
+
+def test_rules_named_01_and_1_both_act(tmp_path):
+    rules = "      01: {scheme: ones, param: weight}\n      1: {scheme: zeros, param: bias}\n"
+    model = prepare(written(tmp_path, RULES + rules)).model
+    assert model.weight.eq(1).all() and model.bias.eq(0).all()
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("+stages.prune.fetch=1_0", "would be read as the number 10"),
+        ("+stages.prune.fetch=1.10", "Quote the path"),
+        ("+stages.init.rules.a.path=", "has no value"),
+        ("+stages.init.rules.a.std=", "stages.init.rules.a.std"),
+        ("seed=1\xa0mode=plan", "no-break space"),
+    ],
+)
+def test_overrides_that_would_be_misread(tmp_path, override, words):
+    assert words in refusal(written(tmp_path, RULES + "      a: {scheme: normal}\n"), [override])
+
+
+def test_only_a_count_is_rounded():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    config = {
+        "_target_": "torch.optim.lr_scheduler.StepLR",
+        "gamma": "1000 ** (1 / total_steps)",
+        "step_size": "total_steps / 3",
+    }
+    made = _scheduler(config, "scheduler", optimizer, lambda name: 500, "step")
+    assert (round(made.gamma, 4), made.step_size) == (1.0139, 167)
+    without_annotations = with_totals([*config.values()][1:], lambda name: 500, "")
+    assert without_annotations == [made.gamma, 167]
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        ["seed=range(1000000000)"],
+        ["seed=shuffle(range(1000000000))", "optimizer=sgd,adam", "optimizer.momentum=0.9"],
+        ["+vars.a=range(0,1,1e-9)"],
+        ["seed=range(1000)", "+vars.a=range(1000)", "+vars.b=range(1000)"],
+        ["+hydra.sweeper.params.seed='range(1000000000)'"],
+    ],
+)
+def test_a_sweep_has_a_limit(tmp_path, capsys, axes):
+    assert main(["-m", *axes, f"hydra.sweep.dir={tmp_path}/out"]) == 2
+    assert "more than 100,000 jobs, the limit" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
