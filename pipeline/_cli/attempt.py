@@ -8,7 +8,7 @@ from torch import nn
 from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import own_rank, with_started_processes
 from trainprep._recipe import Recipe
-from trainprep._recipe.resolve import redacted
+from trainprep._recipe.secrets import redacted
 from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
 from trainprep._run.ranks import Ranks, is_distributed

@@ -10,6 +10,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainprep._cli.secrets import hydras_environment
+from trainprep._recipe.secrets import hidden, secrets_of
 from trainprep._cli.topology import node_rank, own_rank
 from trainprep._compat.hydra import held_back_configs
 from trainprep._storage.atomic import write_text
@@ -37,7 +39,9 @@ def holding(claim: Claim, config: DictConfig) -> Iterator[None]:
         return
     claim.logs = [name for file in _log_files() if (name := claim.name_of(file))]
     with claim.locked():
-        for file, text in configs.items():
+        secrets = secrets_of(hydras_environment(config))
+        for file, written in configs.items():
+            text = hidden(written, secrets) if file.name == "hydra.yaml" else written
             if name := claim.name_of(file):
                 claim.configs[name] = text
             else:  # `hydra.output_subdir` leads out of the folder

@@ -1,7 +1,8 @@
 """One job of the command: a composed recipe, run in its output directory."""
 
 import sys
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,19 @@ from trainprep._cli.arguments import CRASHED, FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.attempt import attempt, trace_if_unexpected
 from trainprep._cli.folders import holding, is_writer
 from trainprep._cli.ranks import run_on_ranks
+from trainprep._cli.secrets import hydras_environment
 from trainprep._cli.signals import interruption, is_interrupt, uninterrupted
 from trainprep._cli.topology import processes_to_start
 from trainprep._recipe import Recipe, check_recipe
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import importing_from, with_seed
+from trainprep._recipe.secrets import redacted
 from trainprep._report import terminal
 from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import DRY_MODES, RECIPE, is_trial
 from trainprep._storage.run_directory import check_can_save, continue_if_resumed, save_records
+from trainprep._storage.secrets import hide_in_files, stored_secrets
 from trainprep.core._errors import TrainprepError
 
 
@@ -57,7 +61,8 @@ class Job:
 
     def run(self, config: DictConfig, claim: Claim) -> tuple[Manifest, dict[str, Any] | None]:
         """Do all but write the records. Gives the manifest, and the recipe as it is stored."""
-        source = self.document.path
+        source, started = self.document.path, time.time()
+        environment = hydras_environment(config)
         claim.keeps_all = source is not None and claim.name_of(self.cwd / source) == RECIPE
         with importing_from(self.document.folder, self.cwd):
             try:
@@ -66,14 +71,20 @@ class Job:
                     _open(claim, recipe)
             except (Exception, KeyboardInterrupt) as error:
                 cause = interruption() if is_interrupt(error) else error
-                print(trace_if_unexpected(cause, {}), end="", file=sys.stderr)
-                return {**new_manifest(mode_of(config)), "error": describe_error(cause)}, None
+                print(trace_if_unexpected(cause, environment), end="", file=sys.stderr)
+                described = redacted(describe_error(cause), environment)
+                return {**new_manifest(mode_of(config)), "error": described}, None
+            recipe = replace(recipe, environment=environment | recipe.environment)
             seed, trainer = recipe.settings.seed, recipe.settings.trainer
             recipe = with_seed(recipe, torch.initial_seed() if seed is None else seed)
             count = 0 if recipe.settings.mode in DRY_MODES else processes_to_start(trainer)
             report = run_on_ranks(recipe, claim, count) if count else attempt(recipe, claim)
         manifest, trace = report
         print(trace, end="", file=sys.stderr)
+        if is_writer(config) and not claim.guards_result:
+            hide_in_files((claim.directory / name for name in claim.logs), recipe.environment)
+            for build in manifest["stages"][:1]:
+                build["findings"] += stored_secrets(claim.directory, recipe.environment, started)
         return manifest, recipe.stored
 
 

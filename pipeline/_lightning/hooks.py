@@ -1,12 +1,11 @@
 """The Trainer's hooks, passed on to a session."""
 
-from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 
-from trainprep._compat.lightning import edit_checkpoints
-from trainprep._lightning import checkpoints, spawn
+from trainprep._compat.lightning import edit_checkpoints, stop_intercepting
+from trainprep._lightning import checkpoints, secrets, spawn
 from trainprep._lightning.session import Session
 from trainprep._lightning.window import Window
 from trainprep._run.runner import Run
@@ -35,7 +34,11 @@ class StageCallback(pl.Callback):
         for each in ours:
             stages.setdefault(each.session, set()).update(each.stages)
         self._window = Window(trainer, stages)
-        edit_checkpoints(trainer.strategy, partial(checkpoints.write, list(stages)))
+        guarded = secrets.Secrets(list(stages))
+        edit_checkpoints(trainer.strategy, guarded.edit)
+        for logger in trainer.loggers:
+            stop_intercepting(logger, "log_hyperparams")
+            guarded.guard(logger)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._window is not None:
@@ -46,6 +49,9 @@ class StageCallback(pl.Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoints.write([self.session], checkpoint)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        secrets.restore(checkpoint, self.session.recipe.environment)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._window is not None and isinstance(exception, TrainprepError):

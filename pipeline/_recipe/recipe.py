@@ -19,7 +19,8 @@ from trainprep._protocol.plain import plain
 from trainprep._recipe.compose import as_config, compose
 from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
 from trainprep._recipe.inputs import parse_inputs
-from trainprep._recipe.resolve import redacted, resolve
+from trainprep._recipe.resolve import resolve
+from trainprep._recipe.secrets import redacted
 from trainprep._recipe.settings import Settings
 from trainprep._recipe.steps import PLACEMENT, Step, ordered, parse_step
 from trainprep._recipe.targets import locate, targets_in

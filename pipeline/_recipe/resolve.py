@@ -10,17 +10,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainprep import _resolvers
 from trainprep._compat.hydra import resolution_failure, watching_resolver
-from trainprep._protocol.plain import escaped, map_leaves
+from trainprep._protocol.plain import escaped
 from trainprep._recipe.files import MAX_VALUES
-from trainprep.core._errors import Problem, Problems, RecipeError, problem
+from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._values import members_of
 from trainprep.core._walk import join
 
 _Path = tuple[str, ...]
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
-_ENV = re.compile(r"\$\{oc\.env:(\w+)\}")
-# These hold trainprep's own words and the model's paths, which a short value may equal by chance.
-_NEVER_SECRET = {"path", "name", "kind", "effect", "status", "rule", "check", "severity", "mode"}
 
 
 @dataclass
@@ -99,40 +96,3 @@ def _check_expansion(config: DictConfig) -> None:
     if too_large:
         text = f"expands to more than {MAX_VALUES:,} values, the limit, through its `${{...}}`."
         raise RecipeError(problem("recipe", text))
-
-
-def redacted(data: Any, environment: dict[str, str]) -> Any:
-    """`data` with the environment's values turned back into `${oc.env:NAME}`.
-
-    A value is found inside longer text from 8 characters on, and as a whole string from 4.
-    """
-    if not environment:
-        return data
-    if isinstance(data, Problem):
-        text, *hints = redacted([data.text, *data.hints], environment)
-        return problem(redacted(data.key, environment), text, *hints, code=data.code)
-    if isinstance(data, dict):
-        return {
-            k: v if k in _NEVER_SECRET and isinstance(v, str) else redacted(v, environment)
-            for k, v in data.items()
-        }
-    if isinstance(data, list):
-        return [redacted(item, environment) for item in data]
-    for name, value in environment.items():
-        if isinstance(data, str) and (len(value) >= 8 or (len(value) >= 4 and data == value)):
-            data = data.replace(value, f"${{oc.env:{name}}}")
-            if len(value) > 64:  # messages cut long values short
-                data = re.sub(re.escape(value[:64]) + r"\S*", f"${{oc.env:{name}}}", data)
-    return data
-
-
-def unredacted(data: Any, key: str) -> Any:
-    """Undo `redacted`, from this process's environment."""
-
-    def value_of(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            text = f"was saved with a value from the environment variable {match[1]}."
-            raise RecipeError(problem(key, text, "Set that variable."))
-        return os.environ[match[1]]
-
-    return map_leaves(data, lambda v: _ENV.sub(value_of, v) if isinstance(v, str) else v)

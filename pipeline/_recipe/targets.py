@@ -16,6 +16,7 @@ from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, pr
 from trainprep.core._values import members_of
 from trainprep.core._walk import join
 
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXTRAS = {
     "torchvision": "torchvision",
     "timm": "timm",
@@ -77,6 +78,7 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
     """
     try:
         make = hydra_instantiate(escaped(config), _convert_="all", _partial_=True)
+        kwargs = _flags_spelled_out(make) | kwargs
         if config.get("_partial_"):
             return functools.partial(make, *args, **kwargs)
         return make(*args, **kwargs)
@@ -85,6 +87,19 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
     except Exception as error:
         cause = error.__cause__ if isinstance(error, InstantiationException) else None
         raise _refusal(config, key, cause or error) from error
+
+
+def _flags_spelled_out(call: functools.partial[Any]) -> dict[str, bool]:
+    """The command line and the environment leave `no` as text, which a flag would take for true."""
+    words = {k: v.lower() for k, v in call.keywords.items() if isinstance(v, str)}
+    flags = {name: _FLAGS[word] for name, word in words.items() if word in _FLAGS}
+    try:
+        parameters = dict(inspect.signature(call.func).parameters) if flags else {}
+    except ValueError:
+        return {}
+    takes_flag = {name for name, each in parameters.items() if each.annotation in (bool, "bool")}
+    takes_flag |= {name for name, each in parameters.items() if isinstance(each.default, bool)}
+    return {name: flag for name, flag in flags.items() if name in takes_flag}
 
 
 def _refusal(config: dict[str, Any], key: str, error: BaseException) -> RecipeError:

@@ -15,7 +15,7 @@ from trainprep._protocol.plain import decoded, encoded, plain, strict
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.inputs import random_batches
 from trainprep._recipe.recipe import with_seed
-from trainprep._recipe.resolve import redacted, unredacted
+from trainprep._recipe.secrets import redacted, unredacted
 from trainprep._recipe.targets import instantiate
 from trainprep._run import batches, history
 from trainprep._run.attributes import Attributes

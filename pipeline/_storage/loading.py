@@ -15,7 +15,8 @@ from trainprep._protocol.plain import escaped
 from trainprep._recipe import Recipe, load_recipe
 from trainprep._recipe.compose import as_config
 from trainprep._recipe.files import Document, read_document
-from trainprep._recipe.resolve import resolve, unredacted
+from trainprep._recipe.resolve import resolve
+from trainprep._recipe.secrets import unredacted
 from trainprep._recipe.targets import targets_in
 from trainprep._resolvers import HARMLESS
 from trainprep._run import history

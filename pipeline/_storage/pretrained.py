@@ -11,6 +11,7 @@ from torch import nn
 from trainprep._protocol import Context
 from trainprep._recipe import Recipe
 from trainprep._storage.atomic import replacing, scratch_beside
+from trainprep._storage.secrets import hide_in_files
 from trainprep.core._batch import Batch
 from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, listing, problem
@@ -36,19 +37,19 @@ def _needs_trainprep(cause: str) -> RecipeError:
     return RecipeError(problem(_KEY, text, hint, _OTHERWISE))
 
 
-def export(model: nn.Module, context: Context, folder: Path) -> None:
+def export(model: nn.Module, context: Context, folder: Path, environment: dict[str, str]) -> None:
     """Write the folder. It appears only once a reloaded copy has given the same outputs."""
     with replacing(folder) as scratch:
-        _write_checked(model, context, scratch)
+        _write_checked(model, context, scratch, environment)
 
 
-def rehearse_export(model: nn.Module, context: Context, folder: Path) -> None:
+def rehearse_export(model: nn.Module, context: Context, folder: Path, environment: dict[str, str]) -> None:
     """Fail as `export` would, and leave nothing."""
     with scratch_beside(folder) as scratch:
-        _write_checked(model, context, scratch)
+        _write_checked(model, context, scratch, environment)
 
 
-def _write_checked(model: nn.Module, context: Context, scratch: Path) -> None:
+def _write_checked(model: nn.Module, context: Context, scratch: Path, environment: dict[str, str]) -> None:
     network: Any = unwrap(model)
     if not hasattr(network, "save_pretrained"):
         text = f"`pretrained` is for transformers' models, and {type(network).__name__} is none."
@@ -60,6 +61,7 @@ def _write_checked(model: nn.Module, context: Context, scratch: Path) -> None:
         if not (scratch / "config.json").exists():
             text = f"{type(network).__name__} saves no whole model, as with peft's adapters."
             raise RecipeError(problem(_KEY, text, "Merge them into the model first.", _OTHERWISE))
+        hide_in_files(scratch.glob("*config.json"), environment)
         reloaded = _reloaded(network, scratch)
         if context.has_batches:
             batch = context.example(network, _KEY)

@@ -324,7 +324,7 @@ FROZEN = {
         "${${vars.name}:x}",
         "\\\\${ hosts:x}",
         "${vars.a}",
-        "${trainprep.calc:${hosts:x}}",
+        "${oc.select:missing,${hosts:x}}",
         "${oc.decode:'\\${hosts:x}'}",
     ],
 )

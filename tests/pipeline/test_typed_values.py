@@ -97,6 +97,11 @@ def test_overrides_that_would_be_misread(tmp_path, override, words):
     assert words in refusal(written(tmp_path, RULES + "      a: {scheme: normal}\n"), [override])
 
 
+@pytest.mark.parametrize("word", ["no", "off", "'False'"])
+def test_a_word_for_false_is_not_true(tmp_path, word):
+    assert prepare(written(tmp_path, CLEAN), overrides=[f"+model.bias={word}"]).model.bias is None
+
+
 def test_only_a_count_is_rounded():
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     config = {
@@ -117,10 +122,12 @@ def test_only_a_count_is_rounded():
         ["seed=shuffle(range(1000000000))", "optimizer=sgd,adam", "optimizer.momentum=0.9"],
         ["+vars.a=range(0,1,1e-9)"],
         ["seed=range(1000)", "+vars.a=range(1000)", "+vars.b=range(1000)"],
-        ["+hydra.sweeper.params.seed='range(1000000000)'"],
+        [],
     ],
 )
 def test_a_sweep_has_a_limit(tmp_path, capsys, axes):
-    assert main(["-m", *axes, f"hydra.sweep.dir={tmp_path}/out"]) == 2
+    params = "" if axes else "hydra: {sweeper: {params: {seed: range(1000000000)}}}"
+    recipe = str(written(tmp_path, CLEAN + params))
+    assert main([recipe, "-m", *axes, f"hydra.sweep.dir={tmp_path}/out"]) == 2
     assert "more than 100,000 jobs, the limit" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -9,6 +9,7 @@ from hydra.errors import HydraException
 
 from trainprep._cli.arguments import FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.job import Job
+from trainprep._cli.secrets import hide_in_sweeps_files
 from trainprep._cli.signals import interruption, uninterrupted
 from trainprep._cli.sweep.job import SweepJob, record_loss
 from trainprep._cli.sweep.launcher import SweepLoader, guarded_launches
@@ -52,6 +53,7 @@ def _summarise(ledger: Ledger, held: ExitStack) -> Sweep | None:
         claim.end()
         for name, render in zip(SUMMARIES, (sweep_tables.as_csv, render_summary), strict=True):
             write_text(claim.directory / name, render(sweep))
+        hide_in_sweeps_files(claim.directory)
     sweep_tables.show(sweep)
     if ledger.is_writer and not writes:
         terminal.show_spared(claim.directory)

@@ -20,7 +20,8 @@ from trainprep._cli.sweep.imports import import_libraries
 from trainprep._cli.sweep.ledger import Entry, Ledger
 from trainprep._recipe.objective import Objective
 from trainprep._recipe.recipe import importing_from
-from trainprep._recipe.resolve import redacted, resolve
+from trainprep._recipe.resolve import resolve
+from trainprep._recipe.secrets import named_in, redacted
 from trainprep._recipe.targets import targets_in
 from trainprep._recipe.training import TrainingKeys
 from trainprep._report import html, terminal
@@ -66,7 +67,8 @@ class SweepJob:
 
     def _run_apart(self, config: DictConfig, entry: Entry, claim: Claim) -> None:
         if REFUSED in config:
-            self._record(entry, claim, *_failure(RecipeError(config[REFUSED])))
+            reason = redacted(config[REFUSED], named_in(str(entry.overrides)))
+            self._record(entry, claim, *_failure(RecipeError(reason)))
             return
         separate_checkpoints(config, entry, self.ledger)
         self._import_ahead(config)
