@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -146,7 +146,8 @@ def _replayed_recipe(
     wanted = ["seed", *([] if handed_in else ["model"]), *(f"stages.{name}" for name in plans)]
     # Only these are resolved: the other keys may need variables that are not set here.
     problems = Problems()
-    with nullcontext([]) if trust else only_resolvers(HARMLESS) as withheld:
+    with ExitStack() as stack:
+        withheld = [] if trust else stack.enter_context(only_resolvers(HARMLESS))
         resolved = resolve(as_config(Document(saved)), problems).data
     stems = tuple(f"{key}." for key in wanted)
     problems.found = [each for each in problems.found if f"{each.key}.".startswith(stems)]

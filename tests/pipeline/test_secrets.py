@@ -48,7 +48,12 @@ class Module(pl.LightningModule):
             checkpoint["mine"] = self.hparams.token
 
 
-SAVER = {"_target_": "pytorch_lightning.callbacks.ModelCheckpoint", "dirpath": "out/${oc.env:Y}"}
+class Saver(pl.callbacks.ModelCheckpoint):
+    def on_train_start(self, *args):
+        Saver.restored = self.best_model_path
+
+
+SAVER = {"_target_": f"{HERE}.Saver", "dirpath": "out/${oc.env:Y}"}
 RECIPE = {
     "mode": "fit",
     "model": {
@@ -90,8 +95,7 @@ def test_hyperparameters_and_a_dirpath(run, tmp_path):
     assert trainprep.load(first, trust=True).hparams.token == SECRET
     assert run(f"ckpt_path=out/${{oc.env:Y}}/{first.name}", "trainer.max_epochs=2") == 0
     assert leaks() == []
-    # The callback knew its earlier checkpoint again, and replaced it.
-    assert [path.name for path in first.parent.glob("*.ckpt")] == ["epoch_1-step_4.ckpt"]
+    assert Saver.restored == str(first.resolve())
 
 
 @pytest.mark.parametrize("more", [[], pytest.param(["-m", "seed=0,1"], marks=pytest.mark.slow)])
