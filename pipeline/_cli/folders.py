@@ -11,9 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainprep._cli.secrets import hydras_environment
-from trainprep._recipe.secrets import hidden, secrets_of
 from trainprep._cli.topology import node_rank, own_rank
 from trainprep._compat.hydra import held_back_configs
+from trainprep._recipe.secrets import hidden, secrets_of
 from trainprep._storage.atomic import write_text
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import MANIFEST, RECIPE, REPORT

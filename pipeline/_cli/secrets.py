@@ -6,7 +6,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from trainprep._recipe.secrets import Environment, named_in
+from trainprep._recipe.secrets import named_in
 from trainprep._storage.secrets import hide_in_files
 
 

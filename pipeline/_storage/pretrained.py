@@ -43,13 +43,17 @@ def export(model: nn.Module, context: Context, folder: Path, environment: dict[s
         _write_checked(model, context, scratch, environment)
 
 
-def rehearse_export(model: nn.Module, context: Context, folder: Path, environment: dict[str, str]) -> None:
+def rehearse_export(
+    model: nn.Module, context: Context, folder: Path, environment: dict[str, str]
+) -> None:
     """Fail as `export` would, and leave nothing."""
     with scratch_beside(folder) as scratch:
         _write_checked(model, context, scratch, environment)
 
 
-def _write_checked(model: nn.Module, context: Context, scratch: Path, environment: dict[str, str]) -> None:
+def _write_checked(
+    model: nn.Module, context: Context, scratch: Path, environment: dict[str, str]
+) -> None:
     network: Any = unwrap(model)
     if not hasattr(network, "save_pretrained"):
         text = f"`pretrained` is for transformers' models, and {type(network).__name__} is none."

@@ -72,7 +72,9 @@ def rehearse_saving(run: Run, claim: Claim) -> None:
             raise unwritable(claim.directory / WEIGHTS, full)
     if save.format == "pretrained":
         with isolated_rng():
-            pretrained.rehearse_export(run.network, run.context, claim.directory / PRETRAINED, run.recipe.environment)
+            pretrained.rehearse_export(
+                run.network, run.context, claim.directory / PRETRAINED, run.recipe.environment
+            )
 
 
 def _size(state: State) -> int:
@@ -96,12 +98,16 @@ def save_model(run: Run, claim: Claim, files: list[str]) -> None:
     for state in states.values():
         check_storable(state)
     if save.format == "pretrained" and claim.guards_result:
-        pretrained.rehearse_export(run.network, run.context, claim.directory / PRETRAINED, run.recipe.environment)
+        pretrained.rehearse_export(
+            run.network, run.context, claim.directory / PRETRAINED, run.recipe.environment
+        )
     for name, state in states.items():
         write_state(claim.path_for(name), state)
         files.append(name)
     if save.format == "pretrained":
-        pretrained.export(run.network, run.context, claim.path_for(PRETRAINED), run.recipe.environment)
+        pretrained.export(
+            run.network, run.context, claim.path_for(PRETRAINED), run.recipe.environment
+        )
         files.append(PRETRAINED)
 
 
