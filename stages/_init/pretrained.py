@@ -14,7 +14,7 @@ def looks_trained(slots: Slots) -> set[Node]:
     timm and torchvision leave no mark. Their networks count up to the last norm layer, since a
     head after it may be new, and so may adapters.
     """
-    found = {node for node in slots.tree.tensors if has_loaders_mark(node.value)}
+    found = {node for node in slots.tree.tensors if _is_from_pretrained(node)}
     norms = [
         layer
         for layer, own in slots.by_layer.items()
@@ -34,6 +34,15 @@ def looks_trained(slots: Slots) -> set[Node]:
             if is_inside and slots.order[layer] <= end and not is_adapter:
                 found.update(slot.node for slot in own)
     return found
+
+
+def _is_from_pretrained(node: Node) -> bool:
+    """transformers 4 marks nothing, but keeps the file's memory, which torch cannot resize."""
+    if has_loaders_mark(node.value):
+        return True
+    is_named = any(vars(layer.value).get("name_or_path") for layer in node.ancestors())
+    storage = storage_of(node.value) if is_named and not nn.parameter.is_lazy(node.value) else None
+    return storage is not None and not storage.resizable()
 
 
 def _has_learned(norm: list[Slot], slots: Slots) -> bool:
