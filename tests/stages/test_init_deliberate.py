@@ -119,7 +119,7 @@ def test_a_model_from_transformers_from_pretrained(tmp_path):
 def test_a_trained_model_from_timm():
     import timm
 
-    model = timm.create_model("test_resnet", num_classes=3)
+    model = timm.create_model("resnet10t", num_classes=3)
     convs = {"type": "conv", "scheme": "normal"}
     assert checks(model, convs) == []
     for _ in range(2):
