@@ -39,9 +39,9 @@ def holding(claim: Claim, config: DictConfig) -> Iterator[None]:
         return
     claim.logs = [name for file in _log_files() if (name := claim.name_of(file))]
     with claim.locked():
-        secrets = secrets_of(hydras_environment(config))
+        claim.hides = secrets_of(hydras_environment(config))
         for file, written in configs.items():
-            text = hidden(written, secrets) if file.name == "hydra.yaml" else written
+            text = hidden(written, claim.hides) if file.name == "hydra.yaml" else written
             if name := claim.name_of(file):
                 claim.configs[name] = text
             else:  # `hydra.output_subdir` leads out of the folder

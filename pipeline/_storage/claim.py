@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from trainprep._recipe.secrets import hidden
 from trainprep._run.manifest import FORMAT
 from trainprep._storage import earlier
 from trainprep._storage.atomic import remove_leftovers, reporting, require_writable, write_text
@@ -54,6 +55,8 @@ class Claim:
     continued: tuple[str, ...] = ()
     #: Keep the earlier files even if they are no result, as the user may have edited one.
     keeps_all: bool = False
+    #: The secrets that a file's name may hold, through a `dirpath`. Lists of files hide them.
+    hides: dict[str, str] = field(default_factory=dict, repr=False)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -145,7 +148,7 @@ class Claim:
         folder = self._journal()["folder"]
         there = (name for name in folder["written"] if is_there(self.directory / name))
         files = {file for name in there for file in files_at(self.directory, name)}
-        return {**folder, "written": sorted(files | set(coming))}
+        return {**folder, "written": self._hidden(sorted(files | set(coming)))}
 
     def end(self) -> None:
         """Drop the journal, once another file tells whose the folder's files are."""
@@ -162,7 +165,11 @@ class Claim:
     def _journal(self) -> dict[str, Any]:
         return read_record(journal_in(self.directory, self.kind))
 
+    def _hidden(self, names: list[str]) -> list[str]:
+        return [hidden(name, self.hides, reversible=True) for name in names]
+
     def _write_journal(self, folder: dict[str, Any]) -> None:
+        folder = {**folder, "written": self._hidden(folder["written"])}
         text = json.dumps({"format": FORMAT, "folder": folder})
         write_text(journal_in(self.directory, self.kind), text)
 

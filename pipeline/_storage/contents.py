@@ -1,11 +1,13 @@
 """Which files in a folder trainprep wrote, and what they amount to."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trainprep._recipe.secrets import revealed
 from trainprep.core._errors import RecipeError, problem
 
 MANIFEST, RECIPE, REPORT = "manifest.json", "recipe.yaml", "report.html"
@@ -43,6 +45,12 @@ def read_record(file: Path) -> dict[str, Any]:
         record = json.loads(file.read_bytes()) if file.is_file() else {"format": 0}
     except ValueError:
         record = None
+    if isinstance(record, dict) and _is_sound(record) and "written" in record.get("folder", {}):
+        names = record["folder"]["written"]
+        # A variable that leads out of the folder by now names none of its files.
+        record["folder"]["written"] = [
+            whole for name in names if _is_inside(whole := revealed(name, os.environ.get))
+        ]
     if not isinstance(record, dict) or not _is_sound(record):
         text = "is damaged, or trainprep did not write it, so the folder's files may be anyone's."
         raise RecipeError(problem(str(file), text, "Choose another folder, or empty this one."))
