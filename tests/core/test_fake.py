@@ -182,3 +182,19 @@ def test_repeated_ops_give_the_real_layout_and_aliasing():
     expected = list(map(described, inputs))
     with fake_forward(nn.Identity()) as fake:
         assert [described(fake(x)) for x in inputs * 2] == expected * 2
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(4, 4), lambda: nn.Linear(4, 4, False), lambda: nn.Conv1d(4, 4, 1)]
+)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bfloat16])
+def test_an_input_of_the_wrong_dtype_fails_as_in_a_real_forward(make, dtype):
+    model, batch = make(), Batch((torch.ones(4, 4, dtype=dtype),))
+    with pytest.raises(RecipeError):
+        batch.run(model)
+    with pytest.raises(RecipeError, match="dtype") as caught, fake_forward(model) as fake:
+        batch.map(fake).run(model)
+    assert not needs_values(caught.value)
+    if dtype.is_floating_point:
+        with fake_forward(model) as fake, torch.autocast("cpu"):
+            assert batch.map(fake).run(model).dtype == dtype

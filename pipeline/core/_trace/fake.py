@@ -28,8 +28,11 @@ from trainprep._compat.transformers import masks_unread
 from trainprep.core._random import isolated_rng
 from trainprep.core._trace.shape_memo import ShapeMemo
 from trainprep.core._trace.snapshot import kept_attributes
-from trainprep.core._values import map_tensors
+from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import Tree
+
+# Their real kernels refuse operands of two dtypes, and their shape rules do not.
+_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "convolution")}
 
 
 class Faker(FakeTensorMode):
@@ -69,6 +72,8 @@ class Faker(FakeTensorMode):
             with self:
                 left, right = (operand.bfloat16() for operand in args[:2])
                 return func(left, right, *args[2:], **(kwargs or {})).to(args[0].dtype)
+        if func in _PRODUCTS and len(dtypes := {str(t.dtype) for t in tensors_in(args)}) > 1:
+            raise RuntimeError(f"{func} needs one dtype, but got {' and '.join(sorted(dtypes))}")
         compute = partial(super().dispatch, func, types, args, kwargs)
         return self._memo.result(func, args, kwargs or {}, compute)
 
