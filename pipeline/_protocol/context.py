@@ -47,7 +47,7 @@ class Context:
     read: Read | None = field(default=None, kw_only=True)
     #: The constructor's postponed fills, from build to the end of the init stages right after it.
     deferred: Deferred | None = None
-    #: The caller's optimizer, which structure stages keep in step with the model.
+    #: The caller's optimizer, which the runner keeps in step with the model.
     optimizer: torch.optim.Optimizer | None = None
     #: Example batches and real ones. A stage that changes the model's arguments replaces these.
     inputs: Source | None = None
