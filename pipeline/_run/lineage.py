@@ -7,18 +7,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainprep.core._construct.deferred import Place
 from trainprep.core._construct.watcher import (
-    FACTORIES,
-    FILLS,
+    OVERWRITES,
     Watcher,
     aten,
     covers,
     memory_of,
     storage_of,
+    tensors_read,
 )
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node
-
-_OVERWRITES = FILLS | {aten.copy_.default, aten.fill_.Tensor}
 
 
 class Lineage(Watcher):
@@ -51,11 +49,10 @@ class Lineage(Watcher):
             self._parts.setdefault(node, {})[Place.of(part)] = part.numel()
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        overwrites = func in _OVERWRITES and covers(args[0])
-        if func in _OVERWRITES and not overwrites and storage_of(args[0]) is not None:
+        if func in OVERWRITES and not covers(args[0]) and storage_of(args[0]) is not None:
             self._note_part(args[0], args[1:])
         given = {k: v for k, v in kwargs.items() if k != "out" or not _is_whole(v)}
-        read = [] if func in FACTORIES else tensors_in((args[overwrites:], given))
+        read = tensors_read(func, args, given)
         # A draw that is scaled by a weight's norm holds none of that weight's values.
         read = [tensor for tensor in read if tensor.numel() > 1] or read
         sources = filter(None, map(self.source_of, read))

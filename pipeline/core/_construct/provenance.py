@@ -13,19 +13,15 @@ from torch import Tensor, UntypedStorage, nn
 
 from trainprep._compat.torch import call_depth, is_loading
 from trainprep.core._construct.watcher import (
-    FACTORIES,
-    FILLS,
     Args,
     Kwargs,
     Watcher,
     aten,
-    covers,
     storage_of,
+    tensors_read,
 )
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Tree
-
-_OVERWRITES = FILLS | {aten.copy_.default, aten.fill_.Tensor}
 
 
 class _Origin(IntEnum):
@@ -62,7 +58,10 @@ class Provenance(Watcher):
         return {alias for node in loaded for alias in node.aliases}
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        origin = max(map(self._origin, self._sources(func, args, kwargs)), default=_Origin.MADE)
+        read = tensors_read(func, args, kwargs)
+        if func is aten.lift_fresh.default:  # Python's or NumPy's numbers, or a file's raw bytes
+            read = [args[0]] if (args[0].dtype, args[0].ndim) == (torch.uint8, 1) else []
+        origin = max(map(self._origin, read), default=_Origin.MADE)
         # Updating a model's own state_dict and loading it copies the new head onto itself.
         is_copy = func is aten.copy_.default and isinstance(args[1], Tensor)
         onto_itself = is_copy and storage_of(args[0]) is storage_of(args[1])
@@ -75,14 +74,6 @@ class Provenance(Watcher):
             if (storage := storage_of(tensor)) is not None:
                 self._origins[storage] = origin
         return result
-
-    def _sources(self, func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
-        if func is aten.lift_fresh.default:  # Python's or NumPy's numbers, or a file's raw bytes
-            return [args[0]] if (args[0].dtype, args[0].ndim) == (torch.uint8, 1) else []
-        if func in FACTORIES:
-            return []
-        overwritten = func in _OVERWRITES and covers(args[0])
-        return tensors_in((args[overwritten:], kwargs))
 
     def _origin(self, tensor: Tensor) -> _Origin:
         storage = storage_of(tensor)

@@ -14,6 +14,7 @@ from trainprep._compat.torch import (
     no_dispatch,
     no_torch_function,
 )
+from trainprep.core._values import tensors_in
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -57,6 +58,8 @@ FACTORIES = _factories()
 RANDOM_FILLS = frozenset({aten.normal_.default, aten.uniform_.default})
 #: These write every element of their first argument, and read none.
 FILLS = RANDOM_FILLS | {aten.fill_.Scalar, aten.zero_.default}
+#: These write their first argument without reading it.
+OVERWRITES = FILLS | {aten.copy_.default, aten.fill_.Tensor}
 
 
 def factory_of(func: Any, args: Args, kwargs: Kwargs) -> Factory | None:
@@ -115,3 +118,10 @@ def covers(tensor: Tensor) -> bool:
             return False
         span *= size
     return True
+
+
+def tensors_read(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The operands whose values an operator reads: not those that it only measures or fills."""
+    if func in FACTORIES:
+        return []
+    return tensors_in((args[1:] if func in OVERWRITES and covers(args[0]) else args, kwargs))
