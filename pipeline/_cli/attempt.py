@@ -12,7 +12,8 @@ from trainprep._recipe.secrets import redacted
 from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
 from trainprep._run.ranks import Ranks, is_distributed
-from trainprep._run.runner import Run, is_sharded
+from trainprep._run.runner import Run
+from trainprep._run.shards import is_sharded
 from trainprep._storage.claim import Claim
 from trainprep._storage.run_directory import save_model
 from trainprep._training.groups import parameter_groups

@@ -24,8 +24,9 @@ from trainprep._run.lock import exclusive
 from trainprep._run.manifest import Manifest, passed
 from trainprep._run.network import find_network, network_at
 from trainprep._run.ranks import Group, current_ranks
-from trainprep._run.runner import Run, is_sharded
+from trainprep._run.runner import Run
 from trainprep._run.schedule import Schedule
+from trainprep._run.shards import is_sharded
 from trainprep._run.task import make_task
 from trainprep._storage.loading import runs_in
 from trainprep.core._errors import RecipeError, TrainprepError, problem

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._compat.torch import is_flat_shard
 from trainprep._protocol import Context, Finding, Plan, Stage, finding
-from trainprep._protocol.plain import decoded, encoded, plain, strict
+from trainprep._protocol.plain import encoded, strict
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.inputs import random_batches
 from trainprep._recipe.recipe import with_seed
-from trainprep._recipe.secrets import redacted, unredacted
+from trainprep._recipe.secrets import redacted
 from trainprep._recipe.targets import instantiate
 from trainprep._run import batches, history
 from trainprep._run.attributes import Attributes
@@ -36,13 +35,14 @@ from trainprep._run.manifest import (
 from trainprep._run.network import network_as_forward
 from trainprep._run.order import suggest_reordering
 from trainprep._run.placements import Placement, first_that_works
+from trainprep._run.plans import apply_plan, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Ranks
+from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._walk import Tree, unwrap
 
 REPLAYED = ("structure", "attributes")
-_SHARDED = ("DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel")
 
 
 class Run:
@@ -148,7 +148,7 @@ class Run:
             return self.skip(step, "needs the weights' values")
         with self._running(step) as (stage, model, record), self._with_forward(step, model, record):
             if not self._examined:
-                _refuse_without_values(model)
+                refuse_without_values(model)
                 self._examined = True
             if step.effect == "structure" and self.started_trained:
                 self.context.loaded |= self._trained
@@ -174,7 +174,7 @@ class Run:
         changes_layers = stage.effect != "check" and not stage.handles_deferred
         attributes = Attributes(stage, model) if changes_layers else None
         books = Books(model, self.context)
-        outcome = _apply(stage, books, plan, record)
+        outcome = apply_plan(stage, books, plan, record)
         add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
         _raise_findings(record)
         if books.losses:
@@ -202,7 +202,7 @@ class Run:
 
     def _agreed_plan(self, stage: Stage, model: nn.Module) -> Any:
         """The plan, and the index of the placement in which to apply it."""
-        planning = functools.partial(_planned, stage, model, self.context)
+        planning = functools.partial(plain_plan, stage, model, self.context)
         if stage.effect != "check":
             return self.ranks.from_first(lambda: first_that_works(self.placements, planning))
         # Every rank runs a check, as the forward may hold collectives, and any may fail it.
@@ -220,7 +220,7 @@ class Run:
         """Apply the plan in a stage's stored record, without planning and without a forward."""
         with self._running(step) as (stage, model, record):
             record.update(stored, name=step.name)
-            _apply(stage, Books(model, self.context), _stored_plan(stage, stored), record)
+            apply_plan(stage, Books(model, self.context), stored_plan(stage, stored), record)
         return record
 
     def inherit(self, step: Step, stored: Record, reason: str, *, repeated: bool) -> Record:
@@ -231,7 +231,7 @@ class Run:
             with self.recipe.imports():
                 stage = step.create()
             stage.context = self.context
-            stage.adapt_context(_typed(stage, _stored_plan(stage, stored)))
+            stage.adapt_context(typed_plan(stage, stored_plan(stage, stored)))
         if repeated:
             self._repeated.add(step.name)
         else:
@@ -325,7 +325,7 @@ class Run:
 
     def count(self) -> None:
         """Note the numbers of parameters, while the model still has them whole."""
-        if self.model is not None and not _is_flattened(self.model):
+        if self.model is not None and not is_flattened(self.model):
             total, trainable = count_parameters(self.model)
             counts = self._manifest["parameters"]
             counts.update(before=counts.get("before", total), after=total, trainable=trainable)
@@ -342,65 +342,6 @@ class Run:
             f"trains is not what was checked. Add `before: {verify.name}` there."
         )
         return [finding("stale_verify", "warning", "", message)]
-
-
-def _is_flattened(model: nn.Module) -> bool:
-    return any(is_flat_shard(node.value) for node in Tree(model).parameters)
-
-
-def is_sharded(model: nn.Module) -> bool:
-    tree = Tree(model)
-    classes = {type(node.value) for node in tree.nodes}
-    names = {base.__name__ for cls in classes for base in cls.__mro__}
-    return _is_flattened(model) or not names.isdisjoint(_SHARDED)
-
-
-def _refuse_without_values(model: nn.Module) -> None:
-    name = type(model).__name__
-    if is_sharded(model):
-        text = f"{name} is already sharded, and stages need whole tensors."
-        hint = "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`."
-        other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
-        raise RecipeError(problem("model", text, hint, other))
-    if empty := [n.path for n in Tree(model).tensors if n.registered and n.value.is_meta]:
-        text = f"{name} has tensors on the meta device, which holds no values: {listing(empty)}."
-        hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
-        raise RecipeError(problem("model", text, hint))
-
-
-def _planned(stage: Stage, model: nn.Module, context: Context) -> Any:
-    plan = stage.plan(model, context)
-    try:
-        return plain(plan)
-    except TypeError as error:
-        hint = "Refer to layers and tensors by path, so that the plan can be stored."
-        raise TrainprepError(problem(stage.key, f"in its plan, {error}.", hint)) from None
-
-
-def _typed(stage: Stage, plan: Any) -> Any:
-    is_typed = isinstance(stage.Plan, type) and issubclass(stage.Plan, Plan)
-    return stage.Plan.model_validate(plan) if stage.Plan and is_typed else plan
-
-
-def _stored_plan(stage: Stage, record: Record) -> Any:
-    return decoded(unredacted(record["plan"], stage.key))
-
-
-def _apply(stage: Stage, books: Books, plan: Any, record: Record) -> object:
-    """Apply a plan, given as plain data, and keep the books."""
-    context, model = stage.context, books.before.root.value
-    # A stage that copes with postponed fills writes in place, and must see its own operators.
-    watches = (context.loaded or context.optimizer) and not stage.handles_deferred
-    with books.lineage if watches else nullcontext():
-        outcome: object = stage.apply(model, _typed(stage, plan))
-    if isinstance(outcome, nn.Module) and outcome is not model:
-        hint = "A stage changes the model in place."
-        raise TrainprepError(problem(stage.key, "its apply returned another module.", hint))
-    renames = plan.get("renames") if isinstance(plan, dict) else None
-    if unmet := books.update(renames if isinstance(renames, dict) else {}):
-        message = f"its plan renames {listing(unmet)}, but the old or the new path does not exist."
-        record["findings"] = [*record["findings"], finding("renames", "warning", "", message)]
-    return outcome
 
 
 def _raise_findings(record: Record) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from trainprep._recipe import Recipe
 from trainprep._recipe.calls import checkpoint_file
 from trainprep._run.manifest import Manifest
-from trainprep._run.runner import Run, is_sharded
+from trainprep._run.runner import Run
+from trainprep._run.shards import is_sharded
 from trainprep._storage import pretrained
 from trainprep._storage.atomic import unwritable, write_text
 from trainprep._storage.claim import Claim

@@ -49,7 +49,7 @@ class RecordedCall:
             call = call.parent
 
 
-class Repeatable(Listener):
+class Reseeder(Listener):
     """Reseeds at every module call and every draw, so that a skipped dropout shifts no other."""
 
     def __init__(self, seed: int) -> None:

@@ -10,7 +10,7 @@ from trainprep.core._cut.arguments import positional_names
 from trainprep.core._cut.spec import Cut
 from trainprep.core._cut.surgery import make_cut
 from trainprep.core._trace.compare import difference
-from trainprep.stages._prune.calls import Repeatable
+from trainprep.stages._prune.calls import Reseeder
 from trainprep.stages._prune.recording import Recording
 from trainprep.stages._prune.scratch import graph_only, scratch
 
@@ -23,7 +23,7 @@ def disagreement(
         args, kwargs = _arguments(model, copy, cut, needed, seen)
         make_cut(model, cut)
         try:
-            with graph_only(seen.graph_only), trace(model, Repeatable(seen.seed)):
+            with graph_only(seen.graph_only), trace(model, Reseeder(seen.seed)):
                 output = model(*args, **kwargs)
         except (MemoryError, torch.OutOfMemoryError):
             raise

@@ -11,7 +11,7 @@ from trainprep.core import Batch, FunctionCall, ModuleCall, Tree, trace
 from trainprep.core._cut import is_placeholder, shapes
 from trainprep.core._errors import RecipeError, TrainprepError
 from trainprep.core._values import copied, map_tensors, tensors_in, with_first
-from trainprep.stages._prune.calls import NO_OUTLINE, Key, RecordedCall, Repeatable, is_cuttable
+from trainprep.stages._prune.calls import NO_OUTLINE, Key, RecordedCall, Reseeder, is_cuttable
 from trainprep.stages._prune.flops import flops_of
 from trainprep.stages._prune.lineage import Lineage, memory_of
 from trainprep.stages._prune.recording import (
@@ -47,7 +47,7 @@ def record(
     return attempt(Recording(training, seed, graph_only=False))
 
 
-class _Recorder(Repeatable):
+class _Recorder(Reseeder):
     """Fills a `Recording`. Each tensor is labelled with the bits that its values came from."""
 
     def __init__(self, tree: Tree, request: Request, seen: Recording) -> None:

@@ -30,7 +30,7 @@ from trainprep.core._pooling import AppendedLinear
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import join
-from trainprep.stages._replace.swap import Placement, carry, swap
+from trainprep.stages._replace.swap import Placer, carry, swap
 
 
 def _layer(value: Any) -> Any:
@@ -163,7 +163,7 @@ class Replace(Stage):
         """Every new layer, ready to go in. Each rule's first mistake is reported."""
         problems, swaps, failed = Problems(), [], set()
         self._factories: dict[str, Callable[..., Any]] = {}
-        self._placement = Placement(tree)
+        self._placer = Placer(tree)
         for change in plan.changes:
             node, name = tree[change.path], change.rule
             if name in failed:
@@ -203,7 +203,7 @@ class Replace(Stage):
             with Provenance() as provenance:
                 new = make()
             loaded = provenance.loaded_paths(new)
-        self._placement.match(node, new)
+        self._placer.match(node, new)
         carried = carry(node.value, new) if rule.carry else []
         own = {n.path for n in Tree(new).tensors if tree.find(n.value) is None} - set(carried)
         return _Swap(node, name, new, carried, own & loaded)

@@ -40,7 +40,7 @@ def _swapped(held: Any, old: nn.Module, new: nn.Module, opened: set[int]) -> Any
     return held
 
 
-class Placement:
+class Placer:
     """Gives a new layer the device, dtype and mode of the one whose place it takes."""
 
     def __init__(self, tree: Tree) -> None:

@@ -1,0 +1,33 @@
+"""Telling whether a model holds its tensors whole, as stages need them."""
+
+from torch import nn
+
+from trainprep._compat.torch import is_flat_shard
+from trainprep.core._errors import RecipeError, listing, problem
+from trainprep.core._walk import Tree
+
+_SHARDED = ("DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel")
+
+
+def is_flattened(model: nn.Module) -> bool:
+    return any(is_flat_shard(node.value) for node in Tree(model).parameters)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    tree = Tree(model)
+    classes = {type(node.value) for node in tree.nodes}
+    names = {base.__name__ for cls in classes for base in cls.__mro__}
+    return is_flattened(model) or not names.isdisjoint(_SHARDED)
+
+
+def refuse_without_values(model: nn.Module) -> None:
+    name = type(model).__name__
+    if is_sharded(model):
+        text = f"{name} is already sharded, and stages need whole tensors."
+        hint = "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`."
+        other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
+        raise RecipeError(problem("model", text, hint, other))
+    if empty := [n.path for n in Tree(model).tensors if n.registered and n.value.is_meta]:
+        text = f"{name} has tensors on the meta device, which holds no values: {listing(empty)}."
+        hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
+        raise RecipeError(problem("model", text, hint))
