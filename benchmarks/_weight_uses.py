@@ -79,4 +79,5 @@ class _Watch(TorchDispatchMode):
             self.normalised.add(result)
         elif name == "mul" and self.normalised.intersection(given):
             for tensor in args:
-                self._note(tensor, Use("norm"))
+                if tensor.numel() > 1:  # one number for all features is a temperature
+                    self._note(tensor, Use("norm"))
