@@ -316,7 +316,7 @@ def test_fit_without_data_or_task_is_reported_without_lightning(tmp_path):
     code = (
         "import sys; from trainprep._cli import main\n"
         "status = main(['mode=fit', '+optimizer.momentun=1'])\n"
-        "print(status, [name for name in sys.modules if name.endswith('lightning')])"
+        "print(status, sorted(sys.modules.keys() & {'lightning', 'pytorch_lightning'}))"
     )
     done = python("-c", code, cwd=tmp_path, fresh=True)
     assert done.stdout.strip() == "2 []"
