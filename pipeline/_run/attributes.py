@@ -169,8 +169,8 @@ class Attributes:
                 f"The forward reads {kept}, which kept the old value. A setattr rule reaches "
                 f"that with `{{type: {kind}, set: {{{name}: {value}}}}}`; `path` narrows it."
             )
-        elif kind := self._class_named(first.old):
-            advice = f"The model made its {kind} layers from it: swap them with a `replace` stage."
+        elif activation := self._class_named(first.old):
+            advice = f"The model made its {activation} layers from it: swap them with `replace`."
         message = (
             f"`{first.attribute}` was changed, but no forward on the example batch reads it, so "
             f"the model computes what it did. {advice}"

@@ -48,8 +48,9 @@ def _is_holder(value: Any) -> bool:
     if isinstance(value, (nn.Module, Tensor, dict, list, tuple, type)):
         return False
     cls = type(value)
+    metaclass: Any = type(cls)
     # Neither a built-in class can be patched, nor one whose metaclass guards it, as pybind11's.
-    is_open = not cls.__flags__ & _IMMUTABLE_TYPE and type(cls).__setattr__ is type.__setattr__
+    is_open = not cls.__flags__ & _IMMUTABLE_TYPE and metaclass.__setattr__ is type.__setattr__
     return is_open and hasattr(value, "__dict__")
 
 
