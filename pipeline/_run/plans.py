@@ -1,10 +1,11 @@
 """Making and applying one stage's plan. In between it is plain data, as it is stored and sent."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
+from trainprep._compat.torch import eager
 from trainprep._protocol import Context, Plan, Stage, finding
 from trainprep._protocol.plain import decoded, plain
 from trainprep._recipe.secrets import unredacted
@@ -36,7 +37,10 @@ def apply_plan(stage: Stage, books: Books, plan: Any, record: Record) -> object:
     context, model = stage.context, books.before.root.value
     # A stage that copes with postponed fills writes in place, and must see its own operators.
     watches = (context.loaded or context.optimizer) and not stage.handles_deferred
-    with books.lineage if watches else nullcontext():
+    with ExitStack() as watching:
+        if watches:
+            watching.enter_context(eager())  # or torch.compile would compile the watcher
+            watching.enter_context(books.lineage)
         outcome: object = stage.apply(model, typed_plan(stage, plan))
     if isinstance(outcome, nn.Module) and outcome is not model:
         hint = "A stage changes the model in place."

@@ -285,3 +285,13 @@ def test_a_weight_that_the_user_reparametrizes_between_runs_stays_loaded(reparam
     result = trainprep.prepare({"seed": 0, "stages": {"init": INIT}}, model)
     written = {change["path"] for change in record(result.manifest, "init")["changes"]}
     assert written == {"1.weight", "1.bias", "2.weight", "2.bias"}
+
+
+def test_compiled_code_in_a_stage_runs_eagerly_while_the_books_are_kept(build, monkeypatch):
+    """Otherwise torch.compile would compile the code that watches its operators."""
+    doubled = torch.compile(lambda weight: weight * 2, backend="eager")
+    monkeypatch.setitem(EDITS, "compiled", (derive(doubled), "0.weight"))
+    frames = torch._dynamo.utils.counters["frames"]
+    before, stages = frames["total"], {"build": build, "edit": edit("compiled"), "init": INIT}
+    assert trainprep.prepare({"stages": stages}, net()).model[0].weight.eq(2 * LOADED).all()
+    assert frames["total"] == before
