@@ -306,7 +306,14 @@ def is_saved(module: nn.Module, name: str) -> bool:
 def versions_of(state: Any) -> dict[str, Any]:
     """By path, the version numbers of the layers, which a state dict carries."""
     versions = getattr(state, "_metadata", None)
-    return versions if isinstance(versions, dict) else {}
+    if not isinstance(versions, dict):
+        return {}
+    # A load with `assign=True` leaves this mark, which would make the next load assign as well.
+    return {
+        path: {key: value for key, value in noted.items() if key != "assign_to_params_buffers"}
+        for path, noted in versions.items()
+        if isinstance(noted, dict)
+    }
 
 
 def with_versions(state: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
@@ -451,6 +458,11 @@ def lacked_values(error: BaseException) -> bool:
 def refused_saved_tensor_hooks(error: BaseException | None) -> bool:
     """Whether torch.func met the hooks of `saved_tensors_hooks`."""
     return isinstance(error, RuntimeError) and "saved tensor hooks" in str(error)
+
+
+def forbade_other_unpicklers(message: str) -> bool:
+    """Whether `torch.load` was held to `weights_only` by TORCH_FORCE_WEIGHTS_ONLY_LOAD."""
+    return "explicit pickle_module" in message
 
 
 def lacked_a_graph(error: BaseException | None) -> bool:

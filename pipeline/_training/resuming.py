@@ -37,9 +37,11 @@ def _with_stand_ins(path: Path) -> Any:
     except Unreadable as error:
         text, hint = why_unreadable(path, error)
         raise RecipeError(problem("ckpt_path", f"{path} {text}", hint)) from error
-    for place, name in stand_ins(checkpoint):
-        if not place.partition(".")[0].endswith(_SETTINGS):
-            text = f"{path} holds a pickled {name} as {place or 'its content'}, which is never run."
-            hint = "Save that state as plain data. Or start from `stages.build.weights`."
-            raise RecipeError(problem("ckpt_path", text, hint))
+    restored = checkpoint
+    if type(checkpoint) is dict:
+        restored = {k: part for k, part in checkpoint.items() if not str(k).endswith(_SETTINGS)}
+    for place, name in stand_ins(restored):
+        text = f"{path} holds a pickled {name} as {place or 'its content'}, which is never run."
+        hint = "Save that state as plain data. Or start from `stages.build.weights`."
+        raise RecipeError(problem("ckpt_path", text, hint))
     return checkpoint

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from trainprep._compat.torch import forbade_other_unpicklers
 from trainprep.core import _unpickler
 
 
@@ -33,7 +34,8 @@ def read_torch_file(path: Path, *, trust: bool = False, mapped: bool = True) -> 
                 return torch.load(path, "cpu", weights_only=True, mmap=mapped)
             except pickle.UnpicklingError:
                 # Never first: torch would open TorchScript and tar archives, which it just refused.
-                return torch.load(path, "cpu", _unpickler, weights_only=False, mmap=mapped)
+                content = torch.load(path, "cpu", _unpickler, weights_only=False, mmap=mapped)
+        return _unpickler.with_arrays(content, {})
     except Exception as error:  # a damaged pickle can raise anything
         raise Unreadable(str(error)) from error
 
@@ -41,6 +43,9 @@ def read_torch_file(path: Path, *, trust: bool = False, mapped: bool = True) -> 
 def why_unreadable(path: Path, error: object) -> tuple[str, str]:
     """What is wrong with a file that could not be read, as the rest of a sentence, and the fix."""
     reason = str(error).partition("\n")[0][:160]
+    if forbade_other_unpicklers(reason):
+        text = "holds objects, and TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids opening such a file."
+        return text, "Unset that variable: the objects are passed over, and their code is not run."
     damaged = f"is truncated or damaged ({reason}).", "Copy it again, or save it again."
     return other_content(path) or damaged
 

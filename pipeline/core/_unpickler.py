@@ -7,12 +7,13 @@ or function is exchanged for a stand-in.
 import pickle
 import struct
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import IO, Any, Self
 
+import numpy as np
 import torch
 
 from trainprep._compat.torch import TENSOR_MAKERS
@@ -20,6 +21,9 @@ from trainprep._compat.torch import TENSOR_MAKERS
 #: The `struct` letter of each NumPy type that Python has a number for.
 _NUMBERS = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _NUMBERS |= {"i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
+#: A training script may save millions of these, as its history.
+_SCALARS = {int, float, str, bool, type(None)}
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 
 class StandIn(dict[Any, Any]):
@@ -51,14 +55,57 @@ class StandIn(dict[Any, Any]):
     extend = add = append
 
 
-def stand_ins(value: Any, place: str = "", depth: int = 16) -> Iterator[tuple[str, str]]:
+def stand_ins(value: Any) -> Iterator[tuple[str, str]]:
     """The dotted place and the class name of each stand-in in `value`."""
-    if issubclass(value if isinstance(value, type) else type(value), StandIn):
-        yield place, value.name
-    elif depth and isinstance(value, (Mapping, list, tuple, set, frozenset, deque)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from stand_ins(key, place, 0)
-            yield from stand_ins(item, f"{place}.{key}" if place else str(key), depth - 1)
+    pending, seen = deque([("", value)]), set()
+    while pending:
+        place, value = pending.popleft()
+        if issubclass(value if isinstance(value, type) else type(value), StandIn):
+            yield place, value.name
+        elif isinstance(value, _CONTAINERS) and id(value) not in seen:
+            seen.add(id(value))
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if type(key) not in _SCALARS:
+                    pending.append((place, key))
+                if type(item) not in _SCALARS:
+                    pending.append((f"{place}.{key}" if place else str(key), item))
+
+
+def with_arrays(value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
+    """`value` with NumPy arrays of numbers in place of their stand-ins. `done` starts empty."""
+    if type(value) in _SCALARS or id(value) in done:
+        return done[id(value)][1] if id(value) in done else value
+    result = value
+    done[id(value)] = value, result  # a container may hold itself
+    if isinstance(value, StandIn) and value.name.startswith("numpy."):
+        result = _numpy_array(value)
+    elif isinstance(value, (dict, list, deque)):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            value[key] = with_arrays(item, done)
+    elif type(value) is tuple:
+        result = tuple(with_arrays(item, done) for item in value)
+    done[id(value)] = value, result
+    return result
+
+
+def _numpy_array(stand_in: StandIn) -> Any:
+    """NumPy's own unpickling takes a type's inner flags from the file, so it is not used."""
+    if stand_in.name.endswith("multiarray._reconstruct"):
+        _, shape, dtype, is_fortran, data = stand_in.state
+        order = "F" if is_fortran else "C"
+    elif stand_in.name.endswith("numeric._frombuffer") and len(stand_in.arguments) == 4:
+        data, dtype, shape, order = stand_in.arguments
+    else:
+        return stand_in
+    code = dtype.arguments[0]
+    if code not in (*_NUMBERS, "c8", "c16") or not isinstance(data, (bytes, bytearray)):
+        return stand_in
+    flat: Any = np.frombuffer(bytearray(data), _byte_order(dtype) + code)
+    return flat.reshape(shape, order=order)
+
+
+def _byte_order(dtype: StandIn) -> str:
+    return ">" if dtype.state[1] == ">" else "<"
 
 
 def _stand_in_class(name: str) -> type[StandIn]:
@@ -69,8 +116,7 @@ def _numpy_scalar(dtype: StandIn, data: Any = None) -> Any:
     letter = _NUMBERS.get(dtype.arguments[0])
     if letter is None or not isinstance(data, bytes):
         return _stand_in_class("numpy.generic")()
-    order = ">" if dtype.state[1] == ">" else "<"
-    return struct.unpack(order + letter, data)[0]
+    return struct.unpack(_byte_order(dtype) + letter, data)[0]
 
 
 def _first(value: Any, *rest: Any) -> Any:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
@@ -61,6 +62,8 @@ class Checkpoint:
         self.entries: dict[str, Any] = {}
         #: Other values, which only a layer's own loader can use.
         self.plain: dict[str, Any] = {}
+        #: By key, the class of each object, whose stand-in no loader is given.
+        self.objects: dict[str, str] = {}
         #: The version numbers of the saved layers, by the start of their keys.
         self.versions: dict[str, Any] = {}
         self._flatten(content, "", _MAX_DEPTH)
@@ -89,15 +92,16 @@ class Checkpoint:
 
     def _flatten(self, content: Mapping[Any, Any], start: str, depth: int) -> None:
         for path, version in versions_of(content).items():
-            if isinstance(version, Mapping):
-                self.versions[f"{start}{path}." if path else start] = version
+            self.versions[f"{start}{path}." if path else start] = version
         for name, value in content.items():
             if isinstance(value, Tensor) or str(name).endswith("_extra_state"):
                 self.entries[f"{start}{name}"] = value
                 continue
             if isinstance(value, Mapping) and depth:
                 self._flatten(value, f"{start}{name}.", depth - 1)
-            if not any(stand_ins(value)):
+            if isinstance(value, StandIn):
+                self.objects[f"{start}{name}"] = value.name
+            elif not any(stand_ins(value)):
                 self.plain[f"{start}{name}"] = value
 
     def _refuse_a_pickled_model(self, content: Mapping[str, Any]) -> None:
@@ -107,10 +111,10 @@ class Checkpoint:
         has_weights = any(self.below(f"{name}.") for name in _CONTAINERS)
         if not self.entries:
             objects += [name for _, name in stand_ins(content)]
-        if objects and not has_weights:
-            if objects[0].startswith("numpy"):
+            if not objects and any(isinstance(each, np.ndarray) for each in self.plain.values()):
                 hint = "Convert them with `torch.from_numpy`."
                 self._refuse(self.path, "holds NumPy arrays in place of tensors.", hint)
+        if objects and not has_weights:
             text = f"holds pickled code ({objects[0]}) in place of a state dict, which is never run."
             hint = "If you trust the file, open it yourself and save only its state_dict."
             self._refuse(self.path, text, hint)

@@ -197,7 +197,11 @@ def _best_rehearsed(layer: nn.Module, sources: list[Source], key: str) -> tuple[
     if best is None or (errors and not (best[1].values or best[1].written)):
         name, cause = type(layer).__name__, f"{type(errors[0]).__name__}: {errors[0]}"
         text = f"{name}'s own load_state_dict fails on {sources[0].checkpoint.path}."
-        raise RecipeError(problem(f"{key}.weights", text, cause)) from errors[0]
+        hints = [cause]
+        for place, kind in sources[0].checkpoint.objects.items():
+            if isinstance(errors[0], KeyError) and place.endswith(str(*errors[0].args[:1])):
+                hints.append(f"That key holds a pickled {kind}, whose code is never run.")
+        raise RecipeError(problem(f"{key}.weights", text, *hints[:2])) from errors[0]
     return best
 
 

@@ -69,6 +69,12 @@ class WithObjects(Lit):
         super().construct()
         self.hparams.update(folder=Path("data"), settings=Settings(), best=np.float64(0.5))
 
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["numpy"] = np.random.get_state()
+
+    def on_load_checkpoint(self, checkpoint):
+        np.random.RandomState().set_state(checkpoint["numpy"])
+
 
 class WithObjectState(Lit):
     def on_save_checkpoint(self, checkpoint):

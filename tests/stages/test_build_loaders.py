@@ -259,3 +259,53 @@ def test_a_trunk_of_numbered_children_is_named(count, prefix, tmp_path):
         build(weights=path, **options)
     result = build(weights=path, prefix=f"{prefix}1", into="bn1", **options)
     assert not findings(result.manifest)
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_extra_state_may_hold_numpy_arrays(protocol, tmp_path):
+    table = np.arange(6.0).reshape(2, 3)
+    source = Counting(2, 2)
+    source.steps = (table, table.T, table[:, ::2], table.astype(">i2"), table > 2, table * 1j)
+    source.steps += (np.zeros((0, 2)), np.array(3))
+    path = saved(source.state_dict(), tmp_path, pickle_protocol=protocol)
+    loaded = build(Counting(2, 2), weights=path, strict=True).model.steps
+    for got, expected in zip(loaded, source.steps, strict=True):
+        np.testing.assert_array_equal(got, expected, strict=True)
+        assert got.flags.writeable
+    source.steps = np.array([Settings.Inner()])
+    path = saved(source.state_dict(), tmp_path, pickle_protocol=protocol)
+    with pytest.raises(RecipeError, match="holds a pickled numpy"):
+        build(Counting(2, 2), weights=path, strict=True)
+
+
+def test_a_state_dict_that_was_once_assigned_is_still_copied(tmp_path):
+    state = nn.Linear(2, 2).state_dict()
+    nn.Linear(2, 2).load_state_dict(state, assign=True)
+    model = nn.Linear(2, 2).double()
+    weight = model.weight
+    build(model, weights=saved(state, tmp_path))
+    assert model.weight is weight and torch.equal(weight, state["weight"].double())
+
+
+def test_settings_that_hold_themselves_are_passed_over(tmp_path):
+    source, settings = nn.Linear(2, 2), {"array": np.ones(2)}
+    settings["children"] = [settings] * 5
+    path = saved({"model": source.state_dict(), "settings": settings}, tmp_path)
+    assert torch.equal(build(nn.Linear(2, 2), weights=path).model.weight, source.weight)
+
+
+def test_a_loader_that_needs_an_object_is_told_apart_from_a_missing_key(tmp_path):
+    class Packed(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.packed = state[f"{prefix}packed"]
+
+    path = saved({**nn.Linear(2, 2).state_dict(), "packed": Settings.Inner()}, tmp_path)
+    with pytest.raises(RecipeError, match="That key holds a pickled"):
+        build(Packed(2, 2), weights=path)
+
+
+def test_a_file_that_the_environment_forbids_is_not_called_damaged(tmp_path, monkeypatch):
+    path = saved({"model": nn.Linear(2, 2).state_dict(), "settings": Settings.Inner()}, tmp_path)
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(RecipeError, match="TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids"):
+        build(nn.Linear(2, 2), weights=path)
