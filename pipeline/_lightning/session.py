@@ -160,6 +160,7 @@ class Session:
         """Run the last checks, on the weights, device and precision that will train."""
         if (run := self._run) is None:
             return
+        run.context.placed = True
         try:
             with self._recording(trainer, run):
                 for step in self._checks:

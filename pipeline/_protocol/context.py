@@ -1,5 +1,6 @@
 """What a stage may know about the run."""
 
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
@@ -58,6 +59,10 @@ class Context:
     device: torch.device | None = None
     dtype: torch.dtype | None = None
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    #: Whether the Trainer has moved and cast the model already.
+    placed: bool = field(default=False, kw_only=True)
+    #: Calls a trial. If that returns the forward's RecipeError, again on the Trainer's device.
+    try_forward: Callable[[Callable[[], Any]], Any] = field(default=operator.call, kw_only=True)
     #: Wraps a long loop, `(items, label, total)`, to show progress on a terminal.
     progress: Callable[..., Iterable[Any]] = _silently
 
@@ -72,8 +77,11 @@ class Context:
 
     def batches(self, model: nn.Module, count: int, key: str) -> Iterator[Batch]:
         """Up to `count` batches for measuring, placed like `model`: `data`, or else `inputs`."""
-        where = placement(model)
-        return (batch.to(*where) for batch in self._draw(self.data or self.inputs, count, key))
+        device, dtype = placement(model)
+        if self.placed:  # its first layer may be one that keeps a dtype of its own
+            dtype = self.dtype or dtype
+        drawn = self._draw(self.data or self.inputs, count, key)
+        return (batch.to(device, dtype) for batch in drawn)
 
     def _draw(self, source: Source | None, count: int, key: str) -> Generator[Batch, None, None]:
         if source is None:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -121,9 +121,10 @@ class Attributes:
         for training in (True, False):
             if not left:
                 break
-            try:
-                self._read |= self._forward(training)
-            except RecipeError:
+            outcome = self._stage.context.try_forward(partial(self._forward, training))
+            if not isinstance(outcome, RecipeError):
+                self._read |= outcome
+            else:
                 mode = "train" if training else "eval"
                 obstacle = f"the example batch does not run in {mode} mode"
             read = [change for change in self._changes if self._was_read(change)]
@@ -137,13 +138,16 @@ class Attributes:
                 break
         return left, obstacle
 
-    def _forward(self, training: bool) -> Read:
+    def _forward(self, training: bool) -> Read | RecipeError:
         model, context = self._model, self._stage.context
         if training and context.read is not None:
             return context.read
-        batch = context.example(model, self._stage.key)
-        with probe(model, stay_lazy=True), torch.no_grad(), attribute_reads(model) as read:
-            batch.run(model.train(training))
+        try:
+            batch = context.example(model, self._stage.key)
+            with probe(model, stay_lazy=True), torch.no_grad(), attribute_reads(model) as read:
+                batch.run(model.train(training))
+        except RecipeError as error:
+            return error
         return read
 
     def _was_read(self, change: _Change) -> bool:

@@ -34,7 +34,7 @@ from trainprep._run.manifest import (
 )
 from trainprep._run.network import network_as_forward
 from trainprep._run.order import suggest_reordering
-from trainprep._run.placements import Placement, first_that_works
+from trainprep._run.placements import Placement, first_that_works, tried_in_each
 from trainprep._run.plans import apply_plan, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Ranks
 from trainprep._run.shards import is_flattened, refuse_without_values
@@ -84,6 +84,7 @@ class Run:
         self.context = Context(
             seed, self.recipe.data, instantiate, model is not None, dry, optimizer=optimizer
         )
+        self.context.try_forward = lambda trial: tried_in_each(self.placements, trial)
         if inputs is not None:
             self.context.inputs = lambda: [batches.handed_batch(inputs)]
         elif recipe.inputs:

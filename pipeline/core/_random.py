@@ -25,13 +25,17 @@ def _accelerators() -> list[Any]:
     return [each for each in backends if getattr(each, "is_initialized", each.is_available)()]
 
 
+def _seed_devices(backend: Any, seed: int) -> None:
+    seed_all = getattr(backend, "manual_seed_all", None) or backend.manual_seed
+    seed_all(seed)
+
+
 def reseed(seed: int) -> None:
     """Seed torch on every device, `random` and, where it is imported, NumPy."""
     # torch.manual_seed would also queue the seed for a GPU that is first used much later.
     torch.default_generator.manual_seed(seed)
     for backend in _accelerators():
-        seed_all = getattr(backend, "manual_seed_all", None) or backend.manual_seed
-        seed_all(seed)
+        _seed_devices(backend, seed)
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
@@ -60,3 +64,7 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
             numpy.random.set_state(numpy_state)
         for backend, index, state in device_states:
             backend.set_rng_state(state, index)
+        for backend in _accelerators() if seed is not None else ():
+            if not hasattr(backend, "get_rng_state"):
+                # It starts over from the caller's seed, or all seeds would train with ours.
+                _seed_devices(backend, torch.initial_seed())

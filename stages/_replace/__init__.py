@@ -232,12 +232,16 @@ class Replace(Stage):
         return [finding("breaks_forward", "warning", swaps[0].node.path, message)]
 
     def _failure(self, model: nn.Module) -> str | None:
+        error = self.context.try_forward(lambda: self._error(model))
+        return None if error is None else str(error.__cause__ or error)
+
+    def _error(self, model: nn.Module) -> RecipeError | None:
         batch = self.context.example(model, self.key)
         try:
             with probe(model, training=False), torch.no_grad():
                 batch.run(model)
         except RecipeError as error:
-            return str(error.__cause__ or error)
+            return error
         return None
 
 

@@ -23,13 +23,17 @@ class Trials:
 
     def _outputs(self, changes: list[Setting], seed: int = 0) -> list[Tensor] | str:
         """The outputs with `changes` made, or why the model cannot run."""
+        outcome = self.context.try_forward(lambda: self._forward(changes, seed))
+        return outcome if isinstance(outcome, list) else str(outcome.__cause__ or outcome)
+
+    def _forward(self, changes: list[Setting], seed: int) -> list[Tensor] | RecipeError:
         model, batch = self.model, self.context.example(self.model, self.key)
         with probe(model, seed=seed), write(model, changes, self.context.instantiate, self.key):
             try:
                 with torch.no_grad(), attribute_reads(model) as self._read:
                     return [tensor.clone() for tensor in tensors_in(batch.run(model.train()))]
             except RecipeError as error:
-                return str(error.__cause__ or error)
+                return error
 
     def breaks_forward(self, changes: list[Setting]) -> Iterator[Finding]:
         """Layers check arguments in their constructors, which setting an attribute bypasses."""

@@ -157,6 +157,9 @@ class Surveyor:
 
     def _start_over(self) -> None:
         model, device, dtype = self._tree.root.value, self._context.device, self._context.dtype
+        if self._context.placed:
+            # A parameter that changes its dtype or device, even for a moment, loses DDP's hook.
+            device = dtype = None
         self._probing.close()
         self._probing.enter_context(torch.inference_mode(False))
         self._probing.enter_context(probe(model, device=device, dtype=dtype, stay_lazy=True))

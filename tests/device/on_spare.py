@@ -327,3 +327,31 @@ def test_labels_out_of_range_do_not_reach_the_loss(known):
         batch = Batch(moved.args, target=moved.target, on_host=host if known else None)
         with pytest.raises(trainprep.RecipeError, match="5 classes, but labels include 7"):
             task.loss(logits, batch)
+
+
+def test_a_generator_that_cannot_be_restored_starts_over_from_the_callers_seed(monkeypatch):
+    monkeypatch.delattr(torch.spare, "get_rng_state")
+    trained = []
+    for chosen in ({}, {"verify": {}}):
+        torch.manual_seed(3)
+        fit(module := Plain(), chosen)
+        trained.append(on_host(module))
+    assert_same(*trained)
+
+
+WRONG = {"_target_": "torch.nn.Linear", "in_features": 5, "out_features": 3}
+BREAKING = {
+    "replace": {"path": "net.fc", "with": WRONG},
+    "setattr": {"path": "net.flat", "set": {"start_dim": 5}},
+}
+
+
+@pytest.mark.parametrize("kind", BREAKING)
+@pytest.mark.parametrize("cls", [Plain, NamedDevice, HookNamingDevice])
+def test_a_trial_runs_wherever_the_module_trains(cls, kind):
+    module = cls()
+    module.net.add_module("flat", nn.Flatten())
+    callbacks = trainprep.callbacks(recipe(**{kind: {"rules": {"a": BREAKING[kind]}}}))
+    with pytest.raises((RuntimeError, IndexError)):
+        parts.trainer(callbacks, accelerator="auto", strategy=Strategy()).fit(module, loader())
+    assert "breaks_forward" in {found["check"] for found in findings(callbacks[0].manifest)}

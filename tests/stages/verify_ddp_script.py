@@ -26,17 +26,28 @@ class Same(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad)
 
 
+class InFloat32(nn.LayerNorm):
+    """Stays in float32 when the model is cast."""
+
+    def _apply(self, convert, recurse=True):
+        return super()._apply(lambda tensor: tensor.to(convert(tensor).device), recurse)
+
+    def forward(self, x):
+        return F.layer_norm(x.float(), [4], self.weight.float(), self.bias.float()).to(x.dtype)
+
+
 class Net(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.kind = kind
+        self.norm = InFloat32(4) if kind == "float32" else nn.Identity()
         self.a, self.b, self.c = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 3)
         if kind == "aux":  # for an output that the training's loss ignores
             self.aux = nn.Linear(8, 1)
         self.register_buffer("shift", torch.zeros(()))
 
     def forward(self, x):
-        h = self.a(x + self.shift).tanh()
+        h = self.a(self.norm(x + self.shift)).tanh()
         if self.kind == "reentrant":
             h = checkpoint(self.b, h, use_reentrant=True)
         else:
@@ -124,6 +135,7 @@ def rank(number):
         ("reentrant", STATIC),
         ("function", STATIC),
         ("function", {**STATIC, "precision": "bf16-true"}),
+        ("float32", {"precision": "bf16-true"}),
         ("aux", UNUSED),
     ]:
         assert_undisturbed(under_lightning, kind, options)
