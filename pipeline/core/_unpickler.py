@@ -6,6 +6,7 @@ or function is exchanged for a stand-in.
 
 import pickle
 import struct
+import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +14,6 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import IO, Any, Self
 
-import numpy as np
 import torch
 
 from trainprep._compat.torch import TENSOR_MAKERS
@@ -100,7 +100,8 @@ def _numpy_array(stand_in: StandIn) -> Any:
     code = dtype.arguments[0]
     if code not in (*_NUMBERS, "c8", "c16") or not isinstance(data, (bytes, bytearray)):
         return stand_in
-    flat: Any = np.frombuffer(bytearray(data), _byte_order(dtype) + code)
+    # torch has imported NumPy.
+    flat = sys.modules["numpy"].frombuffer(bytearray(data), _byte_order(dtype) + code)
     return flat.reshape(shape, order=order)
 
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
@@ -111,7 +110,7 @@ class Checkpoint:
         has_weights = any(self.below(f"{name}.") for name in _CONTAINERS)
         if not self.entries:
             objects += [name for _, name in stand_ins(content)]
-            if not objects and any(isinstance(each, np.ndarray) for each in self.plain.values()):
+            if not objects and any(hasattr(each, "__array__") for each in self.plain.values()):
                 hint = "Convert them with `torch.from_numpy`."
                 self._refuse(self.path, "holds NumPy arrays in place of tensors.", hint)
         if objects and not has_weights:
