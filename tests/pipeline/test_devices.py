@@ -33,6 +33,7 @@ from trainprep._compat.lightning import replace_batchnorm_sync
 from trainprep._lightning.sync_batchnorm import SyncInPlace
 from trainprep._recipe import load_recipe
 from trainprep._run.runner import Run
+from trainprep._storage.claim import Claim
 from trainprep._training.fit import run_with_trainer
 
 PARTS = "tests.pipeline.lightning_parts"
@@ -239,7 +240,7 @@ def test_shards_that_cannot_be_saved_whole_are_refused_before_any_stage(
 ):
     recipe = load_recipe({**JOB, "stages": {"init": INIT}, "trainer": trainer, "save": save})
     with pytest.raises(trainprep.RecipeError, match=key):
-        run_with_trainer(run := Run(recipe), tmp_path)
+        run_with_trainer(run := Run(recipe), Claim(tmp_path))
     assert run.model is None and not list(tmp_path.iterdir())
 
 
