@@ -50,7 +50,9 @@ def _gathering_alone(model: nn.Module) -> list[Node]:
 def _synchronised_class(cls: type[nn.Module]) -> Any:
     """The class that computes the same across ranks, if one is known."""
     if cls.forward is BatchNormBase.forward:
-        return nn.SyncBatchNorm
+        adds = cls.train is not nn.Module.train or set(dir(cls)) - set(dir(nn.SyncBatchNorm))
+        # Only where it is needed, as a class that is made here cannot be pickled.
+        return type(cls.__name__, (cls, nn.SyncBatchNorm), {}) if adds else nn.SyncBatchNorm
     timm = sys.modules.get("timm.layers.norm_act")
     return timm.SyncBatchNormAct if timm and cls.forward is timm.BatchNormAct2d.forward else None
 

@@ -281,3 +281,19 @@ def test_on_windows_rank_0_holds_a_store_without_libuv(monkeypatch):
         assert shared["USE_LIBUV"] == "0" and "TORCHELASTIC_USE_AGENT_STORE" not in shared
         assert shared["MASTER_ADDR"] == "127.0.0.1"
         socket.create_server(("127.0.0.1", int(shared["MASTER_PORT"]))).close()  # it is free
+
+
+def test_sync_batchnorm_keeps_what_a_subclass_adds():
+    class Frozen(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    positive = nn.utils.parametrize.register_parametrization(
+        nn.BatchNorm1d(2), "weight", nn.Softplus()
+    )
+    model, x, sync = nn.Sequential(Frozen(2), positive), torch.randn(4, 2), SyncInPlace()
+    expected, classes = model.train()(x), [type(layer) for layer in model]
+    assert torch.equal(sync.apply(model).train()(x), expected)
+    assert model[0].num_batches_tracked == 0
+    assert all(type(layer).forward is nn.SyncBatchNorm.forward for layer in model)
+    assert [type(layer) for layer in sync.revert(model)] == classes
