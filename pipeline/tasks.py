@@ -95,7 +95,11 @@ class Classification(Task):
     def loss(self, output: Any, batch: Batch) -> Tensor:
         own = output.get("loss") if self._plain and isinstance(output, Mapping) else None
         if isinstance(own, Tensor) and not own.ndim:  # it may have further terms, as for experts
-            return own
+            if not isinstance(batch.target, Tensor):
+                return own
+            # A mean over no labels is NaN, though its gradient is zero.
+            is_unlabelled = (self._scored(batch.target) == self.ignore_index).all()
+            return own.masked_fill(own.isnan() & is_unlabelled, 0)
         logits, target = self._rows(output, batch)
         if target.ndim == 1:
             self._check_labels(target, logits.shape[1], batch.on_host)
@@ -107,6 +111,10 @@ class Classification(Task):
             reduction="sum",
         )
         return total / self._count(target)
+
+    def _scored(self, labels: Tensor) -> Tensor:
+        """The labels that a model's own loss reads."""
+        return labels
 
     def _check_labels(self, labels: Tensor, classes: int, on_host: Batch | None) -> None:
         """CUDA would end in a device-side assert that names nothing, and MPS would say nothing."""
@@ -223,6 +231,9 @@ class CausalLM(Classification):
         if logits.shape[:-1] != target.shape:
             raise _mismatch(logits, target)
         return logits.flatten(0, -2), target.flatten()
+
+    def _scored(self, labels: Tensor) -> Tensor:
+        return labels[..., 1:]
 
     def _next(self, tokens: Tensor) -> Tensor:
         return F.pad(tokens[..., 1:], (0, 1), value=self.ignore_index)

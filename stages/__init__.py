@@ -12,7 +12,10 @@ _KINDS = {
     "prune": "Prune",
     "head": "Head",
     "verify": "Verify",
+    "guard": "Guard",
 }
+#: The guard measures with verify's listeners and rules, so it lives in that folder.
+_HOMES = {"guard": "_verify.guard"}
 
 
 def kinds() -> list[str]:
@@ -21,5 +24,6 @@ def kinds() -> list[str]:
 
 def stage_class(kind: str) -> type[Stage]:
     """The class of a kind. Kind `x` lives in the module `_x`, imported on first use."""
-    cls: type[Stage] = getattr(importlib.import_module(f"{__name__}._{kind}"), _KINDS[kind])
+    home = _HOMES.get(kind, f"_{kind}")
+    cls: type[Stage] = getattr(importlib.import_module(f"{__name__}.{home}"), _KINDS[kind])
     return cls

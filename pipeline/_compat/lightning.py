@@ -106,6 +106,11 @@ def replace_batchnorm_sync(strategy: Any, plugin: object) -> None:
         strategy._layer_sync = plugin
 
 
+def optimizer_wrappers(trainer: Any) -> list[Any]:
+    """What a module's `optimizers()` gives. Their `step` counts towards `global_step`."""
+    return list(trainer.strategy._lightning_optimizers)
+
+
 def spawns_workers(trainer: Any) -> bool:
     return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
 
@@ -162,6 +167,19 @@ def replaced_hook(owner: object, name: str, hook: Callable[..., Any]) -> Iterato
         yield
     finally:
         del vars(owner)[name]
+
+
+@contextmanager
+def wrapped(owner: object, name: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """For the block, send each call of a method to `handler`, with the method as first argument."""
+    own = vars(owner).get(name)
+    vars(owner)[name] = functools.partial(handler, getattr(owner, name))
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        if own is not None:
+            vars(owner)[name] = own
 
 
 def intercept(owner: object, name: str, handler: Callable[..., Any]) -> None:

@@ -7,8 +7,10 @@ import pytorch_lightning as pl
 from trainprep._compat.lightning import edit_checkpoints, stop_intercepting
 from trainprep._lightning import checkpoints, secrets, spawn
 from trainprep._lightning.session import Session
+from trainprep._lightning.watch import STATES, FitWatch, start_watches
 from trainprep._lightning.window import Window
 from trainprep._run.runner import Run
+from trainprep._storage.claim import Claim
 from trainprep.core._errors import TrainprepError
 
 
@@ -18,6 +20,8 @@ class StageCallback(pl.Callback):
     def __init__(self, session: Session, stages: list[str]) -> None:
         self.session, self.stages = session, stages
         self._window: Window | None = None
+        self._watches: list[FitWatch] = []
+        self._restored: dict[str, Any] = {}
 
     @property
     def state_key(self) -> str:
@@ -44,6 +48,18 @@ class StageCallback(pl.Callback):
         if self._window is not None:
             self._window.start_fit()
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._window is not None:
+            self._watches = start_watches(trainer, self._window.sessions, self._restored)
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        for watch in self._watches:
+            watch.end_batch()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        for watch in self._watches:
+            watch.end_fit()
+
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self.session.before_step(trainer, optimizer)
 
@@ -52,6 +68,7 @@ class StageCallback(pl.Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         secrets.restore(checkpoint, self.session.recipe.environment)
+        self._restored = checkpoint.get(STATES, {})
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._window is not None and isinstance(exception, TrainprepError):
@@ -64,15 +81,19 @@ class StageCallback(pl.Callback):
         spawn.hand_over(trainer, self.session)
 
     def _close_window(self) -> None:
+        while self._watches:
+            self._watches.pop().close()
+        self.session.training_run, self._restored = None, {}
         window, self._window = self._window, None
         if window is not None:
             window.close()
 
 
-def stage_callbacks(run: Run, root: str) -> list[StageCallback]:
+def stage_callbacks(run: Run, root: str, claim: Claim | None = None) -> list[StageCallback]:
     """One callback for each stage of `run`. Stages that have passed are not run again.
 
     A model that the run has yet to construct is attached to the LightningModule at `root`.
     """
     session = Session(run.recipe, root, given=run)
+    session.claim = claim
     return [StageCallback(session, [step.name]) for step in run.recipe.steps]

@@ -16,6 +16,7 @@ from trainprep._compat.lightning import overrides
 from trainprep._lightning import batches, devices, optimizers, reporting
 from trainprep._lightning.placement import placements
 from trainprep._lightning.sync_batchnorm import warn_of_unconverted
+from trainprep._protocol.monitor import Monitoring
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._run import history
@@ -28,6 +29,7 @@ from trainprep._run.runner import Run
 from trainprep._run.schedule import Schedule
 from trainprep._run.shards import is_sharded
 from trainprep._run.task import make_task
+from trainprep._storage.claim import Claim
 from trainprep._storage.loading import runs_in
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 from trainprep.core._random import isolated_rng
@@ -48,6 +50,8 @@ class Session:
         self.recipe, self.root, self.inputs, self.loss = recipe, root, inputs, loss
         #: The command's run, whose owner reports on it.
         self.given = given
+        #: The command's folder.
+        self.claim: Claim | None = None
         self.digest = hashlib.blake2b(ascii(recipe.stored).encode(), digest_size=4).hexdigest()
         #: The same in every process's copy.
         self.token = uuid.uuid4().hex
@@ -56,7 +60,11 @@ class Session:
         #: Whether the Trainer's last call was a fit.
         self.fitted = False
         self._launch_seed: int | None = None
-        self._told: set[str] = set()
+        #: The findings that have been logged.
+        self.told: set[str] = set()
+        #: The run of the fit that is under way, and its stages that watch training.
+        self.training_run: Run | None = None
+        self.monitored: list[Step] = []
         self._forget_call()
 
     def _forget_call(self) -> None:
@@ -70,6 +78,7 @@ class Session:
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
         state.update(_run=None, _checks=[], _before=[], _prepared=None, _until_step=None)
+        state.update(training_run=None, monitored=[])
         if multiprocessing.context.get_spawning_popen() is not None:
             state.update(_launch_seed=torch.initial_seed())  # a spawned worker starts with another
         # A user's stage may live beside the recipe, where only we would look for it.
@@ -105,6 +114,10 @@ class Session:
         run = self._run = self.given or self._new_run(trainer, stored)
         run.ranks = run.ranks if isinstance(run.ranks, Group) else current_ranks()
         devices.describe_training(run.context, trainer)
+        run.context.trains = self.fitted and (not self.given or run.recipe.settings.mode == "fit")
+        self.training_run = run if run.context.trains else None
+        steps = (step for step in run.recipe.steps if step.name in stages)
+        self.monitored = [step for step in steps if issubclass(step.cls, Monitoring)]
         run.placements = placements(trainer, run)
         self._step = (checkpoint or {}).get("global_step", trainer.global_step)
         schedule = Schedule(run, stages, self.fitted, checkpoint is not None, stored)
@@ -185,7 +198,7 @@ class Session:
         optimizers.check_gradients(optimizer, run, new)
         self.manifest = run.manifest
         if trainer.is_global_zero and self.given is None:
-            reporting.log_findings(self.manifest, self._told)
+            reporting.log_findings(self.manifest, self.told)
 
     @contextmanager
     def _recording(self, trainer: Any, run: Run) -> Iterator[None]:
@@ -206,7 +219,7 @@ class Session:
                 checks = [record for record in ran if record["effect"] == "check"]
                 reporting.log_metrics(trainer, checks, self._step)
             if trainer.is_global_zero and self.given is None:
-                reporting.log_findings(run.manifest, self._told)
+                reporting.log_findings(run.manifest, self.told)
 
     def _keep(self, run: Run) -> None:
         if self.fitted or self.manifest is None:

@@ -34,6 +34,10 @@ class Window:
         if devices.may_shard(trainer):
             self._intercept(module, "setup", self._before_sharding)
 
+    @property
+    def sessions(self) -> list[Session]:
+        return list(self._stages)
+
     def close(self) -> None:
         self._hooks.close()
 

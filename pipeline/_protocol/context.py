@@ -63,6 +63,8 @@ class Context:
     placed: bool = field(default=False, kw_only=True)
     #: Calls a trial. If that returns the forward's RecipeError, again on the Trainer's device.
     try_forward: Callable[[Callable[[], Any]], Any] = field(default=operator.call, kw_only=True)
+    #: Whether a Trainer is going to train the model after the stages.
+    trains: bool = field(default=False, kw_only=True)
     #: Wraps a long loop, `(items, label, total)`, to show progress on a terminal.
     progress: Callable[..., Iterable[Any]] = _silently
 

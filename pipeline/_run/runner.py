@@ -139,7 +139,8 @@ class Run:
     def saved(self) -> history.Saved:
         """How the model came to be as it is, through this run and earlier ones, as plain data."""
         manifest = self.manifest
-        stages = [self._inherited.get(record["name"], record) for record in manifest["stages"]]
+        of_stages = manifest["stages"][: len(self.records)]
+        stages = [self._inherited.get(record["name"], record) for record in of_stages]
         manifest = {**manifest, "stages": stages}
         return history.saved_run(self.recipe.stored, manifest, self.earlier, self._repeated)
 
@@ -159,7 +160,7 @@ class Run:
             add_to_record(record, plan)
             if step.kind == "verify":
                 record["findings"] += self._stale_verify(step)
-            _raise_findings(record)
+            raise_findings(record)
             if step.effect in REPLAYED:
                 record["plan"] = encoded(plan)
             if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
@@ -177,7 +178,7 @@ class Run:
         books = Books(model, self.context)
         outcome = apply_plan(stage, books, plan, record)
         add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
-        _raise_findings(record)
+        raise_findings(record)
         if books.losses:
             record["lost"] = totals(books.losses)
 
@@ -276,6 +277,10 @@ class Run:
         """Record numbers that belong to the whole run, such as training's."""
         add_to_record(self._manifest, {"metrics": metrics})
 
+    def add_record(self, record: Record) -> None:
+        """List, after the stages, what failed outside any of them."""
+        self._manifest["stages"].append(record)
+
     def annotate(self, key: str, value: Any) -> None:
         """Add a top-level key to the manifest."""
         self._manifest[key] = strict(value)
@@ -345,7 +350,7 @@ class Run:
         return [finding("stale_verify", "warning", "", message)]
 
 
-def _raise_findings(record: Record) -> None:
+def raise_findings(record: Record) -> None:
     if errors := errors_of(record):
         lines = [f"{found.get('path') or 'the model'}: {found.get('message')}" for found in errors]
         more = [f"... and {len(lines) - 5} more, in the manifest."] if len(lines) > 5 else []

@@ -62,7 +62,7 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
         outputs = bound(Outputs, package)(run, claim, resumed)
         extra += [outputs] if fit else []
-        trainer = make_trainer(run, claim, package, [*extra, *stage_callbacks(run, root)])
+        trainer = make_trainer(run, claim, package, [*extra, *stage_callbacks(run, root, claim)])
         if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
         datamodule = datamodule_for(data, run, package)

@@ -52,6 +52,8 @@ class TaskModule(LightningModule):
         self.net: nn.Module | None = None
         self.task, self.layout = task, layout
         self._has_run = False
+        #: The last finite loss.
+        self._step_loss: Tensor | float = torch.nan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         assert self.net is not None
@@ -78,16 +80,25 @@ class TaskModule(LightningModule):
         loss = self.task.loss(output, batch)
         with torch.no_grad():
             values = {"loss": loss.detach(), **self.task.metrics(output, batch)}
+        size: Any = next((len(each) for each in batch.tensors() if each.ndim), 1)
+        if split == "train":
+            # A batch that a scaler or a guard drops must not spoil the epoch's means.
+            counts = loss.detach().isfinite().all()
+            values = {name: torch.where(counts, value, 0.0) for name, value in values.items()}
+            size = counts * size
+            self._step_loss = torch.where(counts, loss.detach(), self._step_loss)
         self.log_dict(
             {f"{split}_{name}": value for name, value in values.items()},
             on_step=False,
             on_epoch=True,
             prog_bar=True,
             sync_dist=True,
-            batch_size=next((len(each) for each in batch.tensors() if each.ndim), 1),
+            batch_size=size,
         )
         if split == "train":
             # For the bar, Lightning waits for the device at every step, even if there is no bar.
             shown = self.trainer.progress_bar_callback is not None
-            self.log("step_loss", loss, prog_bar=shown, logger=bool(self.trainer.loggers))
+            self.log(
+                "step_loss", self._step_loss, prog_bar=shown, logger=bool(self.trainer.loggers)
+            )
         return loss

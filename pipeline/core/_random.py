@@ -41,29 +41,53 @@ def reseed(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
-@contextmanager
-def isolated_rng(seed: int | None = None) -> Iterator[None]:
-    """Run a block from `seed`, if one is given, and put the caller's random state back."""
+def random_state() -> dict[str, Any]:
+    """The state of torch on every device, of `random` and, where it is imported, of NumPy."""
     numpy = sys.modules.get("numpy")
-    cpu_state, python_state = torch.get_rng_state(), random.getstate()
-    numpy_state = numpy.random.get_state() if numpy else None
-    device_states = [
-        (backend, index, backend.get_rng_state(index))
+    return {
+        "cpu": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": numpy.random.get_state(legacy=False) if numpy else None,
+        "devices": {
+            f"{_name(backend)}:{index}": backend.get_rng_state(index)
+            for backend, index in _generators()
+        },
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["cpu"])
+    random.setstate(state["python"])
+    if state["numpy"] is not None and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state["numpy"])
+    for backend, index in _generators():
+        if (held := state["devices"].get(f"{_name(backend)}:{index}")) is not None:
+            backend.set_rng_state(held, index)
+
+
+def _name(backend: Any) -> str:
+    return str(getattr(backend, "__name__", type(backend).__name__))
+
+
+def _generators() -> list[tuple[Any, int]]:
+    return [
+        (backend, index)
         for backend in _accelerators()
         if hasattr(backend, "get_rng_state")  # torch does not require it of a plug-in
         for index in range(backend.device_count())
     ]
+
+
+@contextmanager
+def isolated_rng(seed: int | None = None) -> Iterator[None]:
+    """Run a block from `seed`, if one is given, and put the caller's random state back."""
+    state = random_state()
     try:
         if seed is not None:
             reseed(seed)
         yield
     finally:
-        torch.set_rng_state(cpu_state)
-        random.setstate(python_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
-        for backend, index, state in device_states:
-            backend.set_rng_state(state, index)
+        set_random_state(state)
         for backend in _accelerators() if seed is not None else ():
             if not hasattr(backend, "get_rng_state"):
                 # It starts over from the caller's seed, or all seeds would train with ours.

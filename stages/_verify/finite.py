@@ -85,11 +85,11 @@ def _in_forward(survey: Survey, origin: Origin) -> Fault:
     text += f"; {where} has {counted(int(count), 'non-finite value')}"
     weights, call = node if weighted else origin.after, {"call": origin.call}
     return Fault(
-        "finite", Tier.NON_FINITE, node, place, text, _cause(origin), count, 0, weights, call
+        "finite", Tier.NON_FINITE, node, place, text, cause_of(origin), count, 0, weights, call
     )
 
 
-def _cause(origin: Origin) -> str:
+def cause_of(origin: Origin) -> str:
     if origin.from_mask:
         return "a row that is fully masked, so that its softmax has nothing to attend to"
     for cause, names in _DOMAINS.items():

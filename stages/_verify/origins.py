@@ -110,6 +110,11 @@ class Origins(Listener):
             if not origin.mask or logarithm or (tensor.ndim and bool((tensor == -math.inf).all())):
                 self.fault = origin
 
+    @unobserved()
+    def of(self, tensor: Tensor) -> Origin | None:
+        """Where a tensor that was made outside any layer, such as a loss, became non-finite."""
+        return self._origin(tensor, self._tree.root, 0)
+
     def _origin(self, tensor: Tensor, node: Node, call: int) -> Origin | None:
         if (what := _non_finite(tensor)) is None:
             return None

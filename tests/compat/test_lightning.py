@@ -42,6 +42,27 @@ def test_the_trainers_arguments_are_read_from_its_source(pl):
     assert compat.trainer_arguments() == list(inspect.signature(pl.Trainer).parameters)
 
 
+def test_a_wrapped_method_comes_back_and_the_optimizers_wrappers_are_the_modules(pl):
+    seen = []
+
+    class Own(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.automatic_optimization = torch.nn.Linear(1, 1), False
+
+        def training_step(self, batch):
+            (wrapper,) = compat.optimizer_wrappers(self.trainer)
+            with compat.wrapped(wrapper, "step", lambda step: seen.append(self.global_step)):
+                self.optimizers().step()
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    pl.Trainer(**{**QUIET, "max_epochs": 1}).fit(Own(), DataLoader(torch.ones(2)))
+    assert seen == [0, 1]
+
+
 def module_of(pl, **hooks):
     class Module(pl.LightningModule):
         def __init__(self):

@@ -1,0 +1,88 @@
+"""Finding the weights and buffers that training has made non-finite."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from trainprep._compat.torch import has_values
+from trainprep.core._families import in_family
+from trainprep.core._walk import Node, Tree
+
+
+def local_floats(tensor: Tensor | None) -> Tensor | None:
+    """The real numbers that this process holds of a tensor. None if it holds none."""
+    if tensor is None or is_lazy(tensor):
+        return None
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if not has_values(tensor) or tensor.is_nested or tensor.element_size() == 1:
+        return None
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def fetched(scalars: Sequence[Tensor]) -> list[float]:
+    """The values of scalars on any devices, after one wait."""
+    if not scalars:
+        return []
+    device = scalars[0].device
+    return torch.stack([each.to(device) for each in scalars]).tolist()
+
+
+def non_finite(tensors: Iterable[Tensor | None]) -> dict[int, str]:
+    """By their positions, the tensors that hold `NaN`, or else `inf`."""
+    held = {at: v for at, each in enumerate(tensors) if (v := local_floats(each)) is not None}
+    # A sum is the cheapest pass that shows both, but it may also overflow.
+    sums = fetched([values.sum() for values in held.values()])
+    suspects = (at for at, total in zip(held, sums, strict=True) if not math.isfinite(total))
+    broken = (at for at in suspects if not held[at].isfinite().all())
+    return {at: "NaN" if held[at].isnan().any() else "inf" for at in broken}
+
+
+def registered(module: nn.Module) -> list[Node]:
+    return [node for node in Tree(module).tensors if node.registered and not node.dropped]
+
+
+class Soundness:
+    """Knows which of a module's tensors hold NaN or inf on purpose, from how they start.
+
+    A mask or an observer's extreme starts infinite, and a buffer may start as NaN to say "unset".
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        nodes = registered(module)
+        self._shapes = {node.path: node.value.shape for node in nodes if not is_lazy(node.value)}
+        at_start = non_finite(node.value for node in nodes)
+        self._at_start = {nodes[at].path: what for at, what in at_start.items()}
+
+    def spoiled(self, nodes: Sequence[Node]) -> list[tuple[Node, str]]:
+        """Those of the module's tensors that are non-finite by accident, and what they hold."""
+        # A forward may have assigned another tensor since the nodes were listed.
+        now = [current(node) for node in nodes]
+        found = ((nodes[at], now[at], what) for at, what in non_finite(now).items())
+        return [(node, what) for node, held, what in found if not self._is_meant(node, held, what)]
+
+    def _is_meant(self, node: Node, tensor: Tensor, what: str) -> bool:
+        at_start = self._at_start.get(node.path)
+        if node.kind == "parameter":
+            return what == at_start == "inf"
+        if node.parent is not None and in_family(node.parent, "norm"):
+            return False
+        if what == "NaN":
+            return at_start == "NaN"
+        is_rebuilt = self._shapes.get(node.path) != tensor.shape  # as a cached mask is
+        return at_start is not None or is_rebuilt
+
+
+def current(node: Node) -> Tensor:
+    """The tensor that is at a node's place now."""
+    owner, name = node.links[0]
+    held = getattr(owner.value, name, None) if node.kind == "buffer" else None
+    return held if isinstance(held, Tensor) else node.value

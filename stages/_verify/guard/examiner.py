@@ -1,0 +1,108 @@
+"""The guard's replays. All ranks make the same number, as a step may hold collectives."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from trainprep._protocol.monitor import Loop
+from trainprep.core._errors import TrainprepError, number
+from trainprep.stages._verify.calls import Key
+from trainprep.stages._verify.guard import diagnosis, samples
+from trainprep.stages._verify.guard.diagnosis import Alarm
+from trainprep.stages._verify.guard.options import GuardOptions
+from trainprep.stages._verify.guard.replay import Replayed, replay, rewound
+from trainprep.stages._verify.guard.samples import Sample
+
+#: Puts the module back to where a batch found it.
+Rewind = Callable[[], None]
+
+
+class Examiner:
+    """Measures a healthy batch, finds the culprit in a bad one, and saves that."""
+
+    def __init__(self, name: str, options: GuardOptions, loop: Loop) -> None:
+        self._name, self._options, self._loop = name, options, loop
+        self._exact: set[Key] = set()
+        #: Each layer's range, when a healthy batch was last measured.
+        self.usual: dict[str, list[float]] = {}
+        #: Why no batch can be replayed. None while they can.
+        self.obstacle = "the weights are in shards" if loop.is_sharded else None
+
+    def _replay(self, sample: Sample, rewind: Rewind, exact: set[Key] | None) -> Replayed | None:
+        if self.obstacle is not None:
+            return None
+        replayed, obstacle = None, None
+        if sample.arguments is None:
+            obstacle = "the training step draws its batches itself"
+        else:
+            try:
+                with rewound(self._loop, rewind):
+                    replayed = replay(self._loop, sample, exact)
+            except TrainprepError:
+                raise
+            except Exception as error:  # the user's step may raise anything
+                obstacle = f"a second run of the step raised {type(error).__name__}: {error}"
+        self.obstacle = next(filter(None, self._loop.exchange(obstacle)), None)
+        return None if self.obstacle else replayed
+
+    def measure(self, sample: Sample, rewind: Rewind) -> Replayed | None:
+        """The statistics of a forward."""
+        replayed = self._replay(sample, rewind, self._exact)
+        if replayed is not None and any(self._loop.exchange(bool(replayed.needs_exact_pass))):
+            if replayed.survey.first_invalid is None:
+                self._exact |= replayed.needs_exact_pass  # such as masks, which every batch has
+            return self._replay(sample, rewind, self._exact | replayed.needs_exact_pass)
+        return replayed
+
+    def broken_rules(self, replayed: Replayed) -> tuple[list[Alarm], list[Alarm]]:
+        return diagnosis.broken_rules(replayed, self._options.rules, f"stages.{self._name}.rules")
+
+    def diagnose(
+        self, alarm: Alarm, suspects: Sequence[tuple[int, Sample]], rewind: Rewind
+    ) -> tuple[Alarm, int, Sample, bool]:
+        """The alarm in full, its rank and its batch, and whether a replay showed a culprit.
+
+        `suspects` are this rank's batches of the step, each with the rank to ask first.
+        """
+        fallback = None
+        for likeliest, sample in suspects:
+            if (replayed := self._replay(sample, rewind, None)) is None:
+                break
+            own = diagnosis.explain(alarm, replayed, sample, self.usual)
+            told = self._loop.exchange((own, diagnosis.without_culprit(alarm, replayed)))
+            for rank in (likeliest, *range(len(told))):
+                if told[rank][0] is not None:
+                    return told[rank][0], rank, sample, True
+            fallback = fallback or told[likeliest][1]
+        return fallback or alarm, *suspects[0], False
+
+    def save(self, alarm: Alarm, step: int, sample: Sample, rewind: Rewind) -> dict[str, str]:
+        """The keys that tell a finding where its batch is. Empty if it could not be written."""
+        if self._loop.is_sharded or sample.arguments is None:
+            return {}
+        with rewound(self._loop, rewind):
+            content = samples.to_save(sample, self._loop.module)
+        content |= {"step": step, "alarm": asdict(alarm), "usual": self.usual}
+        with suppress(TrainprepError):  # the fault is the news, and a full disk must not hide it
+            return self._loop.save(self._name, content)
+        return {}
+
+    def show_again(self, file: str, live: tuple[Any, ...]) -> tuple[Alarm, int]:
+        """What a saved batch does to the weights that were saved with it, and its step."""
+        key = f"stages.{self._name}.replay"
+        saved = samples.read_saved(file, key)
+        alarm, sample = Alarm(**saved["alarm"]), samples.saved_sample(saved, live, key)
+        rewind = partial(samples.load_weights, saved, self._loop.module, key)
+        replayed = self._replay(sample, rewind, None)
+        if replayed is None:
+            return Alarm("unwatched", f"{file} cannot be replayed: {self.obstacle}"), saved["step"]
+        if alarm.check in ("finite", "spike"):
+            found = diagnosis.explain(alarm, replayed, sample, saved["usual"])
+            found = found or diagnosis.without_culprit(alarm, replayed)
+        else:
+            again = (each for each in self.broken_rules(replayed)[0] if each.check == alarm.check)
+            found = next(again, Alarm(alarm.check, "a second run of the batch keeps to the rules"))
+        loss = number(sum(replayed.losses, 0.0))
+        return replace(found, text=f"replayed, with a loss of {loss}; {found.text}"), saved["step"]

@@ -1,0 +1,173 @@
+"""Running a batch again under the tracer, without a trace on the model or on training."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainprep._compat.torch import hidden_from_ddp, unobserved
+from trainprep._protocol.monitor import Loop
+from trainprep.core._finite import fetched, local_floats, non_finite
+from trainprep.core._random import set_random_state
+from trainprep.core._trace.probe import probe
+from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall, trace
+from trainprep.core._values import tensors_in
+from trainprep.core._walk import Node, Tree
+from trainprep.stages._verify.calls import Key, count_units
+from trainprep.stages._verify.flow import Flow, results_of
+from trainprep.stages._verify.guard.samples import Sample, copy_of
+from trainprep.stages._verify.layers import Layers
+from trainprep.stages._verify.origins import Origin, Origins
+from trainprep.stages._verify.survey import Survey
+from trainprep.stages._verify.watch import Watch
+
+
+def squared_norms(gradients: Iterable[Tensor | None]) -> list[Tensor]:
+    """Scalars whose sum is the square of the gradients' norm, as far as this rank holds them."""
+    squares, together = [], []
+    for values in map(local_floats, gradients):
+        if values is None:
+            continue
+        if values.element_size() < 4:  # a norm in 16 bits is coarse, and may overflow
+            squares.append(torch.linalg.vector_norm(values, dtype=torch.float32).square())
+        elif values.is_cpu and values.is_contiguous():
+            flat = values.view(-1)
+            squares.append(flat.dot(flat))
+        else:
+            together.append(values)
+    if together:
+        squares.append(torch.nn.utils.get_total_norm(together).square())
+    return squares
+
+
+class _BackwardOrigins(Listener):
+    """Finds the first operation whose backward turns finite gradients into non-finite ones."""
+
+    def __init__(self, layers: Layers) -> None:
+        #: The layer, the operation's name, and what it gave.
+        self.fault: tuple[Node, str, str] | None = None
+        self._layers = layers
+        self._seen: set[Any] = set()
+        self.hooks: list[Any] = []
+
+    def leave_function(self, call: FunctionCall) -> None:
+        self._claim(results_of(call), self._layers.around(call)[0].node, call.name.strip("_"))
+
+    def leave_module(self, call: ModuleCall) -> None:
+        self._claim(tensors_in(call.output), call.node, None)
+
+    @unobserved()
+    def _claim(self, results: list[Tensor], layer: Node, name: str | None) -> None:
+        """Watch the parts of the graph behind `results` that no earlier operation has made."""
+        pending = [each.grad_fn for each in results]
+        while pending:
+            step: Any = pending.pop()
+            if step is None or step in self._seen or hasattr(step, "variable"):  # a leaf's
+                continue
+            self._seen.add(step)
+            is_custom = isinstance(step, torch.autograd.function.FunctionCtx)
+            label = step.name() if name is None or is_custom else name
+            self.hooks.append(step.register_hook(partial(self._after, layer, label)))
+            pending += [before for before, _ in step.next_functions]
+
+    def _after(self, layer: Node, name: str, made: Any, given: Any) -> None:
+        if self.fault is None and (broken := non_finite(made)) and not non_finite(given):
+            self.fault = layer, name, next(iter(broken.values()))
+
+    def close(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        self._seen.clear()
+
+
+@dataclass
+class Replayed:
+    """What one more run of a batch showed."""
+
+    survey: Survey
+    losses: list[float] = field(default_factory=list)
+    #: Where the first non-finite loss came from.
+    loss_origin: Origin | None = None
+    backward_fault: tuple[Node, str, str] | None = None
+    #: The greatest norm that each parameter's gradient had; inf for one that was not finite.
+    gradients: dict[Node, float] = field(default_factory=dict)
+    needs_exact_pass: set[Key] = field(default_factory=set)
+
+    @property
+    def ranges(self) -> dict[str, list[float]]:
+        """Each layer's least and greatest output, over all of its calls."""
+        ranges: dict[str, list[float]] = {}
+        for node, calls in self.survey.calls_of.items():
+            if seen := [call.all_outputs for call in calls if call.all_outputs.count]:
+                ranges[node.path] = [min(m.low for m in seen), max(m.high for m in seen)]
+        return ranges
+
+
+@contextmanager
+def rewound(loop: Loop, rewind: Callable[[], None]) -> Iterator[None]:
+    """A block in which `rewind` has put the module back, and after which all is as before."""
+    with probe(loop.module) as tree, hidden_from_ddp(node.value for node in tree.parameters):
+        rewind()
+        yield
+
+
+def replay(loop: Loop, sample: Sample, exact: set[Key] | None) -> Replayed:
+    """Call it inside `rewound`. With None for `exact`, also run the backward and find origins."""
+    assert sample.arguments is not None
+    tree = Tree(loop.network)
+    layers = Layers(tree)
+    flow = Flow(layers)
+    watch, origins, behind = (
+        Watch(layers, flow, exact),
+        Origins(tree, layers, flow),
+        _BackwardOrigins(layers),
+    )
+    result = Replayed(Survey(tree, layers, {}, flow, batches=1))
+
+    @unobserved()
+    def backward(loss: Tensor) -> None:
+        if exact is not None:
+            return
+        result.losses.append(float(loss.detach().mean()))
+        result.loss_origin = result.loss_origin or origins.of(loss)
+        if loss.requires_grad:
+            loss.backward(torch.ones_like(loss), retain_graph=True)
+            _read_gradients(tree, result.gradients)
+
+    listeners = [flow, origins, watch, behind] if exact is None else [flow, watch]
+    arguments = copy_of(sample.arguments)
+    set_random_state(sample.random)
+    try:
+        with torch.enable_grad(), warnings.catch_warnings(), trace(loop.network, *listeners):
+            warnings.simplefilter("ignore")  # the step itself has given them
+            loop.rehearse(arguments, backward)
+    finally:
+        behind.close()
+    watch.finish()
+    survey = result.survey
+    survey.calls, survey.first_invalid, survey.origin = (
+        watch.calls,
+        watch.first_invalid,
+        origins.fault,
+    )
+    for place, call in enumerate(survey.calls):
+        call.place = place
+    if survey.origin is not None and survey.first_invalid is None:  # a -inf that is no mask
+        spoiled = (call for call in survey.calls if call.all_outputs.non_finite)
+        survey.first_invalid = next(spoiled, survey.calls[-1])
+    count_units(survey.calls)
+    result.backward_fault, result.needs_exact_pass = behind.fault, watch.needs_exact_pass
+    return result
+
+
+def _read_gradients(tree: Tree, norms: dict[Node, float]) -> None:
+    for node in tree.parameters:
+        if squares := squared_norms([node.value.grad]):
+            norm = math.sqrt(sum(fetched(squares)))
+            norms[node] = max(norms.get(node, 0.0), math.inf if math.isnan(norm) else norm)
