@@ -8,7 +8,6 @@ import time
 import tracemalloc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -56,11 +55,11 @@ def fit(make: Make, guard: dict[str, Any] | None, reader: Reader, tool: str = ""
     net, example = make()
     recipe = {"seed": 0, "stages": {"guard": guard}}
     callbacks = [] if guard is None else trainprep.callbacks(recipe, root="net")
-    watched = torch.autograd.set_detect_anomaly(True) if tool == "anomaly" else nullcontext()
-    with tempfile.TemporaryDirectory() as folder, watched:
+    with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(
             accelerator="cpu",
             max_epochs=1,
+            detect_anomaly=tool == "anomaly",
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,

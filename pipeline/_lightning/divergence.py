@@ -12,7 +12,7 @@ from trainprep.core._finite import Soundness, fetched, registered
 from trainprep.core._walk import Tree
 
 #: Batches between two checks, each of which reads the weights once and waits for the device.
-_INTERVAL = 25
+_INTERVAL = 50
 #: So many non-finite losses in a row stay so. Fewer are enough if the fit ends with them.
 _STREAK, _LAST_STREAK = 20, 5
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import trainprep
 from tests.device.spare import DEVICE, Strategy
 from tests.helpers import findings, record
+from tests.pipeline import guard_parts
 from tests.pipeline import lightning_parts as parts
 from tests.pipeline.lightning_parts import assert_same, loader, recipe
 from tests.pipeline.training_parts import FIT, HERE, Result, net
@@ -290,6 +291,27 @@ def test_verify_does_not_change_training():
         fit(module := Plain(), chosen)
         trained.append(on_host(module))
     assert_same(*trained)
+
+
+def test_a_guard_does_not_change_training():
+    trained = []
+    for chosen in ({}, {"guard": {"every": 2}}):
+        torch.manual_seed(0)
+        manifest = fit(module := Plain(), chosen)
+        trained.append(on_host(module))
+    assert_same(*trained)
+    assert not findings(manifest)
+
+
+def test_a_guard_replays_saves_and_drops_a_batch(tmp_path):
+    job = guard_parts.recipe("rooted", {"on_fail": "skip"}, ON_DEVICE, bad=[3], by=0)
+    (found,) = findings(Result(tmp_path, job).job())
+    (again,) = findings(Result(tmp_path, job, found["override"]).job())
+    assert (found["severity"], found["operation"], again["operation"]) == (
+        "warning",
+        "sqrt",
+        "sqrt",
+    )
 
 
 def test_the_command_repeats_a_fit_and_resumes_it(tmp_path):

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import shlex
+import sys
 from collections import Counter, UserDict
 
 import pytest
@@ -15,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import trainprep
-from tests.helpers import findings, record
+from tests.helpers import findings, python, record
 from tests.pipeline.guard_parts import (
     Batches,
     Manual,
@@ -211,6 +212,8 @@ def test_a_batch_without_labels_is_no_fault(fit):
     batches[7][1].fill_(-100)
     done = fit(Module(), DataLoader(batches, batch_size=None), {})
     assert done.findings == [] and done.curves["events"][0]["action"] == "harmless"
+    overflowing = {"plugins": [scaled(2.0**30)], "accumulate_grad_batches": 2}
+    assert fit(Module(), DataLoader(batches, batch_size=None), {}, **overflowing).findings == []
 
 
 @pytest.mark.parametrize(("on_fail", "severity"), [("error", "error"), ("warn", "warning")])
@@ -229,6 +232,9 @@ def test_ignore_and_fail_on(fit):
     data = Batches(bad=[9], by=1000)
     assert fit(Module(plain), data, {"ignore": ["spike"]}).findings == []
     assert fit(Module(plain), data, {"on_fail": "skip", "fail_on": ["spike"]}).error
+    rules = {"every": 9, "rules": {"small": {"path": "0", "max": 30}}, "fail_on": "max"}
+    both = fit(Module(plain), data, {"on_fail": "warn", **rules}).findings
+    assert [(f["check"], f["severity"]) for f in both] == [("spike", "warning"), ("max", "error")]
 
 
 @pytest.mark.parametrize(
@@ -392,13 +398,17 @@ def test_the_command_passes_with_finite_metrics_after_a_dropped_step(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("on_fail", "by"), [("skip", "nan"), ("error", 1000)])
-def test_all_ranks_act_on_one_ranks_bad_batch(tmp_path, on_fail, by):
+def test_all_ranks_of_a_users_trainer_act_together(tmp_path):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = python("-m", "tests.pipeline.guard_ddp_script", cwd=tmp_path, env=loopback, timeout=120)
+    assert done.returncode == 0, done.stdout[-300:] + done.stderr[-4000:]
+
+
+@pytest.mark.slow
+def test_all_ranks_of_the_command_stop_for_one_ranks_spike(tmp_path):
     trainer = {"devices": 2, "strategy": "ddp", "accumulate_grad_batches": 2}
-    guard = {"on_fail": on_fail, "every": 2}
-    result = Result(tmp_path, recipe("plain", guard, trainer, bad=[16], by=by, rank=1), apart=True)
-    assert result.status == (on_fail == "error"), result.errors
+    result = Result(tmp_path, recipe("plain", {}, trainer, bad=[16], by=1000, rank=1), apart=True)
+    assert result.status == 1, result.errors
     (found,) = findings(result.job())
     assert [found[key] for key in ("rank", "step", "path")] == [1, 8, "0"]
-    assert not torch.load(found["batch"])["batch"][0].abs().max() < 100
-    assert on_fail == "error" or is_finite(result.weights())
+    assert torch.load(found["batch"])["batch"][0].abs().max() > 100

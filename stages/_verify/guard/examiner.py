@@ -1,10 +1,11 @@
 """The guard's replays. All ranks make the same number, as a step may hold collectives."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainprep._protocol.monitor import Loop
 from trainprep.core._errors import TrainprepError, number
@@ -17,6 +18,16 @@ from trainprep.stages._verify.guard.samples import Sample
 
 #: Puts the module back to where a batch found it.
 Rewind = Callable[[], None]
+
+
+class Diagnosis(NamedTuple):
+    """An alarm with what the replays added, and the rank and the batch that are to blame."""
+
+    alarm: Alarm
+    rank: int
+    sample: Sample
+    #: Whether a replay had a non-finite loss, and yet none had a culprit.
+    is_harmless: bool = False
 
 
 class Examiner:
@@ -61,22 +72,23 @@ class Examiner:
 
     def diagnose(
         self, alarm: Alarm, suspects: Sequence[tuple[int, Sample]], rewind: Rewind
-    ) -> tuple[Alarm, int, Sample, bool]:
-        """The alarm in full, its rank and its batch, and whether a replay showed a culprit.
-
-        `suspects` are this rank's batches of the step, each with the rank to ask first.
-        """
-        fallback = None
+    ) -> Diagnosis:
+        """`suspects` are this rank's batches of the step, each with the rank to ask first."""
+        fallback, is_harmless = None, False
         for likeliest, sample in suspects:
             if (replayed := self._replay(sample, rewind, None)) is None:
                 break
             own = diagnosis.explain(alarm, replayed, sample, self.usual)
-            told = self._loop.exchange((own, diagnosis.without_culprit(alarm, replayed)))
+            has_bad_loss = not all(map(math.isfinite, replayed.losses))
+            told = self._loop.exchange(
+                (own, diagnosis.without_culprit(alarm, replayed), has_bad_loss)
+            )
+            culprits, fallbacks, bad_losses = zip(*told, strict=True)
             for rank in (likeliest, *range(len(told))):
-                if told[rank][0] is not None:
-                    return told[rank][0], rank, sample, True
-            fallback = fallback or told[likeliest][1]
-        return fallback or alarm, *suspects[0], False
+                if culprits[rank] is not None:
+                    return Diagnosis(culprits[rank], rank, sample)
+            fallback, is_harmless = fallback or fallbacks[likeliest], is_harmless or any(bad_losses)
+        return Diagnosis(fallback or alarm, *suspects[0], is_harmless)
 
     def save(self, alarm: Alarm, step: int, sample: Sample, rewind: Rewind) -> dict[str, str]:
         """The keys that tell a finding where its batch is. Empty if it could not be written."""

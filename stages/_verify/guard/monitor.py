@@ -16,7 +16,7 @@ from trainprep.core._finite import Soundness, fetched, registered
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._verify.guard.curves import Curves
 from trainprep.stages._verify.guard.diagnosis import Alarm, in_buffer
-from trainprep.stages._verify.guard.examiner import Examiner
+from trainprep.stages._verify.guard.examiner import Diagnosis, Examiner
 from trainprep.stages._verify.guard.options import GuardOptions
 from trainprep.stages._verify.guard.replay import squared_norms
 from trainprep.stages._verify.guard.samples import Buffers, Sample
@@ -137,7 +137,7 @@ class GuardMonitor(Monitor):
         if not self._has_fault:
             if alarm is not None and alarm.check not in self._options.ignore:
                 self._on_alarm(alarm, readings, scale)
-            else:
+            if alarm is None or alarm.check != "finite":
                 self._on_broken_rules(readings)
         if not self._drops and 0 < norm < math.inf:  # a batch without labels says nothing
             for key, value in values.items():
@@ -200,17 +200,14 @@ class GuardMonitor(Monitor):
 
     def _on_alarm(self, alarm: Alarm, readings: list[_Reading], scale: float | None) -> None:
         suspects = self._suspects(readings)
-        full, (rank, sample) = alarm, suspects[0]
+        found = Diagnosis(alarm, *suspects[0])
         if self._lists(alarm):
-            full, rank, sample, shown = self._examiner.diagnose(
-                alarm, suspects, self._buffers.restore
-            )
-            is_scaler_s = scale is not None and "value" in alarm.more and alarm.check == "finite"
-            if is_scaler_s and not shown and not any(each.in_buffer for each in readings):
-                # Without the scale the gradients are finite: a batch without labels overflowed.
-                self._note("overflow")
-                return
-        self._act(full, alarm, rank, sample, len(readings))
+            found = self._examiner.diagnose(alarm, suspects, self._buffers.restore)
+        may_be_overflow = scale is not None and alarm.check == "finite"
+        if may_be_overflow and found.is_harmless and not any(each.in_buffer for each in readings):
+            self._note("overflow")  # in a step that has a batch without labels
+        else:
+            self._act(alarm, found, len(readings))
 
     def _suspects(self, readings: list[_Reading]) -> list[tuple[int, Sample]]:
         """This round's batches from the worst loss down, each with the rank that had it."""
@@ -232,7 +229,7 @@ class GuardMonitor(Monitor):
                 if alarm.check not in self._options.ignore:
                     firsts.setdefault((alarm.check, alarm.more.get("bound_rule")), (rank, alarm))
         for rank, alarm in firsts.values():
-            self._act(alarm, alarm, rank, self._samples[0], len(readings))
+            self._act(alarm, Diagnosis(alarm, rank, self._samples[0]), len(readings))
             self._told.add(_identity(alarm))
 
     def _action(self, alarm: Alarm) -> str:
@@ -244,8 +241,9 @@ class GuardMonitor(Monitor):
         is_new = len(self.findings) < _LISTED and _identity(alarm) not in self._told
         return is_new or self._action(alarm) == "error"
 
-    def _act(self, full: Alarm, alarm: Alarm, rank: int, sample: Sample, ranks: int) -> None:
-        """`alarm` is as it was raised, and `full` has what a replay added."""
+    def _act(self, alarm: Alarm, found: Diagnosis, ranks: int) -> None:
+        """Report a fault, and mark the step as dropped unless the fault is only a warning."""
+        full, rank, sample, _ = found
         action, step = self._action(alarm), self._loop.step
         self._curves.add_event(step, alarm.check, action)
         self._counts["faults"] += 1

@@ -112,7 +112,10 @@ class Replayed:
 @contextmanager
 def rewound(loop: Loop, rewind: Callable[[], None]) -> Iterator[None]:
     """A block in which `rewind` has put the module back, and after which all is as before."""
-    with probe(loop.module) as tree, hidden_from_ddp(node.value for node in tree.parameters):
+    with (
+        probe(loop.module, stay_lazy=True) as tree,
+        hidden_from_ddp(node.value for node in tree.parameters),
+    ):
         rewind()
         yield
 
