@@ -89,7 +89,8 @@ def test_imports_point_one_way():
 def test_the_core_imports_torch_only():
     allowed = ("trainprep.core", "trainprep._compat.torch", "trainprep._compat.lightning")
     allowed += ("trainprep._compat.transformers",)
-    assert [name for module in modules("core") for name in beyond(module, *allowed)] == []
+    found = [name for module in modules("core") for name in beyond(module, *allowed)]
+    assert found == ["trainprep.core._regex: regex"]  # on first use, for its time limit
 
 
 def test_the_protocol_is_a_leaf():

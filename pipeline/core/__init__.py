@@ -1,4 +1,4 @@
-"""The traversal core that every stage works through. It imports nothing but torch."""
+"""The traversal core that every stage works through. Importing it needs only torch."""
 
 from trainprep.core._batch import Batch
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError

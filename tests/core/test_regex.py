@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainprep import RecipeError
+from trainprep.core import _regex
 from trainprep.core._globs import name_matcher, path_matcher
 
 PATH = "model.language_model.encoder_layers.11.self_attention_with_a_long_name.query_projection"
@@ -22,7 +23,6 @@ PATH = "model.language_model.encoder_layers.11.self_attention_with_a_long_name.q
         "re:" + ".*" * 30,
         "re:" + ".?" * 99,
         "re:" + r"(.|\w|)" * 99,
-        r"re:(.*){1000000}",
         "**." * 40 + "*",
         "**.*?*?*?*?*?*?*?*?*?*?*?*?*",
     ],
@@ -37,15 +37,33 @@ def test_so_does_one_for_a_tensors_name():
     assert name_matcher("re:(a+)+")("a" * 60) and not name_matcher("re:(a+)+b")("a" * 60)
 
 
-@pytest.mark.parametrize("pattern", [r"(\w+)+\1", r"(?x) (\w+) + x", "a{99999999999999999999}"])
+@pytest.mark.parametrize(
+    "pattern", ["(.*){1000000}", "((((.?){80}){80}){80}){80}", "a{99999999999999999999}"]
+)
 def test_what_cannot_be_bounded_is_refused(pattern):
-    with pytest.raises(re.error, match=r"may never finish|too much"):
+    with pytest.raises(re.error, match="too much"):
         path_matcher(f"re:{pattern}")
 
 
-def test_the_steps_have_a_limit():
-    with pytest.raises(RecipeError, match="more than 1,000,000 steps"):
-        path_matcher("re:((((.?){80}){80}){80}){80}x")(PATH)
+def test_the_time_has_a_limit(monkeypatch):
+    monkeypatch.setattr(_regex, "SECONDS", 0.05)
+    with pytest.raises(RecipeError, match="to match, the limit"):
+        path_matcher(r"re:(.|\w|[a-z])+\.\d")(PATH)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(\w+\.)+(\d)\.\2",
+        r"(?P<a>\w\.)+(?P=a)\d",
+        r"(?x) (\w \.?) +",
+        r"(?i:A)(\.\d)++",
+        r"(a)?(?(1).*)",
+    ],
+)
+def test_all_of_pythons_syntax_works(pattern):
+    assert path_matcher(f"re:{pattern}")("a.1.1") or path_matcher(f"re:{pattern}")("a.a.1")
+    assert not path_matcher(f"re:{pattern}")("b-1")
 
 
 repeats = st.sampled_from(["", "", "*", "+", "?", "*?", "{2}", "{,2}", "{1,3}?", "{2,}"])
