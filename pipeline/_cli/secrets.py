@@ -6,7 +6,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from trainprep._recipe.secrets import named_in
+from trainprep._recipe.secrets import hidden, named_in, secrets_of
 from trainprep._storage.secrets import hide_in_files
 
 
@@ -17,16 +17,22 @@ def hydras_environment(config: DictConfig) -> dict[str, str]:
     return named_in(f"{config} {hydra}") | copied
 
 
+def sweeps_config(config: DictConfig) -> str:
+    """The text of `multirun.yaml`."""
+    text = OmegaConf.to_yaml(config)
+    return hidden(text, secrets_of(_sweeps_environment(text)))
+
+
+def _sweeps_environment(config: str) -> dict[str, str]:
+    copied = OmegaConf.select(OmegaConf.create(config), "hydra.job.env_copy") or ()
+    return named_in(config) | {name: os.environ.get(name, "") for name in copied}
+
+
 def hide_in_sweeps_files(directory: Path) -> None:
-    """The sweep's config and summaries, and the output that submitit keeps of each job."""
+    """The sweep's summaries, and the output that submitit keeps of each job."""
     config = directory / "multirun.yaml"
     if not config.is_file():
         return
-    text = config.read_text(encoding="utf-8")
-    environment = named_in(text)
-    for name in OmegaConf.select(OmegaConf.create(text), "hydra.job.env_copy") or ():
-        environment[name] = os.environ.get(name, "")
+    environment = _sweeps_environment(config.read_text(encoding="utf-8"))
     outputs = directory.glob(".submitit/*/*_log.*")
-    hide_in_files(
-        [config, directory / "summary.csv", directory / "summary.html", *outputs], environment
-    )
+    hide_in_files([directory / "summary.csv", directory / "summary.html", *outputs], environment)

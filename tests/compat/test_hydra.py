@@ -1,6 +1,7 @@
 """What trainprep assumes of Hydra's and OmegaConf's private parts. A failure names what changed."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -170,3 +171,21 @@ def test_a_folder_that_hydra_cannot_make_is_told_from_other_errors(loader, tmp_p
         compat.Hydra("test", loader).run("compat", print, overrides, with_log_configuration=False)
     assert compat.folder_not_made(caught.value) == f"{tmp_path}/file/run"
     assert compat.folder_not_made(OSError()) is None
+
+
+def test_resolvers_can_be_withheld_from_one_thread():
+    config = OmegaConf.create({"a": "${compat.a:1}", "b": "${compat.b:x,2}"})
+    for name in ("compat.a", "compat.b"):
+        OmegaConf.register_new_resolver(name, lambda *args: "the host's")
+    try:
+        with compat.only_resolvers({"compat.a": lambda value: value + 1}) as refused:
+            assert config.a == 2
+            with pytest.raises(InterpolationResolutionError, match="not trusted"):
+                config.get("b")
+            with ThreadPoolExecutor(1) as other:
+                assert other.submit(config.get, "b").result() == "the host's"
+        assert refused == ["${compat.b:x,2}"]
+        assert config.a == config.b == "the host's"
+    finally:
+        for name in ("compat.a", "compat.b"):
+            OmegaConf.clear_resolver(name)

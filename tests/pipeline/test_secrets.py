@@ -104,6 +104,13 @@ def test_an_error_that_prints_it(run, more):
     assert leaks() == []
 
 
+@pytest.mark.slow
+def test_a_sweeps_config_never_holds_it(run, monkeypatch):
+    monkeypatch.setattr("trainprep._cli.sweep.hide_in_sweeps_files", lambda folder: None)  # killed
+    assert run("-m", "hydra.job.env_copy=[X]", "mode=plan,prep") == 0
+    assert "madeup" not in Path("out/multirun.yaml").read_text().lower()
+
+
 def test_what_own_code_stores_is_a_warning(run):
     assert run("model.how=store") == 0
     found = findings(json.loads(Path("out/manifest.json").read_bytes()), "warning")

@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from trainprep._cli.folders import is_writer
+from trainprep._cli.secrets import sweeps_config
 from trainprep._cli.signals import is_interrupt
 from trainprep._cli.sweep.job import REFUSED, objective_of, record_loss
 from trainprep._cli.sweep.ledger import Entry, Ledger
@@ -136,7 +137,7 @@ def guarded_launches(ledger: Ledger, held: ExitStack) -> AbstractContextManager[
     def on_start(config: DictConfig) -> None:
         _align_direction(config)
         claim = Claim(Path(os.path.abspath(config.hydra.sweep.dir)), "sweep")  # noqa: PTH100
-        claim.configs[SWEEP_CONFIG] = OmegaConf.to_yaml(config)
+        claim.configs[SWEEP_CONFIG] = sweeps_config(config)
         ledger.is_writer = is_writer(config)
         if ledger.is_writer:
             held.enter_context(claim.locked())
