@@ -191,11 +191,11 @@ def _keys_of(schema: type[BaseModel]) -> dict[str, Any]:
     return {field.alias or name: field.annotation for name, field in schema.model_fields.items()}
 
 
-def _schemas_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def schemas_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for inner in typing.get_args(annotation):
-        yield from _schemas_in(inner)
+        yield from schemas_in(inner)
 
 
 def _known_keys(schema: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
@@ -203,7 +203,7 @@ def _known_keys(schema: type[BaseModel], location: tuple[int | str, ...]) -> lis
     named_entry = False
     for step in location:
         annotation = None if named_entry else _keys_of(schema).get(str(step))
-        schema = next(_schemas_in(annotation), schema)
+        schema = next(schemas_in(annotation), schema)
         named_entry = typing.get_origin(annotation) is dict
     return list(_keys_of(schema))
 

@@ -21,6 +21,7 @@ from trainprep import _resolvers, conf
 from trainprep._compat import hydra as compat
 from trainprep._compat.hydra import ConfigLoaderImpl
 from trainprep._protocol.options import LIST_FOR_MAPPING
+from trainprep._recipe.blanks import blanks_in
 from trainprep._recipe.files import Document, read_document
 from trainprep._recipe.typed import check_overrides
 from trainprep.core._errors import RecipeError, did_you_mean, problem
@@ -52,6 +53,8 @@ class RecipeSource(compat.FileConfigSource):
         assert file is not None
         document = read_document(file)
         header = compat.header_of(document.text)
+        if header.get("package") == "_global_" and (blanks := list(blanks_in(document))):
+            raise RecipeError(*map(document.located, blanks))
         return ConfigResult(self.provider, self.full_path(), as_config(document), header)
 
 

@@ -31,6 +31,8 @@ class Document:
     lines: dict[str, int] = field(default_factory=dict)
     #: The file's folder, as an absolute path: a job may run in another directory.
     folder: Path | None = None
+    #: The key paths with nothing after their colon.
+    blanks: frozenset[str] = frozenset()
 
     def located(self, mistake: Problem) -> Problem:
         """Add the file and line to a mistake whose key is in this file."""
@@ -78,7 +80,8 @@ def read_document(path: Path, *, by_hand: bool = True) -> Document:
     if data is not None and not isinstance(data, dict):
         found = "a list" if isinstance(data, list) else "a single value"
         raise _refusal(path, 1, f"holds {found}, but a recipe is a mapping, as in `model: ...`.")
-    return Document(data or {}, path, text, lines, path.absolute().parent)
+    blanks = frozenset(key for key, scalar in scalars if typed.is_blank(scalar))
+    return Document(data or {}, path, text, lines, path.absolute().parent, blanks)
 
 
 def _refusal(path: Path, line: int, text: str, *hints: str) -> RecipeError:

@@ -16,6 +16,7 @@ from trainprep._compat.hydra import has_parent
 from trainprep._compat.lightning import trainer_arguments
 from trainprep._protocol import validated
 from trainprep._protocol.plain import plain
+from trainprep._recipe.blanks import blanks_in
 from trainprep._recipe.compose import as_config, compose
 from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
 from trainprep._recipe.inputs import parse_inputs
@@ -171,6 +172,7 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
                 locate(target, key)
         if not handed_in:
             check_training(data, checks)
+    checks.found += blanks_in(document, steps)
     problems.found += [m for m in checks.found if m.key not in unresolved]
     if problems.found or settings is None:
         mistakes = (redacted(each, resolved.environment) for each in dict.fromkeys(problems.found))

@@ -78,7 +78,7 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
     """
     try:
         make = hydra_instantiate(escaped(config), _convert_="all", _partial_=True)
-        kwargs = _flags_spelled_out(make) | kwargs
+        kwargs = flags_spelled_out(make.func, make.keywords) | kwargs
         if config.get("_partial_"):
             return functools.partial(make, *args, **kwargs)
         return make(*args, **kwargs)
@@ -89,17 +89,22 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
         raise _refusal(config, key, cause or error) from error
 
 
-def _flags_spelled_out(call: functools.partial[Any]) -> dict[str, bool]:
+def flags_spelled_out(function: Any, arguments: dict[str, Any]) -> dict[str, bool]:
     """The command line and the environment leave `no` as text, which a flag would take for true."""
-    words = {k: v.lower() for k, v in call.keywords.items() if isinstance(v, str)}
+    words = {k: v.lower() for k, v in arguments.items() if isinstance(v, str)}
     flags = {name: _FLAGS[word] for name, word in words.items() if word in _FLAGS}
     try:
-        parameters = dict(inspect.signature(call.func).parameters) if flags else {}
+        parameters = dict(inspect.signature(function).parameters) if flags else {}
     except ValueError:
         return {}
-    takes_flag = {name for name, each in parameters.items() if each.annotation in (bool, "bool")}
-    takes_flag |= {name for name, each in parameters.items() if isinstance(each.default, bool)}
-    return {name: flag for name, flag in flags.items() if name in takes_flag}
+    return {k: flag for k, flag in flags.items() if k in parameters and _is_flag(parameters[k])}
+
+
+def _is_flag(parameter: inspect.Parameter) -> bool:
+    """Whether it takes a bool, and gives text no meaning of its own."""
+    types = set(re.findall(r"\w+", str(parameter.annotation)))
+    takes_text = "str" in types or bool(types & _FLAGS.keys())
+    return not takes_text and ("bool" in types or isinstance(parameter.default, bool))
 
 
 def _refusal(config: dict[str, Any], key: str, error: BaseException) -> RecipeError:

@@ -60,16 +60,20 @@ def slip_in(scalar: yaml.ScalarNode, key: str) -> tuple[str, str] | None:
         return f"has {odd_space(scalar.value)}.", hint
     if _QUOTE.fullmatch(scalar.value):
         return f"{scalar.value} is in curly quotes.", "Replace them with straight ones: '...'."
-    if scalar.value or not scalar.tag.endswith(":null") or key in ("", "stages.build"):
+    if not is_blank(scalar):
         return None
-    # YAML reads nothing as null, which would unset the key or switch its rule off.
-    if ":" in key:
-        hint = "Put a space after the colon."
-    elif re.fullmatch(r"stages\.[^.]+", key):
-        hint = "Write `{}` to run the stage, or `null` to switch it off."
-    else:
-        hint = "Give it one, write `null` for none, or leave it out."
-    return f"{key} has no value.", hint
+    if re.search(r":[^.]*(\.\d+)?$", key):
+        return f"{key} has no value.", "Put a space after the colon."
+    # YAML reads nothing as null, which here would do the opposite of how it looks.
+    if re.fullmatch(r"stages\.(?!build$)[^.]+", key):
+        return f"{key} has no value.", "Write `{}` to run the stage, or `null` to switch it off."
+    if re.fullmatch(r"stages\.[^.]+\.rules\.[^.]+\.(type|path|param)(\.\d+)?", key):
+        return f"{key} has no value.", "Name what to select, or leave the key out."
+    return None
+
+
+def is_blank(scalar: yaml.ScalarNode) -> bool:
+    return not scalar.value and scalar.tag.endswith(":null")
 
 
 def check_overrides(overrides: Sequence[str]) -> None:

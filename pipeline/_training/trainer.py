@@ -10,7 +10,7 @@ import torch
 
 from trainprep._compat.lightning import leave_sigterm, set_writer
 from trainprep._protocol import validated
-from trainprep._recipe.targets import instantiate
+from trainprep._recipe.targets import flags_spelled_out, instantiate
 from trainprep._recipe.training import Save, TrainerCounts
 from trainprep._run.runner import Run
 from trainprep._storage.claim import Claim
@@ -40,6 +40,7 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
     """A Trainer with `stages` as its first callbacks, which writes only in the claimed folder."""
     lightning, settings = importlib.import_module(package), run.recipe.settings
     written = {k: v for k, v in settings.trainer.items() if v not in (None, "None")}
+    written |= flags_spelled_out(lightning.Trainer, written)
     written |= validated(TrainerCounts, written, "trainer").model_dump(exclude_none=True)
     if settings.mode == "fit":
         options = _for_training(_made(written), lightning, claim)

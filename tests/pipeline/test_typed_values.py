@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import yaml
 
 from tests.pipeline.test_recipe_files import CLEAN, refusal, written
 from trainprep import prepare
@@ -16,14 +17,14 @@ RULES = CLEAN + "  init:\n    rules:\n"
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (
-            "      a:\n        scheme: normal\n        std:\n",
-            "line 13: stages.init.rules.a.std has no",
-        ),
+        ("      a:\n        scheme: normal\n        std:\n", "rules.a.std: has no value"),
+        ("      a:\n        scheme: normal\n        mean:\n", "line 13"),
+        ("      a: {scheme: ones}\n  prune:\n    fetch:\n", "prune.fetch: has no value"),
+        ("      a: {scheme: ones}\nbatch:\n  size:\n", "batch.size: has no value"),
+        ("      a: {scheme: ones}\noptimizer:\n  groups: {g: {path: }}\n", "g.path: has no value"),
         ("      a: {scheme: normal, std:0.02}\n", "space after the colon"),
-        ("      a:\n", "stages.init.rules.a has no value"),
         ("      a:\n        path:\n        -\n", "path.0 has no value"),
-        ("      a: {scheme: ones}\noptimizer:\n  lr:\n", "optimizer.lr has no value"),
+        ("      a: {scheme: ones}\noptimizer:\n  lr:\n", "optimizer.lr: has no value"),
         ("      a:\n        scheme: ones\xa0\n", "line 12: has a no-break space"),
         ("      a:\n        scheme:\xa0ones\n", "line 12: has a no-break space"),
         ("\xa0\xa0\xa0\xa0\xa0\xa0a: {scheme: ones}\n", "line 11: has a no-break space"),
@@ -34,6 +35,49 @@ RULES = CLEAN + "  init:\n    rules:\n"
 )
 def test_a_slip_is_named(tmp_path, text, words):
     assert words in refusal(written(tmp_path, RULES + text))
+
+
+BLANKS = """\
+seed:
+vars:
+data:
+scheduler:
+inspect: {path: }
+inputs: {input: {shape: [8, 4]}}
+trainer:
+  max_epochs:
+model: {_target_: torch.nn.Linear, in_features: 4, out_features: 2, dtype: }
+stages:
+  build:
+    weights:
+    strict:
+  init:
+    rules:
+      unused:
+      a:
+        scheme: ones
+        exclude:
+        bias:
+  verify:
+    rules:
+"""
+
+
+def test_a_blank_that_means_none_is_null(tmp_path):
+    path = written(tmp_path, BLANKS)
+    assert load_recipe(path).data == load_recipe(yaml.safe_load(BLANKS)).data
+    assert prepare(path).model.weight.eq(1).all()
+
+
+def test_an_override_may_fill_a_blank_in(tmp_path):
+    path = written(tmp_path, RULES + "      a: {scheme: normal, std: }\n")
+    assert prepare(path, overrides=["stages.init.rules.a.std=1e-6"]).model.weight.abs().max() < 1e-4
+
+
+def test_a_blank_in_a_groups_file(tmp_path):
+    written(tmp_path, "# @package _global_\noptimizer:\n  lr:\n", "base.yaml")
+    message = refusal(written(tmp_path, CLEAN + "defaults: [base]\n"))
+    assert "optimizer.lr: has no value" in message and "base.yaml, line 3" in message
 
 
 def test_any_space_may_be_pasted_as_a_no_break_one(tmp_path):
@@ -100,6 +144,13 @@ def test_overrides_that_would_be_misread(tmp_path, override, words):
 @pytest.mark.parametrize("word", ["no", "off", "'False'"])
 def test_a_word_for_false_is_not_true(tmp_path, word):
     assert prepare(written(tmp_path, CLEAN), overrides=[f"+model.bias={word}"]).model.bias is None
+
+
+def test_the_trainer_takes_no_for_false(tmp_path):
+    recipe = written(tmp_path, "model: {_target_: tests.pipeline.test_secrets.Module, token: a}")
+    words = ["trainer.enable_checkpointing=no", "+trainer.logger=off"]
+    assert main([str(recipe), "mode=fit", f"hydra.run.dir={tmp_path}/out", *words]) == 0
+    assert not [*tmp_path.rglob("*.ckpt"), *tmp_path.rglob("*.csv")]
 
 
 def test_only_a_count_is_rounded():
