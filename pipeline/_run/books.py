@@ -81,10 +81,13 @@ class Books:
         inherited: Counter[Node | None] = Counter()
         for node, source in sources.items():
             inherited[source] += 0 if node.dropped else size_of(node)
+        staying = (node.value for node in after.tensors if self._sizes and not node.dropped)
+        merged = set[Node]().union(*map(self.lineage.ingredients_of, staying))
         for node, size in self._sizes.items():
             left = after.find(node.value) is None or bool(node.dropped)
             if left:
-                lost = size - inherited[node]
+                is_merged = node in merged and not node.dropped and not inherited[node]
+                lost = 0 if is_merged else size - inherited[node]
             elif self._context.loaded.isdisjoint(node.aliases):
                 lost = size
             elif size_of(node) < size:

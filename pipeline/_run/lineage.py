@@ -27,8 +27,16 @@ class Lineage(Watcher):
         self._loaded = loaded
         self._sources: Any = WeakIdKeyDictionary()
         self._parts: dict[Node, dict[Place, int]] = {}
+        self._ingredients: Any = WeakIdKeyDictionary()
         for node in (*tensors, *loaded):
             self._sources[memory_of(node.value)] = node
+        for node in loaded:
+            self._ingredients[memory_of(node.value)] = frozenset([node])
+
+    def ingredients_of(self, tensor: Tensor) -> frozenset[Node]:
+        """The loaded tensors that went into this one as a whole."""
+        found: frozenset[Node] = self._ingredients.get(memory_of(tensor), frozenset())
+        return found
 
     def source_of(self, tensor: Tensor) -> Node | None:
         source: Node | None = self._sources.get(memory_of(tensor))
@@ -61,7 +69,14 @@ class Lineage(Watcher):
         if func.overloadpacket is not aten.set_:  # there, the storage brings its own source
             for tensor in tensors_in(result):
                 self._sources[memory_of(tensor)] = source
+                if self._loaded and covers(tensor):
+                    self._note_ingredients(tensor, read)
         return result
+
+    def _note_ingredients(self, result: Tensor, read: list[Tensor]) -> None:
+        whole = (tensor for tensor in read if covers(tensor) and tensor.numel() <= result.numel())
+        found = frozenset[Node]().union(*map(self.ingredients_of, whole))
+        self._ingredients[memory_of(result)] = found
 
 
 def _is_whole(out: Any) -> bool:

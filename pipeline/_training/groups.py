@@ -1,6 +1,7 @@
 """The optimizer's parameter groups, from the recipe's selectors."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from trainprep._protocol.plain import map_leaves
 from trainprep._recipe.training import OptimizerKeys
 from trainprep.core._errors import Problems, RecipeError, problem
+from trainprep.core._passed_over import described, passed_over
 from trainprep.core._select import select_tensors
 from trainprep.core._walk import Tree
 
@@ -44,19 +46,35 @@ def parameter_groups(
             if not trainable and not group.optional:
                 warnings.append(f"optimizer.groups.{name}: selects no trainable parameter.")
     problems.raise_any()
+    warnings += _passed_over(network, keys, taken)
     members: dict[tuple[str, ...], list[nn.Parameter]] = {}
     for node in everything.parameters:
         if id(node.value) in taken:
             members.setdefault(tuple(taken[id(node.value)]), []).append(node.value)
     # In written order, after the rest: a scheduler may take a list with a value for each group.
     places = {name: place for place, name in enumerate(keys.groups)}
-    groups, described = [], []
+    groups, listed = [], []
     for names in sorted(members, key=lambda names: [places[name] for name in names]):
         options = {k: v for name in names for k, v in keys.groups[name].arguments.items()}
         label, options = "+".join(names) or "default", unquoted(options)
         groups.append({"params": members[names], "name": label, **options})
         count = sum(parameter.numel() for parameter in members[names])
-        described.append(
+        listed.append(
             {"name": label, "tensors": len(members[names]), "parameters": count, "options": options}
         )
-    return groups, {"groups": described, "warnings": warnings}
+    return groups, {"groups": listed, "warnings": warnings}
+
+
+def _passed_over(network: Tree, keys: OptimizerKeys, taken: dict[int, list[str]]) -> Iterator[str]:
+    """Weights such as stacked experts, which get a family's options from no group."""
+    for name, group in keys.groups.items():
+        left = []
+        for site in passed_over(network, group.selector):
+            if (names := taken.get(id(site.tensor.value))) is not None:
+                given = {option for other in names for option in keys.groups[other].arguments}
+                if not given.issuperset(group.arguments):
+                    left.append(site)
+        if left:
+            text, selector = described(left)
+            advice = f"Add a group with `{selector}`, or `exclude` them."
+            yield f"optimizer.groups.{name}: {text}. {advice}"

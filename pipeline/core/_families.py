@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainprep._compat.torch import BatchNormBase, NormBase, child_table, parameter_table
 from trainprep.core._layers.activations import is_library_activation
 from trainprep.core._layers.curves import measured_activation
-from trainprep.core._layers.fans import TRANSPOSED_LINEAR
+from trainprep.core._layers.fans import TRANSPOSED_LINEAR, normalises
 from trainprep.core._walk import Tree
 
 Member = type | str | Callable[[nn.Module], bool]
@@ -81,7 +81,9 @@ def _is_norm(module: nn.Module) -> bool:
         return False
     if type(module).__module__.startswith("torch.nn.utils"):  # weight and spectral norm
         return False
-    return _named_like(module, _NORM_NAME) and (_is_single_layer(module) or _only_scales(module))
+    if _named_like(module, _NORM_NAME):
+        return _is_single_layer(module) or _only_scales(module)
+    return not child_table(module) and normalises(module)
 
 
 def _only_scales(module: nn.Module) -> bool:

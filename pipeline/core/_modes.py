@@ -1,5 +1,6 @@
 """Pinned modes: layers that stay in eval mode, whoever calls `train()`."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,20 @@ class PinningAddModule:
     """
 
     def __init__(self, parent: nn.Module) -> None:
-        self.parent = parent
+        # A cycle would keep the whole model in memory until the garbage collector runs.
+        self._parent = weakref.ref(parent)
+
+    @property
+    def parent(self) -> nn.Module:
+        if (parent := self._parent()) is None:
+            raise ReferenceError("add_module on a shallow copy of a module that no longer exists")
+        return parent
+
+    def __getstate__(self) -> dict[str, nn.Module]:
+        return {"parent": self.parent}
+
+    def __setstate__(self, state: dict[str, nn.Module]) -> None:
+        self._parent = weakref.ref(state["parent"])
 
     def __call__(self, name: str, module: nn.Module | None) -> None:
         old = child_table(self.parent).get(name)

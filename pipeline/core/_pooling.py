@@ -62,7 +62,17 @@ class HeadForward(WrappedForward):
             raise TrainprepError(f"{HEAD} found no features in the model's output.")
         if isinstance(head, nn.Linear):  # some models give their output in full precision
             features = features.to(head.weight.dtype)
-        result = head(pooled(features, pooling, mask_of(pooling, args, kwargs)))
+        features = pooled(features, pooling, mask_of(pooling, args, kwargs))
+        try:
+            result = head(features)
+        except RuntimeError as error:
+            if isinstance(head, nn.Linear) and features.shape[-1] != head.in_features:
+                error.add_note(
+                    f"{HEAD} was sized for {head.in_features} features on the example batch, and "
+                    f"this call gives {features.shape[-1]}. Choose an `output` or a `pool` whose "
+                    "width is fixed, or cut the model at such a layer with `prune`."
+                )
+            raise
         if pooling.pool != "none" or pooling.layout == "channels_last":
             return result
         return result.movedim(-1, 1) if pooling.layout == "channels_first" else result.movedim(0, 1)

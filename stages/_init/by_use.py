@@ -6,23 +6,24 @@ from torch import nn
 
 from trainprep.core._families import family_test, has_class, in_family
 from trainprep.core._layers.fans import applied_as
+from trainprep.core._passed_over import WEIGHT_FAMILIES
 from trainprep.core._select import Selector, select_tensors
 from trainprep.core._walk import Node
 from trainprep.stages._init.options import InitRule
 from trainprep.stages._init.slots import Slot, Slots
 
-_FAMILIES = ("linear", "conv", "deconv", "embedding")
-
 
 def named_families(rule: InitRule, slots: Slots) -> list[str]:
     """The families of weight layers that a rule with a scheme names. `Linear` may be a class."""
     words = [entry for entry in rule.selector.type if isinstance(entry, str)]
-    words = [word for word in words if word.lower() in _FAMILIES]
+    words = [word for word in words if word.lower() in WEIGHT_FAMILIES]
     if rule.scheme in (None, "keep") or rule.param:
         return []
 
     def is_class(word: str) -> bool:
-        return word not in _FAMILIES and any(has_class(n.value, word) for n in slots.tree.modules)
+        return word not in WEIGHT_FAMILIES and any(
+            has_class(n.value, word) for n in slots.tree.modules
+        )
 
     return [word.lower() for word in words if not is_class(word)]
 

@@ -157,6 +157,8 @@ class Deliberate:
             return False
         values = bias if self._deferred is None else self._deferred.edited_values(bias)
         fan = getattr(layer, "hidden_size", None) or weights[0].shape[1:].numel()
+        if isinstance(layer, nn.Bilinear):
+            fan = layer.in1_features
         return values is not None and max(map(abs, values.flatten().tolist())) > max(
             1.01 * fan**-0.5, 0.5
         )

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from trainprep.core._construct.provenance import has_loaders_mark
+from trainprep.core._construct.provenance import has_loaders_mark, loaded_layers
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._walk import Node
 from trainprep.stages._init.slots import Slot, Slots
@@ -15,6 +15,12 @@ def looks_trained(slots: Slots) -> set[Node]:
     head after it may be new, and so may adapters.
     """
     found = {node for node in slots.tree.tensors if _is_from_pretrained(node)}
+    for model in slots.tree.modules:
+        if not (layers := set(map(id, loaded_layers(model.value)))):
+            continue
+        inside = {node for node in slots.tree.parameters if _is_in(node, layers)}
+        if found.isdisjoint(inside):  # a copy, whose tensors have lost their marks
+            found |= inside
     norms = [
         layer
         for layer, own in slots.by_layer.items()
@@ -34,6 +40,10 @@ def looks_trained(slots: Slots) -> set[Node]:
             if is_inside and slots.order[layer] <= end and not is_adapter:
                 found.update(slot.node for slot in own)
     return found
+
+
+def _is_in(node: Node, layers: set[int]) -> bool:
+    return node.owner is not None and id(node.owner.value) in layers
 
 
 def _is_from_pretrained(node: Node) -> bool:

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from trainprep.core._families import family_test, in_family
 from trainprep.core._layers.fans import Layout, is_certain, layout_of, stacks_experts
+from trainprep.core._passed_over import OTHER_NAME, WEIGHT_NAME
 from trainprep.core._select import Selector, Site, select_tensors
 from trainprep.core._walk import Node, Tree, join
 from trainprep.stages._init.reparam import Reparam, reparams_of
 
-_WEIGHT = re.compile(r"(^|_)weight($|_)")
 _BIAS = re.compile(r"bias(_[ih]h.*)?|.*_bias")
-_NO_WEIGHT = re.compile(r"token|pos|emb|table|bias|scale|gamma|beta|quer|latent|log", re.IGNORECASE)
 _WITH_WEIGHTS = ("linear", "conv", "deconv", "embedding", "rnn", "norm")
 
 
@@ -117,7 +116,7 @@ class Slots:
         """Whether a rule on the layer writes this, as opposed to a token or a layer scale."""
         if not slot.learned or self.is_bias(slot):
             return False
-        if _WEIGHT.search(slot.name):
+        if WEIGHT_NAME.search(slot.name):
             return True
         if slot.in_norm:
             return slot.name in ("gamma", "scale", "g")
@@ -128,7 +127,7 @@ class Slots:
 
     def may_be_weight(self, slot: Slot) -> bool:
         """Whether the name leaves that open, unlike a token's or a table of positions'."""
-        return bool(_WEIGHT.search(slot.name)) or not _NO_WEIGHT.search(slot.name)
+        return bool(WEIGHT_NAME.search(slot.name)) or not OTHER_NAME.search(slot.name)
 
     @cached_property
     def strangers(self) -> dict[Slot, None]:

@@ -26,6 +26,7 @@ from trainprep.core import Node, Tree, in_family, probe, select_layers
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._construct.weightless import weightless
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, listing, problem
+from trainprep.core._passed_over import described, passed_over
 from trainprep.core._pooling import AppendedLinear
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.lazy import lazy_layers
@@ -130,6 +131,7 @@ class Replace(Stage):
             swaps = self._construct(tree, plan)
             plan.findings = [found for each in swaps for found in _untied(tree, each)]
             plan.findings += _lost_activations(swaps)
+            plan.findings += _passed_over(tree, self.options.rules, swaps)
             if swaps and context.has_batches and not context.dry:
                 plan.findings += self._trial(model, swaps)
         for change, each in zip(plan.changes, swaps, strict=True):
@@ -243,6 +245,23 @@ class Replace(Stage):
         except RecipeError as error:
             return error
         return None
+
+
+def _passed_over(tree: Tree, rules: dict[str, ReplaceRule], swaps: list[_Swap]) -> list[Finding]:
+    """Weights such as stacked experts, whose layers a family's rule leaves in place."""
+    swapped, findings = {each.node for each in swaps}, []
+    for name, rule in rules.items():
+        sites = passed_over(tree, rule.selector)
+        if left := [site for site in sites if swapped.isdisjoint(site.tensor.ancestors())]:
+            message = (
+                f"the rule {name!r} {described(left)[0]}. Swap their layers in another rule, or "
+                "`exclude` them. `type` with a class name takes only that class, without a warning."
+            )
+            paths = [site.path for site in left]
+            findings.append(
+                finding("passed_over", "warning", paths[0], message, rule=name, paths=paths)
+            )
+    return findings
 
 
 def _matches(tree: Tree, rule: ReplaceRule, key: str) -> list[Node]:

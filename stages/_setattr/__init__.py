@@ -6,12 +6,13 @@ from torch import nn
 
 from trainprep._protocol import Context, Finding, Plan, Stage, finding
 from trainprep.core._errors import Problems, RecipeError, counted, listing, number
+from trainprep.core._passed_over import described, passed_over
 from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import Tree, join
 from trainprep.stages._setattr import rates
 from trainprep.stages._setattr.edits import Edit, Setting, describe, write
 from trainprep.stages._setattr.last import check_last
-from trainprep.stages._setattr.options import SetAttrOptions
+from trainprep.stages._setattr.options import SetAttrOptions, SetRule
 from trainprep.stages._setattr.rules import edits_of
 from trainprep.stages._setattr.trials import Trials
 
@@ -32,6 +33,7 @@ class SetAttr(Stage):
         edits, overridden = self._edits(tree, context)
         changes = [describe(edit) for edit in edits]
         findings = [*_stale_copies(tree, edits), *rates.missed(tree, rules, edits)]
+        findings += _passed_over(tree, rules, edits)
         if context.has_batches and not context.dry and not lazy_layers(tree):
             trials = Trials(model, context, self.key)
             findings += [*trials.breaks_forward(changes), *trials.inplace_changes_output(changes)]
@@ -83,6 +85,25 @@ def _frozen(tree: Tree, edits: list[Edit]) -> list[str]:
         if id(node.value) in wanted and len(node.links) > 1
     ]
     return [f"{number(count)} of {counted(total, 'parameter')} will train", *tied[:3]]
+
+
+def _passed_over(tree: Tree, rules: dict[str, SetRule], edits: list[Edit]) -> Iterator[Finding]:
+    """Weights such as stacked experts, which a family's rule leaves frozen or trainable."""
+    edited = {id(edit.holder) for edit in edits if edit.name == "requires_grad"}
+    for name, rule in rules.items():
+        if "requires_grad" not in rule.set or rule.last:
+            continue
+        left = [
+            site
+            for site in passed_over(tree, rule.selector)
+            if id(site.tensor.value) not in edited
+            if site.tensor.value.requires_grad != rule.set["requires_grad"]
+        ]
+        if left:
+            text, keys = described(left)
+            message = f"the rule {name!r} {text}. Add a rule with `{keys}`, or `exclude` them."
+            paths = [site.path for site in left]
+            yield finding("passed_over", "warning", paths[0], message, rule=name, paths=paths)
 
 
 def _stale_copies(tree: Tree, edits: list[Edit]) -> Iterator[Finding]:

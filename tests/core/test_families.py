@@ -1,4 +1,5 @@
 import pytest
+import torch
 from torch import nn
 
 from tests.core.trees import holder, paths
@@ -64,3 +65,27 @@ def test_users_extend_families(monkeypatch):
     register_family("Wide", lambda layer: getattr(layer, "out_features", 0) > 4)
     assert paths(select(model, type="norm")) == ["a"]
     assert paths(select(model, type="wide")) == ["b"]
+
+
+class Rescale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return self.weight * x * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+class LayerScale(Rescale):
+    def forward(self, x):
+        return self.weight * x
+
+
+class Demodulated(Rescale):
+    def forward(self, x):
+        return x @ (self.weight * self.weight.square().sum().rsqrt())
+
+
+def test_a_norm_is_known_by_its_code_under_any_name():
+    assert families_of(Rescale()) == ["norm"]
+    assert families_of(LayerScale()) == families_of(Demodulated()) == []

@@ -1,11 +1,13 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
-from trainprep.core._modes import pin, unpin
+from trainprep.core._modes import PinningAddModule, guard_pins, is_pinned, pin, unpin
+from trainprep.core._walk import Tree
 
 
 class Merging(nn.Linear):
@@ -65,3 +67,18 @@ def test_a_pin_holds_under_compile():
     compiled = torch.compile(model, backend="eager", fullgraph=True).train()
     compiled(torch.randn(8, 2))
     assert model[1][0].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_guard_follows_a_copy_and_does_not_keep_its_model_alive(clone):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    pin(model[1])
+    guard_pins(Tree(model, tensors=False))
+    twin = nn.SyncBatchNorm.convert_sync_batchnorm(clone(model))
+    assert is_pinned(twin[1]) and type(twin[1]) is nn.SyncBatchNorm
+    assert type(model[1]) is nn.BatchNorm1d
+    fresh = nn.Sequential(nn.Linear(2, 2), model[1])
+    fresh.add_module = PinningAddModule(fresh)
+    alive = weakref.ref(fresh[0])
+    del fresh
+    assert alive() is None

@@ -251,3 +251,20 @@ class TestLast:
     def test_without_a_batch_it_is_not_checked(self):
         manifest = run({}, HeadFirst(), None, "+stage=linear_probe")
         assert not checks(manifest) and "body.2" in record(manifest, "linear_probe")["unknown"]
+
+
+@pytest.mark.parametrize("how", ["anew", "in place", "not at all"])
+def test_a_folded_batchnorm_is_not_lost(own, how):
+    def fold(model):
+        linear, norm = model[:2].eval()
+        if how == "anew":
+            model[0] = nn.utils.fuse_linear_bn_eval(linear, norm)
+        elif how == "in place":
+            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+            linear.weight.mul_(scale[:, None])
+            linear.bias.copy_((linear.bias - norm.running_mean) * scale + norm.bias)
+        model[1] = nn.Identity()
+
+    model = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+    expected = [("lost_weights", "1.weight")] if how == "not at all" else []
+    assert checks(run({**LOADED, **own(fold)}, model, X)) == expected

@@ -254,3 +254,9 @@ def test_later_stages_see_the_head():
     with pytest.raises(trainprep.CheckFailed, match="task_head"):
         trainprep.prepare(source, model, torch.randn(2, 3, 4, 4))
     assert model.task_head.weight.eq(1).all()
+
+
+def test_an_output_of_another_width_names_the_cause():
+    model = headed(nn.Sequential(nn.Conv1d(1, 1, 1), nn.Flatten()), torch.ones(2, 1, 6))
+    with pytest.raises(RuntimeError, match=r"sized for 6 features .* this call gives 9"):
+        model(torch.ones(2, 1, 9))

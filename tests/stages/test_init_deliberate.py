@@ -127,3 +127,16 @@ def test_a_trained_model_from_timm():
         torch.optim.SGD(model.parameters(), 0.01).step()
     assert checks(model, {**RULE, "path": "fc"}) == []
     assert checks(model, convs) == [("pretrained", "conv1.0.weight")]
+
+
+def test_a_copy_of_a_pretrained_model_without_shifts_in_its_norms(tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    ZOO["llama"].make().base_model.save_pretrained(tmp_path)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path).train()
+    assert checks(copy.deepcopy(model), {**RULE, "path": "score"}) == []
+    assert checks(copy.deepcopy(model)) == [("pretrained", "model.embed_tokens.weight")]
+    assert checks(transformers.AutoModel.from_config(model.config)) == []
+
+
+def test_the_bias_that_torch_draws_for_a_bilinear_layer_is_no_prior():
+    assert checks(nn.Bilinear(1, 9, 64), {"scheme": "normal", "bias": 0}) == []

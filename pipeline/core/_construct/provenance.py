@@ -36,6 +36,17 @@ def has_loaders_mark(tensor: Tensor) -> bool:
     return bool(tensor.__dict__.get("_is_hf_initialized"))
 
 
+def loaded_layers(model: nn.Module) -> list[nn.Module]:
+    """The base model's own layers, if `from_pretrained` of transformers 5 made the model.
+
+    These marks survive a `deepcopy`, unlike those on the tensors.
+    """
+    if "_weight_conversions" not in vars(model):
+        return []
+    base: nn.Module = getattr(model, "base_model", model)
+    return [layer for layer in base.modules() if vars(layer).get("_is_hf_initialized")]
+
+
 class Provenance(Watcher):
     """Follows where each storage's values came from. It changes no op."""
 

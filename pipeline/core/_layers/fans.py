@@ -22,6 +22,7 @@ _APPLIES = {
     **{f"conv_transpose{n}d": "deconv" for n in (1, 2, 3)},
     "embedding": "embedding",
 }
+_NORMALISING = {"rsqrt", "layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"}
 _TURNS = {"t", "T", "mT", "transpose", "permute", "swapaxes", "movedim"}
 _TORCH_LAYERS = (nn.Linear, nn.Bilinear, ConvBase, nn.Embedding, nn.EmbeddingBag)
 _TORCH_LAYERS += (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)  # type: ignore[assignment]
@@ -113,6 +114,14 @@ def applied_as(layer: nn.Module) -> str | None:
     """The family whose work the layer's own code does, if that is just one."""
     families = {_APPLIES[name] for name in _applications(layer)}
     return families.pop() if len(families) == 1 else None
+
+
+def normalises(layer: nn.Module) -> bool:
+    """Whether the layer's own code normalises and scales, and applies no matrix."""
+    reads = reads_of(layer)
+    if _applications(layer) or reads.attributes.keys().isdisjoint(("weight", "gamma")):
+        return False
+    return not _NORMALISING.isdisjoint((*reads.functions, *reads.attributes))
 
 
 def is_certain(layer: nn.Module, name: str, shape: tuple[int, ...]) -> bool:
