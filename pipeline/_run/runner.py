@@ -159,7 +159,7 @@ class Run:
             plan, placement = self._agreed_plan(stage, model)
             add_to_record(record, plan)
             if step.kind == "verify":
-                record["findings"] += self._stale_verify(step)
+                record["findings"] += stage.options.judged(self._stale_verify(step))
             raise_findings(record)
             if step.effect in REPLAYED:
                 record["plan"] = encoded(plan)

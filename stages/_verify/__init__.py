@@ -4,10 +4,20 @@ from torch import nn
 
 from trainprep._protocol import Context, Stage
 from trainprep.core._walk import Tree
-from trainprep.stages._verify import bounds, coverage, finite, gradients, report, scale, units
+from trainprep.stages._verify import (
+    bounds,
+    coverage,
+    finite,
+    gradients,
+    report,
+    scale,
+    stuck,
+    units,
+)
 from trainprep.stages._verify import weights as weight_checks
 from trainprep.stages._verify.findings import as_findings
-from trainprep.stages._verify.options import VerifyOptions
+from trainprep.stages._verify.options import VERIFY_CHECKS, VerifyOptions
+from trainprep.stages._verify.rerun import Rerun
 from trainprep.stages._verify.survey import Surveyor
 
 
@@ -28,5 +38,9 @@ class Verify(Stage):
         faults += weight_checks.check(survey, faults)
         faults += [*scale.check(survey, faults)]
         faults += [*gradients.check(survey, faults), *coverage.check(survey)]
+        if "never_trains" not in self.options.ignore:
+            faults += stuck.check(survey, Rerun(survey, context), faults)
         findings = as_findings(faults, survey, context, self.options.on_fail)
-        return report.plan(survey, rules, findings)
+        plan = report.plan(survey, rules, self.options.judged(findings))
+        plan.summary += self.options.idle(VERIFY_CHECKS)
+        return plan

@@ -82,7 +82,18 @@ def _loss(result: Backward, output: Any, batch: Batch, context: Context) -> Tens
     if isinstance(own, Tensor) and _is_differentiable(own):
         result.kind = "model"
         return own
+    if terms := _loss_terms(output):
+        result.kind = "model"
+        return torch.stack([term.float() for term in terms]).sum()
     return None
+
+
+def _loss_terms(output: Any) -> list[Tensor]:
+    """A dict of nothing but scalars, as a detector returns. Those without a graph are metrics."""
+    values = list(output.values()) if isinstance(output, Mapping) else []
+    if not all(isinstance(each, Tensor) and each.ndim == 0 for each in values):
+        return []
+    return [each for each in values if each.requires_grad and each.is_floating_point()]
 
 
 def _direction(end: Tensor) -> Tensor:

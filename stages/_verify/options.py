@@ -1,15 +1,30 @@
-"""The keys of a verify stage."""
+"""The keys of a verify stage, and those that the guard shares with it."""
 
+from collections.abc import Iterable
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from trainprep._protocol import Number, Options, Rule, Rules, one_of
+from trainprep._protocol import Finding, Number, Options, Rule, Rules, listed, one_of
+from trainprep.core._errors import listing
 
 _Spread = Annotated[Number, Field(ge=0)]
 _Share = Annotated[Number, Field(ge=0, le=1)]
 
 BOUNDS = ("min", "max", "min_std", "max_std", "max_dead", "max_saturated")
+_SHARED = ("finite", "range", *BOUNDS, "unobserved")
+GUARD_CHECKS = (*_SHARED, "spike", "unwatched")
+VERIFY_CHECKS = (
+    *_SHARED,
+    *("dead", "saturated", "vanishing", "exploding", "headroom", "gain", "bias", "identical"),
+    *("backward", "no_gradient", "gradient_finite", "gradient_vanishing", "gradient_exploding"),
+    *("never_trains", "uninitialised", "frozen_random", "lost_updates"),
+    *("first_loss", "input_scale", "probabilities_as_logits", "target_shape", "pad_token"),
+    *("future_leak", "batch_mixing", "constant_input", "stale_verify"),
+)
+
+_Check = Annotated[str, one_of(*dict.fromkeys(VERIFY_CHECKS + GUARD_CHECKS))]
+_Checks = Annotated[list[_Check], listed(_Check)]
 
 
 class VerifyRule(Rule):
@@ -45,7 +60,35 @@ class VerifyRule(Rule):
         return {name: bound for name in BOUNDS if (bound := getattr(self, name)) is not None}
 
 
-class VerifyOptions(Options):
+class CheckOptions(Options):
+    """Both stages take the names of both, so that a recipe can give them one list."""
+
+    ignore: _Checks = Field(default_factory=list)
+    """The checks to leave out."""
+    fail_on: _Checks = Field(default_factory=list)
+    """The checks that end the run, whatever `on_fail` says."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if both := [check for check in self.ignore if check in self.fail_on]:
+            raise ValueError(f"`ignore` and `fail_on` both name {listing(both)}.\nKeep one.")
+        return self
+
+    def judged(self, findings: Iterable[Finding]) -> list[Finding]:
+        """The findings that are not ignored, with those of `fail_on` as errors. Errors lead."""
+        kept = [found.copy() for found in findings if found["check"] not in self.ignore]
+        for found in kept:
+            if found["check"] in self.fail_on:
+                found.update(severity="error", failed=True)  # type: ignore[call-arg]
+        return sorted(kept, key=lambda found: found["severity"] != "error")
+
+    def idle(self, own: Iterable[str]) -> list[str]:
+        """A line for the summary, if `fail_on` names checks besides a stage's `own`."""
+        others = [check for check in self.fail_on if check not in own]
+        return [f"does not check {listing(others)}, which `fail_on` names"] if others else []
+
+
+class VerifyOptions(CheckOptions):
     batches: Annotated[int, Field(ge=1)] = 2
     """How many batches to measure, if the data has as many."""
     on_fail: Annotated[str, one_of("error", "warn", warning="warn")] = "error"

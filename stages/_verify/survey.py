@@ -56,6 +56,10 @@ class Survey:
     backward: Backward | None = None
     #: By path, how the first batch applied each tensor. Empty if all layers tell that themselves.
     uses: dict[str, Use] = field(default_factory=dict)
+    #: The first batch, for the checks that run it again.
+    batch: Batch = field(default_factory=Batch)
+    #: Whether the forward takes gradients itself.
+    needs_grad: bool = False
 
     @cached_property
     def main_paths(self) -> list[list[CallStats]]:
@@ -136,7 +140,6 @@ class Surveyor:
         self._tree, self._context, self._probing = tree, context, ExitStack()
         self._calls: dict[Key, CallStats] = {}
         self._exact: set[Key] = set()
-        self._needs_grad = False
 
     def run(self, options: VerifyOptions, key: str) -> Survey:
         tree, context = self._tree, self._context
@@ -156,14 +159,8 @@ class Surveyor:
         return survey
 
     def _start_over(self) -> None:
-        model, device, dtype = self._tree.root.value, self._context.device, self._context.dtype
-        if self._context.placed:
-            # A parameter that changes its dtype or device, even for a moment, loses DDP's hook.
-            device = dtype = None
         self._probing.close()
-        self._probing.enter_context(torch.inference_mode(False))
-        self._probing.enter_context(probe(model, device=device, dtype=dtype, stay_lazy=True))
-        self._probing.enter_context(hidden_from_ddp(node.value for node in self._tree.parameters))
+        self._probing.enter_context(probing(self._tree, self._context))
 
     def _add(self, batch: Batch, backward: bool) -> None:
         survey = self._survey
@@ -177,7 +174,7 @@ class Surveyor:
                 watch = quick
         self._merge(watch)
         if survey.batches == 1:
-            survey.flow, survey.first_calls = watch.flow, set(self._calls)
+            survey.flow, survey.first_calls, survey.batch = watch.flow, set(self._calls), batch
         survey.constant_input = survey.constant_input and _is_constant(batch)
         invalid = watch.first_invalid
         if survey.origin is not None:
@@ -200,7 +197,7 @@ class Surveyor:
         listeners: list[Listener] = [flow, origins, watch] if exact is None else [flow, watch]
         if not survey.batches and any(map(_has_unknown_fans, survey.weights)):
             listeners.append(Uses(survey.tree, survey.uses))
-        grad = grad or self._needs_grad
+        grad = grad or survey.needs_grad
         try:
             with _grad_mode(grad), self._context.autocast(), trace(model, *listeners):
                 output = copy.run(model)
@@ -208,7 +205,7 @@ class Surveyor:
             # A forward may take gradients itself, as a physics-informed network's does.
             if grad or not lacked_a_graph(error.__cause__):
                 raise
-            self._needs_grad = True
+            survey.needs_grad = True
             return self._forward(batch, exact, grad)
         watch.finish()
         survey.origin = origins.fault
@@ -224,6 +221,19 @@ class Surveyor:
             if call.function is None and (now := output_range(call.layer.node.value)):
                 before = kept.range or now
                 kept.range = min(before[0], now[0]), max(before[1], now[1])
+
+
+@contextmanager
+def probing(tree: Tree, context: Context) -> Iterator[None]:
+    """A probe on training's device and dtype, which DDP does not notice."""
+    # A parameter that changes its dtype or device, even for a moment, loses DDP's hook.
+    device, dtype = (None, None) if context.placed else (context.device, context.dtype)
+    with (
+        torch.inference_mode(False),
+        probe(tree.root.value, device=device, dtype=dtype, stay_lazy=True),
+        hidden_from_ddp(node.value for node in tree.parameters),
+    ):
+        yield
 
 
 def is_matrix_name(name: str) -> bool:

@@ -67,6 +67,9 @@ def test_zero_initialised_scales_and_heads_pass():
     model = nn.Sequential(*between(lambda m, x: x + m.side(x), side=side), nn.Tanh(), nn.Softmax(1))
     for tensor in (side[1].weight, model[3].weight, model[3].bias):
         nn.init.zeros_(tensor)
+    # A ReLU has no slope at zero, so that the scale before it stays where it is.
+    assert found(model, X) == [("warning", "never_trains", "1.side.1")]
+    side[2] = nn.GELU()
     assert found(model, X) == []
 
 

@@ -11,6 +11,7 @@ from trainprep.stages._verify.bounds import MatchedRules
 from trainprep.stages._verify.guard.monitor import GuardMonitor
 from trainprep.stages._verify.guard.options import GuardOptions
 from trainprep.stages._verify.guard.samples import read_saved
+from trainprep.stages._verify.options import GUARD_CHECKS
 
 _NO_FIT = "watches nothing, as no Trainer trains here. Use `mode=fit`, or `trainprep.callbacks`."
 
@@ -26,7 +27,7 @@ class Guard(Monitoring):
         if self.options.replay is not None:
             read_saved(self.options.replay, f"{self.key}.replay")
         if context.trains:
-            return {"summary": ["watches training"]}
+            return {"summary": ["watches training", *self.options.idle(GUARD_CHECKS)]}
         return {"summary": ["watched nothing"], "findings": self.options.notice(_NO_FIT)}
 
     def monitor(self, loop: Loop) -> Monitor:
