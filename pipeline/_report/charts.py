@@ -123,7 +123,7 @@ class Chart:
         kept: list[tuple[float, str]] = []
         for value in values:
             if low <= warp(value) <= high and all(abs(self.y(value) - y) > 17 for y, _ in kept):
-                kept.append((self.y(value), _power(value)))
+                kept.append((self.y(value), power_label(value)))
         return kept
 
     @property
@@ -145,7 +145,7 @@ class Chart:
         return bands
 
 
-def _power(value: float) -> str:
+def power_label(value: float) -> str:
     if value == 0 or 0.01 <= abs(value) <= 1000:
         return number(value)
     return f"{'-' if value < 0 else ''}1e{round(math.log10(abs(value)))}"
@@ -165,11 +165,3 @@ def _part_names(paths: Sequence[str]) -> list[str]:
     for index in range(1, len(names)):
         names[index] = names[index] or names[index - 1]
     return names
-
-
-def histogram_path(counts: Sequence[int]) -> str:
-    """An outline, a unit wide per bin and 20 high. The root keeps tails visible beside a peak."""
-    most = max(counts, default=0) or 1
-    heights = (math.ceil(20 * math.sqrt(count / most)) for count in counts)
-    runs = (f"V{20 - height}h{len(list(run))}" for height, run in groupby(heights))
-    return f"M0 20{''.join(runs)}V20"

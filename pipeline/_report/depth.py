@@ -31,6 +31,9 @@ class Row:
         severities = {found.get("severity") for found in self.findings}
         return "error" if "error" in severities else "warning" if severities else ""
 
+    def at(self, percentile: str) -> float | None:
+        return finite((self.data.get("percentiles") or {}).get(percentile))
+
     def bound(self, name: str) -> float | None:
         return finite((self.data.get("bounds") or {}).get(name))
 
@@ -118,6 +121,8 @@ class Depth:
         for column, group in self._columns(chart, rows, _describe_layer):
             if values := _values(group, "min", "max"):
                 chart.bar(f"bar {_worst(group).severity}", column, min(values), max(values))
+            if bulk := [v for row in group for at in ("1", "99") if (v := row.at(at)) is not None]:
+                chart.bar(f"bulk {_worst(group).severity}", column, min(bulk), max(bulk))
             if any(row.data.get("non_finite") for row in group):
                 chart.dots("dot error", column, [float("inf")])
             for limit in {
@@ -199,7 +204,10 @@ def _layer_name(layer: dict[str, Any], repeated: set[str]) -> str:
 
 def _describe_layer(row: Row) -> str:
     low, high, std = (number(row.data.get(key)) for key in ("min", "max", "std"))
-    return f"{row.name} ({row.data.get('class')})\n{low} to {high}, std {std}"
+    bulk = (
+        "" if row.at("1") is None else f"\n98% in {number(row.at('1'))} to {number(row.at('99'))}"
+    )
+    return f"{row.name} ({row.data.get('class')})\n{low} to {high}, std {std}{bulk}"
 
 
 def _describe_gradient(row: Row) -> str:

@@ -11,6 +11,7 @@ import jinja2
 from trainprep._report import charts, formats
 from trainprep._report.changes import by_rule, rules_by_path
 from trainprep._report.depth import Depth
+from trainprep._report.histograms import Histogram
 from trainprep._report.overlay import overlays
 from trainprep._report.sweep import JobResult, Sweep
 from trainprep._run.manifest import Manifest
@@ -96,7 +97,7 @@ def _environment() -> jinja2.Environment:
         folded=formats.folded,
         counted=counted,
         by_rule=by_rule,
-        histogram=charts.histogram_path,
+        histogram=Histogram,
     )
     environment.globals["frame"] = charts
     return environment

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-import torch
 from pydantic import Field
-from torch.nn.utils.rnn import pad_sequence
 
 from trainprep._protocol import Finding, Plan, PlanPart
 from trainprep.core._errors import counted
@@ -13,10 +11,11 @@ from trainprep.core._layers.activations import Range
 from trainprep.stages._verify.bounds import MatchedRules
 from trainprep.stages._verify.calls import CallStats
 from trainprep.stages._verify.coverage import unobserved_layers
+from trainprep.stages._verify.distributions import distributions
 from trainprep.stages._verify.scale import steps
+from trainprep.stages._verify.statistics import short
 from trainprep.stages._verify.survey import Survey
 
-_BINS = 16
 _LOSSES = {"task": "the task's loss", "model": "the model's loss", "surrogate": "a surrogate loss"}
 
 
@@ -38,6 +37,9 @@ class LayerRow(PlanPart):
     bounds: dict[str, float]
     main: bool
     histogram: dict[str, Any] | None
+    #: Release 0.1.0 stored neither.
+    log_histogram: dict[str, Any] | None = None
+    percentiles: dict[str, float] | None = None
 
 
 class GradientRow(PlanPart):
@@ -54,7 +56,7 @@ class VerifyPlan(Plan):
 
 
 def plan(survey: Survey, rules: MatchedRules, findings: list[Finding]) -> VerifyPlan:
-    calls = zip(survey.calls, _histograms(survey.calls), strict=True)
+    calls = zip(survey.calls, distributions(survey.calls), strict=True)
     sizes = survey.backward.sizes if survey.backward else {}
     order = sorted(sizes, key=survey.depth_order)
     return VerifyPlan(
@@ -63,17 +65,13 @@ def plan(survey: Survey, rules: MatchedRules, findings: list[Finding]) -> Verify
         metrics=_metrics(survey, findings),
         batches=survey.batches,
         loss=survey.backward.kind if survey.backward else None,
-        layers=[_row(survey, rules, call, histogram) for call, histogram in calls],
-        gradients=[GradientRow(path=node.path, size=_short(sizes[node])) for node in order],
+        layers=[_row(survey, rules, call, spread) for call, spread in calls],
+        gradients=[GradientRow(path=node.path, size=short(sizes[node])) for node in order],
         unobserved=[node.path for node in unobserved_layers(survey)],
     )
 
 
-def _short(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.6g}")
-
-
-def _row(survey: Survey, rules: MatchedRules, call: CallStats, histogram: Any) -> LayerRow:
+def _row(survey: Survey, rules: MatchedRules, call: CallStats, spread: dict[str, Any]) -> LayerRow:
     seen = call.all_outputs
     row = LayerRow(  # type: ignore[call-arg]
         path=call.layer.node.path,
@@ -81,35 +79,19 @@ def _row(survey: Survey, rules: MatchedRules, call: CallStats, histogram: Any) -
         class_name=call.function or type(call.layer.node.value).__name__,
         min=seen.low if seen.count else math.nan,
         max=seen.high if seen.count else math.nan,
-        mean=_short(call.output.mean),
-        std=_short(call.output.std),
+        mean=short(call.output.mean),
+        std=short(call.output.std),
         non_finite=int(seen.non_finite),
-        dead=_short(call.dead),
-        saturated=_short(call.saturated),
+        dead=short(call.dead),
+        saturated=short(call.saturated),
         range=call.range,
         bounds={bound: limit for bound, (limit, _) in rules.bounds_of(call).items()},
         main=call.value in survey.main,
-        histogram=histogram,
+        **spread,
     )
     if call.function:  # a module's row is stored without this key
         row.function = call.function
     return row
-
-
-def _histograms(calls: list[CallStats]) -> list[dict[str, Any] | None]:
-    if not calls:
-        return []
-    samples = [call.sample for call in calls]
-    values = pad_sequence(samples, batch_first=True, padding_value=math.nan).double()
-    ends = [(call.output.low, call.output.high, call.output.peak) for call in calls]
-    low, high, peak = torch.tensor(ends, dtype=torch.float64, device="cpu").split(1, dim=1)
-    inside = (values >= low - 1e-6 * peak) & (values <= high + 1e-6 * peak)  # they were float32
-    bins = ((values - low) / (high - low) * _BINS).nan_to_num().clamp(0, _BINS - 1).long()
-    counts = bins.new_zeros(len(calls), _BINS).scatter_add_(1, bins, inside.long()).tolist()
-    return [
-        {"low": _short(start), "high": _short(end), "counts": row} if any(row) else None
-        for (start, end, _), row in zip(ends, counts, strict=True)
-    ]
 
 
 def _summary(survey: Survey) -> list[str]:

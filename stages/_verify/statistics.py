@@ -57,6 +57,11 @@ class Moments:
         return max(self.high, -self.low) if self.count else math.nan
 
 
+def short(value: float | None) -> float | None:
+    """The digits that are worth storing."""
+    return None if value is None else float(f"{value:.6g}")
+
+
 def dense(tensor: Tensor) -> Tensor | None:
     """A tensor's values as plain floats; None if it has none to read."""
     if not has_values(tensor):

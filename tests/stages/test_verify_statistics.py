@@ -4,7 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
+import trainprep
+from tests.helpers import record
 from trainprep.stages._verify.statistics import Reading, count_outside, dense, measure, read
 
 
@@ -69,3 +72,37 @@ def test_unusual_tensors_are_read_or_passed_over():
     assert totals == pytest.approx([3, 3, 3, 3, 3e-30], rel=1e-6, abs=0)
     assert measure(tensors)[-1].squares == pytest.approx(3e-60, rel=1e-6, abs=0)
     assert dense(eye.to("meta")) is None and dense(eye[:0]) is None
+
+
+def row_of(values):
+    done = trainprep.prepare({"stages": {"verify": {"on_fail": "warn"}}}, nn.Identity(), values)
+    return record(done.manifest, "verify")["details"]["layers"][0]
+
+
+@pytest.mark.parametrize("size", [1, 2, 400])
+def test_percentiles_leave_out_masks_and_non_finite_values(size):
+    values = torch.randn(size, generator=torch.Generator().manual_seed(0))
+    others = torch.tensor([math.nan, math.inf, -math.inf, torch.finfo().min])
+    row = row_of(torch.cat([others, values])[None])
+    assert list(row["percentiles"]) == ["1", "5", "25", "50", "75", "95", "99"]
+    expected = {at: values.quantile(int(at) / 100).item() for at in row["percentiles"]}
+    assert row["percentiles"] == pytest.approx(expected, rel=1e-4)
+    assert sum(row["log_histogram"]["counts"]) == size
+    linear = values.histc(16).tolist() if size > 1 else [1] + [0] * 15
+    assert row["histogram"]["counts"] == linear
+
+
+@pytest.mark.parametrize("shift", [0, 1000])
+@pytest.mark.parametrize("floor", [-math.inf, 0, 1])
+def test_an_outlier_does_not_squeeze_the_rest_into_one_bin(shift, floor):
+    values = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)).clamp(min=floor)
+    values[3, 7] = 25_000
+    row = row_of(values + shift)
+    assert row["histogram"]["high"] == 25_000 + shift
+    assert sum(map(bool, row["histogram"]["counts"])) == 1
+    assert sum(map(bool, row["log_histogram"]["counts"])) >= 4
+
+
+def test_a_layer_without_a_finite_value_has_no_distribution():
+    row = row_of(torch.full((4, 4), math.nan))
+    assert row["histogram"] is row["log_histogram"] is row["percentiles"] is None
