@@ -167,11 +167,17 @@ class Attributes:
         advice = "It counts only as the model is constructed: give it under `model`, if at all."
         if copies:
             (kind, name), paths = max(copies.items(), key=lambda item: len(item[1]))
-            kept = listing((join(path, name) for path in paths), 3)
-            value = _as_copied(first, vars(Tree(self._model)[paths[0]].value)[name])
+            tree = Tree(self._model, tensors=False)
+            made = [path for path in paths if _is_made_from(tree[path], first.name)] or paths
+            kept = listing((join(path, name) for path in made), 3)
+            value = _as_copied(first, vars(tree[made[0]].value)[name])
+            where = f"type: {kind}"
+            if made != paths:
+                patterns = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", p) for p in made)
+                where += f", path: {list(patterns)}"
             advice = (
                 f"The forward reads {kept}, which kept the old value. A setattr rule reaches "
-                f"that with `{{type: {kind}, set: {{{name}: {value}}}}}`; `path` narrows it."
+                f"that with `{{{where}, set: {{{name}: {value}}}}}`; `path` narrows it."
             )
         elif activation := self._class_named(first.old):
             advice = f"The model made its {activation} layers from it: swap them with `replace`."
@@ -221,6 +227,12 @@ def _is_copy(value: Any, old: Any) -> bool:
     if isinstance(value, str) and isinstance(old, str):
         return old.lower() in (value.lower(), *value.lower().split("_"))
     return type(value) is type(old) and isinstance(old, (int, float)) and value == old
+
+
+def _is_made_from(layer: Node, name: str) -> bool:
+    """Whether the constructor of the layer, or of its parent, names this attribute."""
+    classes: list[type] = [type(node.value) for node in (layer, layer.owner) if node is not None]
+    return any(name in _names_by_method(cls).get("__init__", ()) for cls in classes)
 
 
 def _as_copied(change: _Change, copy: Any) -> Any:

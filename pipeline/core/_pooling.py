@@ -67,11 +67,11 @@ class HeadForward(WrappedForward):
             result = head(features)
         except RuntimeError as error:
             if isinstance(head, nn.Linear) and features.shape[-1] != head.in_features:
-                error.add_note(
+                raise RuntimeError(
                     f"{HEAD} was sized for {head.in_features} features on the example batch, and "
                     f"this call gives {features.shape[-1]}. Choose an `output` or a `pool` whose "
                     "width is fixed, or cut the model at such a layer with `prune`."
-                )
+                ) from error
             raise
         if pooling.pool != "none" or pooling.layout == "channels_last":
             return result

@@ -61,8 +61,9 @@ class Deliberate:
         self._new = {c.get("path") for record, c in changes if record["kind"] == "replace"}
 
     def findings(self, writing: list[Claim]) -> Iterator[Finding]:
-        """A rule with `overwrite` has said that it means to replace what is there."""
-        writing = [c for c in writing if not c.rule.overwrite and self._is_legible(c.slot.tensor)]
+        """A rule with `overwrite` means to replace what is there, but for a norm's zeros."""
+        writing = [c for c in writing if not c.rule.overwrite or c.slot.in_norm]
+        writing = [claim for claim in writing if self._is_legible(claim.slot.tensor)]
         self._trained: set[Node] = set()
         self._twins: dict[Node, Node] = {}
         if not self._context.dry:
@@ -71,7 +72,8 @@ class Deliberate:
             self._twins = self._find_twins({claim.slot.tensor.shape for claim in writing})
         lost: dict[tuple[str, str], list[Slot]] = defaultdict(list)
         for claim in writing:
-            if check := self._check_for(claim):
+            check = self._check_for(claim)
+            if check and (check == "zero_init" or not claim.rule.overwrite):
                 lost[check, claim.rule_name].append(claim.slot)
         for (check, rule), slots in lost.items():
             noun, fact, remedy = _TEXTS[check]
@@ -79,10 +81,10 @@ class Deliberate:
             shown = listing(paths)
             if check == "twin":
                 shown = listing((f"{s.path} = {self._twins[s.node].path}" for s in slots), 2)
-            text = (
-                f"the rule {rule!r} overwrites {counted(len(paths), noun)} {fact}: {shown}. "
-                f"{remedy}. If it is meant, say `overwrite: true`."
-            )
+            text = f"the rule {rule!r} overwrites {counted(len(paths), noun)} {fact}: {shown}. "
+            text += f"{remedy}."
+            if check != "zero_init" or not any(slot.in_norm for slot in slots):
+                text += " If it is meant, say `overwrite: true`."
             yield finding(check, "warning", paths[0], text, rule=rule, paths=paths)
 
     def _check_for(self, claim: Claim) -> str | None:

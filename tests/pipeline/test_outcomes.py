@@ -1,5 +1,7 @@
 """What the runner measures after any stage: lost loaded values, and unread attributes."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -171,7 +173,9 @@ class TestUnreadAttributes:
         model, batch = ZOO["bert"].make(), ZOO["bert"].batch()
         stages = setting({"config.hidden_dropout_prob": 0.4})
         (found,) = findings(run(stages, model, batch))
-        assert found["check"] == "unread" and "{type: Dropout, set: {p: 0.4}}" in found["message"]
+        assert (
+            found["check"] == "unread" and ".output.dropout'], set: {p: 0.4}}" in found["message"]
+        )
 
     def test_an_activation_in_a_config_names_the_layers_to_replace(self):
         stages = setting({"config.hidden_act": "relu"})
@@ -268,3 +272,42 @@ def test_a_folded_batchnorm_is_not_lost(own, how):
     model = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
     expected = [("lost_weights", "1.weight")] if how == "not at all" else []
     assert checks(run({**LOADED, **own(fold)}, model, X)) == expected
+
+
+ROWS = torch.tensor([0, 3, 3])
+
+
+@pytest.mark.parametrize(
+    ("edit", "count"),
+    [
+        (lambda w: w.mul_(0).add_(1), 1024),
+        (lambda w: w[:2].mul_(0), 64),
+        (lambda w: w.masked_fill_(torch.eye(32).bool(), 0), 32),
+        (lambda w: w.__setitem__(w.abs() >= w.abs().max(), 0), 1),
+        (lambda w: w.__setitem__(ROWS, torch.ones(32)), 64),
+        (lambda w: w.index_fill_(1, ROWS, 0), 64),
+        (lambda w: w.index_copy_(0, ROWS, torch.ones(3, 32)), 64),
+        (lambda w: w.scatter_(0, ROWS[None], 0), 3),
+        (lambda w: w.copy_(w.clone().index_fill_(0, ROWS, 0)), 64),
+        (lambda w: w.mul_(0.5), 0),
+        (lambda w: w.__setitem__(ROWS, w[ROWS] * 2), 0),
+        (lambda w: w.index_put_((ROWS,), torch.ones(32), accumulate=True), 0),
+        (lambda w: w.clone().masked_fill_(w > 0, 0).sum(), 0),
+    ],
+)
+def test_values_written_over_by_a_mask_or_an_index_are_counted(own, edit, count):
+    manifest = run({**LOADED, **own(lambda model: edit(model[2].weight))}, mlp(), X)
+    assert sum(found["values"] for found in findings(manifest)) == count
+
+
+def test_the_advice_for_a_config_names_the_layers_that_were_made_from_it():
+    def change(name, **keys):
+        model = ZOO["bert"].make()
+        stages = {"setattr": {"rules": {"rate": {**keys, "set": {name: 0.3}}}}}
+        return model, findings(run(stages, model, ZOO["bert"].batch()))
+
+    (found,) = change("config.attention_probs_dropout_prob")[1]
+    path = re.search(r"path: \['([^']*)'\]", found["message"])[1]
+    model = change("p", type="Dropout", path=path)[0]
+    changed = [name for name, layer in model.named_modules() if getattr(layer, "p", 0) == 0.3]
+    assert changed and all(name.endswith("attention.self.dropout") for name in changed)

@@ -258,5 +258,6 @@ def test_later_stages_see_the_head():
 
 def test_an_output_of_another_width_names_the_cause():
     model = headed(nn.Sequential(nn.Conv1d(1, 1, 1), nn.Flatten()), torch.ones(2, 1, 6))
-    with pytest.raises(RuntimeError, match=r"sized for 6 features .* this call gives 9"):
+    with pytest.raises(RuntimeError) as caught:
         model(torch.ones(2, 1, 9))
+    assert "sized for 6 features on the example batch, and this call gives 9" in str(caught.value)

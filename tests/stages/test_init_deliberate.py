@@ -140,3 +140,10 @@ def test_a_copy_of_a_pretrained_model_without_shifts_in_its_norms(tmp_path):
 
 def test_the_bias_that_torch_draws_for_a_bilinear_layer_is_no_prior():
     assert checks(nn.Bilinear(1, 9, 64), {"scheme": "normal", "bias": 0}) == []
+
+
+def test_overwrite_does_not_excuse_a_norms_zeros():
+    model = nn.Sequential(nn.LayerNorm(4), nn.LayerNorm(4).requires_grad_(False))
+    nn.init.zeros_(model[0].weight)
+    rule = {"type": "norm", "scheme": "constant", "value": 2, "overwrite": True}
+    assert checks(model, rule) == [("zero_init", "0.weight")]
