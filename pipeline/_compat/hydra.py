@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from hydra._internal.hydra import Hydra as Hydra
 from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
 from hydra._internal.utils import create_config_search_path as create_config_search_path
 from hydra.core import utils
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
@@ -37,6 +38,12 @@ _resolvers_lock = threading.RLock()
 
 def has_parent(config: DictConfig) -> bool:
     return config._get_parent() is not None
+
+
+def apply_overrides(config: DictConfig, overrides: Sequence[str]) -> None:
+    """The last step of Hydra's composition, alone."""
+    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    ConfigLoaderImpl._apply_overrides_to_config(parsed, config)
 
 
 def error_of(failed: JobReturn) -> Any:

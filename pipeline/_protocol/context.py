@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from trainprep._protocol.remedy import Remedy
 from trainprep.core._batch import Batch
 from trainprep.core._construct.deferred import Deferred
 from trainprep.core._errors import RecipeError, problem
@@ -65,6 +66,8 @@ class Context:
     try_forward: Callable[[Callable[[], Any]], Any] = field(default=operator.call, kw_only=True)
     #: Whether a Trainer is going to train the model after the stages.
     trains: bool = field(default=False, kw_only=True)
+    #: Where the running check puts remedies for the runner to try. None if it is not asked for any.
+    remedies: list[Remedy] | None = field(default=None, kw_only=True)
     #: Wraps a long loop, `(items, label, total)`, to show progress on a terminal.
     progress: Callable[..., Iterable[Any]] = _silently
 

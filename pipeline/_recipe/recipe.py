@@ -46,6 +46,8 @@ class Recipe:
     #: The environment variables that the recipe read.
     environment: dict[str, str]
     document: Document
+    #: What a further override would change: composed, but not yet resolved or put in order.
+    composed: dict[str, Any] | None = None
 
     def imports(self) -> AbstractContextManager[None]:
         """Let `_target_` find modules beside the recipe's file and in the working directory."""
@@ -145,7 +147,10 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
     """Resolve and check a composed recipe. One RecipeError holds all of its mistakes."""
     problems = Problems()
     resolved = resolve(config, problems)
-    document = document.as_composed(OmegaConf.to_container(config))
+    written: Any = OmegaConf.to_container(config)
+    document = document.as_composed(written)
+    # The interpolations in a part of a larger config may point outside it.
+    written = dict(resolved.stored) if has_parent(config) else written
     unresolved = {mistake.key for mistake in problems.found}
     data, stored, checks = resolved.data, resolved.stored, Problems()
     settings, inputs, steps = None, {}, []
@@ -181,7 +186,7 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
     for form in (data, stored):
         composed = _mapping(form, "stages")
         form["stages"] = {name: _unplaced(composed.get(name)) for name in entries}
-    return Recipe(settings, steps, inputs, data, stored, resolved.environment, document)
+    return Recipe(settings, steps, inputs, data, stored, resolved.environment, document, written)
 
 
 def with_seed(recipe: Recipe, seed: int) -> Recipe:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trainprep._report.formats import folded, number
+from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest, Record
 from trainprep.core._errors import counted, listing
 
@@ -40,6 +41,8 @@ def show_run(manifest: Manifest, directory: Path) -> None:
         width = max(len(record["name"]) for record in manifest["stages"])
         for record in manifest["stages"]:
             for text in _stage_lines(record, width, planned=manifest["mode"] == "plan"):
+                out.print(text)
+            for text in fix_lines(record["findings"], manifest.get("command")):
                 out.print(text)
         if manifest["parameters"]:
             out.print(line(_parameters(manifest)))
@@ -92,6 +95,19 @@ def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
         )
     if len(found) > _MAX_FINDINGS:
         lines.append(line(f"  ... and {len(found) - _MAX_FINDINGS} more, in report.html"))
+    return lines
+
+
+def fix_lines(findings: list[dict[str, Any]], command: list[str] | None) -> list[Text]:
+    """Each fix once, with what to paste on a line of its own."""
+    lines = []
+    for found in with_new_fix(findings):
+        mended = dict.fromkeys(
+            each["check"] for each in findings if each.get("fix") == found["fix"]
+        )
+        head = f"fix [{', '.join(mended)}] "
+        lines.append(line("  ", (head, "green"), introduction(found)))
+        lines.append(line("    ", (to_paste(found, command), "bold")))
     return lines
 
 

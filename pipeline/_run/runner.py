@@ -17,8 +17,10 @@ from trainprep._recipe.recipe import with_seed
 from trainprep._recipe.secrets import redacted
 from trainprep._recipe.targets import instantiate
 from trainprep._run import batches, history
+from trainprep._run.advice import advice, with_new_fix
 from trainprep._run.attributes import Attributes
 from trainprep._run.books import Books
+from trainprep._run.fixes import Search
 from trainprep._run.lock import exclusive
 from trainprep._run.losses import lost_weights, size_of, totals
 from trainprep._run.manifest import (
@@ -74,6 +76,8 @@ class Run:
         self._inherited: dict[str, Record] = {}
         self._repeated: set[str] = set()
         self._examined = False
+        #: What the last check found, on any rank.
+        self._findings_of_ranks: list[dict[str, Any]] = []
         #: The history that this run last left on the model.
         self._left: history.Saved | None = None
         #: None until build has constructed it. A handed-in model keeps its wrappers.
@@ -156,8 +160,11 @@ class Run:
                 self.context.loaded |= self._trained
                 self._trained = set()
             self.context.read, loaded = None, set(self.context.loaded)
+            self.context.remedies = []
             plan, placement = self._agreed_plan(stage, model)
             add_to_record(record, plan)
+            if step.kind == "verify" and record["findings"]:
+                self._find_fixes(step, model)
             if step.kind == "verify":
                 record["findings"] += stage.options.judged(self._stale_verify(step))
             raise_findings(record)
@@ -209,8 +216,16 @@ class Run:
             return self.ranks.from_first(lambda: first_that_works(self.placements, planning))
         # Every rank runs a check, as the forward may hold collectives, and any may fail it.
         plans = self.ranks.exchange(first_that_works(self.placements, planning)[0])
+        found = (plan.get("findings", []) for plan in plans if isinstance(plan, dict))
+        self._findings_of_ranks = [each for of_rank in found for each in of_rank]
         failing = (p for p in plans if isinstance(p, dict) and "findings" in p and errors_of(p))
         return next(failing, plans[0]), 0
+
+    def _find_fixes(self, step: Step, model: nn.Module) -> None:
+        proposed = self.ranks.exchange(self.context.remedies)
+        if remedies := [remedy for of_rank in proposed for remedy in of_rank]:
+            search = Search(self.recipe, step, model, self.context, self.ranks, self.records)
+            search.run(remedies, self._findings_of_ranks)
 
     def construct(self) -> None:
         """Construct the model without the rest of build, for weights that come from elsewhere."""
@@ -354,4 +369,5 @@ def raise_findings(record: Record) -> None:
     if errors := errors_of(record):
         lines = [f"{found.get('path') or 'the model'}: {found.get('message')}" for found in errors]
         more = [f"... and {len(lines) - 5} more, in the manifest."] if len(lines) > 5 else []
+        more += [advice(found) for found in with_new_fix(errors)]
         raise CheckFailed(problem(f"stages.{record['name']}", "failed.", *lines[:5], *more))

@@ -1,0 +1,173 @@
+"""What an expert would try against the findings, the smallest change first.
+
+These are proposals. The runner tries them, and offers only those that work.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from trainprep._protocol import Context, Finding
+from trainprep._protocol.remedy import Remedy
+from trainprep.core._errors import counted, listing
+from trainprep.core._walk import Node, join
+from trainprep.stages._verify.findings import Fault
+from trainprep.stages._verify.redraws import Redraws
+from trainprep.stages._verify.survey import Survey
+from trainprep.stages._verify.suspects import Suspects, tensors_selector
+
+_DEPTH = {"vanishing", "exploding", "gradient_vanishing", "gradient_exploding"}
+_UNITS = {"dead", "saturated"}
+_SIGNAL = _DEPTH | _UNITS | {"gain", "identical", "bias", "no_gradient"}
+#: These may follow from a fault of the signal, and then go with it.
+_MENDED = frozenset(_SIGNAL | {"finite", "headroom", "gradient_finite", "first_loss"})
+_FACTOR = re.compile(r"scal(e|ing)|factor|gain|gate|alpha|gamma|mult|weight|coef")
+_USUAL_DROPOUT = 0.1
+
+
+def propose(survey: Survey, faults: list[Fault], findings: list[Finding], context: Context) -> None:
+    """Add remedies to the context, if the runner asks for any."""
+    checks = {found["check"] for found in findings}
+    if context.remedies is None or checks.isdisjoint(_SIGNAL | {"never_trains"}):
+        return
+    faults = [fault for fault in faults if fault.check in checks]
+    remedies = list(_unfreezing(survey, context)) if "never_trains" in checks else []
+    if not checks.isdisjoint({"dead", "vanishing", "gradient_vanishing", "no_gradient"}):
+        remedies += _factors(survey, context)
+    remedies += _freezing(survey, faults)
+    remedies += _drawing(survey, faults, context)
+    context.remedies += filter(None, remedies)
+
+
+def _drawing(survey: Survey, faults: list[Fault], context: Context) -> Iterator[Remedy]:
+    checks = {fault.check for fault in faults}
+    suspects = Suspects(survey, faults, context)
+    redraws = Redraws(survey, suspects, context, _MENDED)
+    named, matrices = suspects.named(), suspects.matrices()
+    # Where most weights are off, the findings name only those beyond a bound.
+    is_local = len(named & matrices) <= len(matrices) / 2 or len(matrices) < 3
+    if is_local:
+        yield from redraws.of(named, "kaiming_normal")
+    if any(_is_zero_gradient(survey, fault) for fault in faults):
+        yield from redraws.of(named | suspects.zeros(), "kaiming_normal")
+    if checks & _UNITS and is_local and not checks & _DEPTH:
+        yield from redraws.of(named | suspects.feeders(), "kaiming_normal")
+    if checks & (_DEPTH | _UNITS) or not is_local:
+        for scheme in ("kaiming_normal", "orthogonal", "lsuv"):
+            yield from redraws.of(named | matrices, scheme)
+    if not is_local:
+        yield from redraws.of(named, "kaiming_normal")
+
+
+def _is_zero_gradient(survey: Survey, fault: Fault) -> bool:
+    sizes = survey.backward.sizes if survey.backward else {}
+    tensor = fault.weights
+    return fault.check == "no_gradient" and tensor is not None and sizes.get(tensor) == 0
+
+
+def _unfreezing(survey: Survey, context: Context) -> Iterator[Remedy]:
+    """The new layers beside loaded ones; of a wholly loaded model, the last layer; else all."""
+    tree, checks = survey.tree, frozenset({"never_trains", "frozen_random", "no_gradient"})
+    floats = [n for n in tree.parameters if n in survey.weights and not n.dropped]
+    frozen = [node for node in floats if not node.value.requires_grad]
+    used = [node for node in frozen if survey.use_of(node)] or frozen
+    if not used:
+        return
+    new = [node for node in used if context.loaded.isdisjoint(node.aliases)]
+    last = max(used, key=survey.depth_order).owner
+    for chosen in (new or [node for node in used if node.owner is last], used):
+        train = {"set": {"requires_grad": True}}
+        note = f"unfreezes {_tensors(chosen)}"
+        rules = _freezers(context, chosen)
+        if rules:
+            yield Remedy(checks, note, edits=dict.fromkeys(rules, train))
+        selector = {} if len(chosen) == len(floats) else tensors_selector(tree, chosen)
+        yield Remedy(checks, note, rules={("setattr", "unfreeze"): selector | train})
+
+
+def _freezers(context: Context, tensors: list[Node]) -> list[tuple[str, str]]:
+    """The recipe's rules that froze these tensors and no others, if they did."""
+    froze = {
+        change["path"]: rule
+        for rule, change in _settings(context)
+        if change["attribute"] == "requires_grad" and not change["new"]
+    }
+    paths = {node.path for node in tensors}
+    rules = list(dict.fromkeys(rule for path, rule in froze.items() if path in paths))
+    return rules if {path for path, rule in froze.items() if rule in rules} == paths else []
+
+
+def _settings(context: Context) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
+    for record in context.records:
+        for change in record["changes"] if record["kind"] == "setattr" else ():
+            yield (record["name"], change["rule"]), change
+
+
+def _freezing(survey: Survey, faults: list[Fault]) -> Iterator[Remedy]:
+    """For a side branch that the loss does not use. To freeze more would only hide a fault."""
+    sizes = survey.backward.sizes if survey.backward else {}
+    idle = [node for node, size in sizes.items() if size is None]
+    named = {p for fault in faults if fault.check == "no_gradient" for p in fault.more["paths"]}
+    idle = [n for n in idle if n.path in named and survey.use_of(n) not in survey.main]
+    idle = [node for node in idle if not _feeds_output(survey, node)]
+    if idle and any(sizes.values()):
+        rule = tensors_selector(survey.tree, idle) | {"set": {"requires_grad": False}}
+        note = f"freezes {_tensors(idle)}, which the loss does not reach"
+        yield Remedy(frozenset({"no_gradient"}), note, rules={("setattr", "unused"): rule})
+
+
+def _feeds_output(survey: Survey, tensor: Node) -> bool:
+    """Whether the main path takes in what the tensor computes, as it does behind a detach."""
+    if (use := survey.use_of(tensor)) is None:
+        return False
+    reached = {use}
+    for value in survey.flow.values:
+        if not reached.isdisjoint(value.parents):
+            reached.add(value)
+    return not reached.isdisjoint(survey.main)
+
+
+def _factors(survey: Survey, context: Context) -> Iterator[Remedy]:
+    """Factors of zero and dropout rates of 1, in the recipe's own rules and then in the layers."""
+    blocking = {
+        (layer.node.path, name): new
+        for layer in survey.layers.values()
+        for name, value in vars(layer.node.value).items()
+        if (new := _opened(name, value, layer.families)) is not None
+    }
+    edits: dict[tuple[str, str], dict[str, Any]] = {}
+    for rule, change in _settings(context):
+        path, name, old = change["path"], change["attribute"], change["old"]
+        if (path, name) in blocking:
+            written = context.recipe["stages"].get(rule[0], {}).get("rules", {}).get(rule[1], {})
+            key = name if name in written.get("set", {}) else "dropout_rates"
+            new = (
+                old if type(old) in (int, float) and old != change["new"] else blocking[path, name]
+            )
+            edits.setdefault(rule, {"set": {}})["set"][key] = new
+    if edits:
+        values = (f"{key} to {new}" for keys in edits.values() for key, new in keys["set"].items())
+        yield Remedy(_MENDED, f"sets {listing(values)}", edits=edits)
+    for name, _ in Counter(name for _, name in blocking).most_common(2):
+        chosen = {path: new for (path, each), new in blocking.items() if each == name}
+        new = next(iter(chosen.values()))
+        # A plain path would also take the layers below it.
+        rule = {"path": f"re:{'|'.join(path.replace('.', '[.]') for path in chosen)}"}
+        note = f"sets {listing(join(path, name) for path in chosen)} to {new}"
+        yield Remedy(_MENDED, note, rules={("setattr", name): rule | {"set": {name: new}}})
+
+
+def _opened(name: str, value: Any, families: list[str]) -> float | None:
+    """A working value for an attribute that lets nothing through; None for any other."""
+    if type(value) not in (int, float) or name.startswith("_"):
+        return None
+    if "dropout" in families:
+        return _USUAL_DROPOUT if value == 1 and name in ("p", "drop_prob") else None
+    return 1.0 if value == 0 and _FACTOR.search(name) else None
+
+
+def _tensors(tensors: list[Node]) -> str:
+    if len(tensors) > 3:
+        return counted(len(tensors), "tensor")
+    return listing(node.path for node in tensors)
