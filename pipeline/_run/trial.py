@@ -35,6 +35,7 @@ class Untried(Exception):
 
 def on_every_rank(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:
     """Each rank's result. If any rank fails, all raise Untried, and so stay in step."""
+    outcome: tuple[Any, str | None]
     try:
         outcome = work(), None
     except Exception as error:  # a trial runs the user's code, and must not end the run

@@ -17,6 +17,7 @@ _TRANSFORMER_STD = 0.02
 #: By role: the name of a new rule, and its keys. A matrix's scheme is chosen for each remedy.
 _RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "matrix": ("weights", {}),
+    "factor": ("factors", {"scheme": "kaiming_normal", "activation": "linear"}),
     "table": ("tables", {"scheme": "normal", "std": _TRANSFORMER_STD}),
     "scale": ("scales", {"scheme": "ones"}),
     "bias": ("biases", {"scheme": "zeros"}),
@@ -45,6 +46,9 @@ class Redraws:
         """Corrections of the rules to blame; then, as not all can be tried, a stage of its own."""
         drawn = tensors & self._writers.keys()
         rules = dict.fromkeys(rule for node, rule in self._writers.items() if node in drawn)
+        # Zeros that are not to blame are worth keeping, as in an adapter's second factor.
+        if any(self._writers.get(node) in rules for node in self._suspects.zeros() - tensors):
+            rules = {}
         for gentle in (True, False) if rules else ():
             edits = {rule: self._correction(rule, drawn, scheme, gentle) for rule in rules}
             if edits := {rule: keys for rule, keys in edits.items() if keys}:
@@ -72,7 +76,7 @@ class Redraws:
             elif "matrix" in roles:
                 new |= spoilers | self._by_fan(scheme, self._is_last(rule[0]))
             else:
-                new |= spoilers | _RULES["table" if "table" in roles else "scale"][1]
+                new |= spoilers | next(_RULES[role][1] for role in _RULES if role in roles)
         return {key: value for key, value in new.items() if keys.get(key) != value}
 
     def _tamed(self, keys: dict[str, Any], spoilers: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +86,7 @@ class Redraws:
         return {key: value for key, value in spoilers.items() if key in ("gain", "scale")}
 
     def _is_last(self, stage: str) -> bool:
-        changing = [r["name"] for r in self._context.records if r["effect"] != "check"]
+        changing: list[str] = [r["name"] for r in self._context.records if r["effect"] != "check"]
         return changing[-1] == stage
 
     def _by_fan(self, scheme: str, traces: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ These are proposals. The runner tries them, and offers only those that work.
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainprep._protocol import Context, Finding
@@ -19,7 +19,8 @@ from trainprep.stages._verify.suspects import Suspects, tensors_selector
 
 _DEPTH = {"vanishing", "exploding", "gradient_vanishing", "gradient_exploding"}
 _UNITS = {"dead", "saturated"}
-_SIGNAL = _DEPTH | _UNITS | {"gain", "identical", "bias", "no_gradient"}
+_SIGNAL = _DEPTH | _UNITS | {"gain", "identical", "bias", "no_gradient", "never_trains"}
+_FROZEN = {"never_trains", "frozen_random"}
 #: These may follow from a fault of the signal, and then go with it.
 _MENDED = frozenset(_SIGNAL | {"finite", "headroom", "gradient_finite", "first_loss"})
 _FACTOR = re.compile(r"scal(e|ing)|factor|gain|gate|alpha|gamma|mult|weight|coef")
@@ -29,24 +30,28 @@ _USUAL_DROPOUT = 0.1
 def propose(survey: Survey, faults: list[Fault], findings: list[Finding], context: Context) -> None:
     """Add remedies to the context, if the runner asks for any."""
     checks = {found["check"] for found in findings}
-    if context.remedies is None or checks.isdisjoint(_SIGNAL | {"never_trains"}):
+    if context.remedies is None or checks.isdisjoint(_SIGNAL | _FROZEN):
         return
     faults = [fault for fault in faults if fault.check in checks]
-    remedies = list(_unfreezing(survey, context)) if "never_trains" in checks else []
+    suspects = Suspects(survey, faults, context)
+    remedies = list(_unfreezing(survey, context, _to_unfreeze(survey, suspects, checks, context)))
     if not checks.isdisjoint({"dead", "vanishing", "gradient_vanishing", "no_gradient"}):
         remedies += _factors(survey, context)
     remedies += _freezing(survey, faults)
-    remedies += _drawing(survey, faults, context)
+    remedies += _drawing(survey, faults, suspects, Redraws(survey, suspects, context, _MENDED))
     context.remedies += filter(None, remedies)
 
 
-def _drawing(survey: Survey, faults: list[Fault], context: Context) -> Iterator[Remedy]:
+def _drawing(
+    survey: Survey, faults: list[Fault], suspects: Suspects, redraws: Redraws
+) -> Iterator[Remedy]:
     checks = {fault.check for fault in faults}
-    suspects = Suspects(survey, faults, context)
-    redraws = Redraws(survey, suspects, context, _MENDED)
     named, matrices = suspects.named(), suspects.matrices()
     # Where most weights are off, the findings name only those beyond a bound.
     is_local = len(named & matrices) <= len(matrices) / 2 or len(matrices) < 3
+    if stuck := set(suspects.stuck()) & suspects.roles.keys():
+        for zeros in (suspects.first_factors() & stuck, stuck):
+            yield from redraws.of(named | zeros, "kaiming_normal")
     if is_local:
         yield from redraws.of(named, "kaiming_normal")
     if any(_is_zero_gradient(survey, fault) for fault in faults):
@@ -66,23 +71,28 @@ def _is_zero_gradient(survey: Survey, fault: Fault) -> bool:
     return fault.check == "no_gradient" and tensor is not None and sizes.get(tensor) == 0
 
 
-def _unfreezing(survey: Survey, context: Context) -> Iterator[Remedy]:
-    """The new layers beside loaded ones; of a wholly loaded model, the last layer; else all."""
-    tree, checks = survey.tree, frozenset({"never_trains", "frozen_random", "no_gradient"})
-    floats = [n for n in tree.parameters if n in survey.weights and not n.dropped]
-    frozen = [node for node in floats if not node.value.requires_grad]
-    used = [node for node in frozen if survey.use_of(node)] or frozen
-    if not used:
-        return
-    new = [node for node in used if context.loaded.isdisjoint(node.aliases)]
-    last = max(used, key=survey.depth_order).owner
-    for chosen in (new or [node for node in used if node.owner is last], used):
-        train = {"set": {"requires_grad": True}}
+def _to_unfreeze(
+    survey: Survey, suspects: Suspects, checks: set[str], context: Context
+) -> Iterator[list[Node]]:
+    """Frozen zeros; the new layers beside loaded ones; if all is loaded and frozen, the last."""
+    yield [node for node in suspects.stuck() if not node.value.requires_grad]
+    parameters = [n for n in survey.tree.parameters if n in survey.weights and not n.dropped]
+    frozen = [node for node in parameters if not node.value.requires_grad]
+    all_frozen = len(frozen) == len(parameters) and not checks.isdisjoint(_FROZEN)
+    if frozen and (all_frozen or "frozen_random" in checks):
+        new = [node for node in frozen if context.loaded.isdisjoint(node.aliases)]
+        used = [node for node in frozen if survey.use_of(node)] or frozen
+        last = max(used, key=survey.depth_order).owner
+        yield new or [node for node in used if node.owner is last]
+
+
+def _unfreezing(survey: Survey, context: Context, sets: Iterable[list[Node]]) -> Iterator[Remedy]:
+    checks, train = frozenset(_FROZEN | {"no_gradient"}), {"set": {"requires_grad": True}}
+    for chosen in filter(None, sets):
         note = f"unfreezes {_tensors(chosen)}"
-        rules = _freezers(context, chosen)
-        if rules:
-            yield Remedy(checks, note, edits=dict.fromkeys(rules, train))
-        selector = {} if len(chosen) == len(floats) else tensors_selector(tree, chosen)
+        yield Remedy(checks, note, edits=dict.fromkeys(_freezers(context, chosen), train))
+        is_all = len(chosen) == len(survey.tree.parameters)
+        selector = {} if is_all else tensors_selector(survey.tree, chosen)
         yield Remedy(checks, note, rules={("setattr", "unfreeze"): selector | train})
 
 
@@ -108,7 +118,9 @@ def _freezing(survey: Survey, faults: list[Fault]) -> Iterator[Remedy]:
     """For a side branch that the loss does not use. To freeze more would only hide a fault."""
     sizes = survey.backward.sizes if survey.backward else {}
     idle = [node for node, size in sizes.items() if size is None]
-    named = {p for fault in faults if fault.check == "no_gradient" for p in fault.more["paths"]}
+    named = {
+        p for fault in faults if fault.check == "no_gradient" for p in fault.more.get("paths", ())
+    }
     idle = [n for n in idle if n.path in named and survey.use_of(n) not in survey.main]
     idle = [node for node in idle if not _feeds_output(survey, node)]
     if idle and any(sizes.values()):
@@ -153,9 +165,10 @@ def _factors(survey: Survey, context: Context) -> Iterator[Remedy]:
         chosen = {path: new for (path, each), new in blocking.items() if each == name}
         new = next(iter(chosen.values()))
         # A plain path would also take the layers below it.
-        rule = {"path": f"re:{'|'.join(path.replace('.', '[.]') for path in chosen)}"}
+        regex = "|".join(path.replace(".", "[.]") for path in chosen)
+        keys = {"path": f"re:{regex}", "set": {name: new}}
         note = f"sets {listing(join(path, name) for path in chosen)} to {new}"
-        yield Remedy(_MENDED, note, rules={("setattr", name): rule | {"set": {name: new}}})
+        yield Remedy(_MENDED, note, rules={("setattr", name): keys})
 
 
 def _opened(name: str, value: Any, families: list[str]) -> float | None:

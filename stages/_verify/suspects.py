@@ -1,6 +1,7 @@
 """The tensors that a remedy would write, and the shortest selector for them."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -22,9 +23,15 @@ class Suspects:
     def __init__(self, survey: Survey, faults: list[Fault], context: Context) -> None:
         self._survey, self._faults = survey, faults
         free = (n for n in survey.weights if context.loaded.isdisjoint(n.aliases))
-        roles = ((n, _role(n)) for n in free if n.kind == "parameter" and not n.dropped)
-        #: "matrix", "table", "scale" or "bias".
+        roles = ((node, self._role_of(node)) for node in free if not node.dropped)
+        #: "matrix", "factor" (a matrix by another name), "table", "scale" or "bias".
         self.roles = {node: role for node, role in roles if role}
+
+    def _role_of(self, tensor: Node) -> str | None:
+        role, use = _role(tensor), self._survey.use_of(tensor)
+        if tensor.kind != "parameter":
+            return role if role == "scale" and self._rms(tensor) == 0 else None
+        return role or ("scale" if use is not None and use.product else None)
 
     def is_constant(self, tensor: Node) -> bool:
         seen = self._survey.weights[tensor]
@@ -56,7 +63,23 @@ class Suspects:
         return {node for node in drawn if node.value.requires_grad} or drawn
 
     def zeros(self) -> set[Node]:
-        return {n for n, role in self.roles.items() if role != "bias" and self._rms(n) == 0}
+        multiplying = (node for node, role in self.roles.items() if role not in ("bias", "table"))
+        return {node for node in multiplying if self._rms(node) == 0}
+
+    def stuck(self) -> list[Node]:
+        """The zeros that cannot move, in the order of the forward."""
+        paths = {path for fault in self._faults for path in fault.more.get("zeros", ())}
+        stuck = (node for node in self._survey.weights if node.path in paths)
+        return sorted(stuck, key=self._survey.depth_order)
+
+    def first_factors(self) -> set[Node]:
+        """The stuck zeros but the last of each block, so that a branch still starts at zero."""
+        stuck, blocks = self.stuck(), dict[Node | None, list[Node]]()
+        counts = Counter(above for node in stuck for above in node.ancestors())
+        for node in stuck:
+            block = next((above for above in node.ancestors() if counts[above] > 1), None)
+            blocks.setdefault(block, []).append(node)
+        return {node for block in blocks.values() for node in block[:-1] or block}
 
     def _rms(self, tensor: Node) -> float:
         return self._survey.weights[tensor].rms
@@ -84,12 +107,12 @@ def _role(tensor: Node) -> str | None:
         return "bias" if tensor.value.ndim <= 1 else None
     if not families.isdisjoint(_PRODUCTS):
         return "matrix"
+    if "embedding" in families or "emb" in name or "token" in name:
+        return "table"
     if "norm" in families or sum(size > 1 for size in tensor.value.shape) <= 1:
         is_scale = re.search("weight|gamma|scale|gain|gate|alpha|factor", name)
         return "scale" if is_scale and "activation" not in families else None
-    if "embedding" in families or "emb" in name or "token" in name:
-        return "table"
-    return "matrix" if is_matrix_name(name) else None
+    return "matrix" if is_matrix_name(name) else "factor"
 
 
 def weights_selector(tree: Tree, tensors: Collection[Node]) -> dict[str, Any]:
@@ -115,7 +138,7 @@ def tensors_selector(tree: Tree, tensors: Iterable[Node]) -> dict[str, Any]:
 def _patterns(tree: Tree, tensors: set[Node]) -> list[str]:
     """The tensors' paths, with stars for the numbers wherever that takes in no other tensor."""
     groups: dict[str, list[str]] = {}
-    for node in tree.parameters:
+    for node in tree.tensors:
         if node in tensors:
             groups.setdefault(re.sub(r"\d+", "*", node.path), []).append(node.path)
     others = [alias for node in tree.tensors if node not in tensors for alias in node.aliases]
