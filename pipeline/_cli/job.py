@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import configure_log
 from omegaconf import DictConfig, OmegaConf
 
 from trainprep._cli.arguments import CRASHED, FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.attempt import attempt, trace_if_unexpected
 from trainprep._cli.folders import holding, is_writer
 from trainprep._cli.ranks import run_on_ranks
-from trainprep._cli.secrets import hydras_environment
+from trainprep._cli.secrets import hydras_environment, start_logging
 from trainprep._cli.signals import interruption, is_interrupt, uninterrupted
 from trainprep._cli.topology import processes_to_start
 from trainprep._recipe import Recipe, check_recipe
@@ -27,7 +26,7 @@ from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import DRY_MODES, RECIPE, is_trial
 from trainprep._storage.run_directory import check_can_save, continue_if_resumed, save_records
-from trainprep._storage.secrets import hide_in_files, stored_secrets
+from trainprep._storage.secrets import stored_secrets
 from trainprep.core._errors import TrainprepError
 
 
@@ -67,6 +66,7 @@ class Job:
         with importing_from(self.document.folder, self.cwd):
             try:
                 recipe = check_recipe(config, self.document)
+                recipe = replace(recipe, environment=environment | recipe.environment)
                 if is_writer(config):
                     _open(claim, recipe)
             except (Exception, KeyboardInterrupt) as error:
@@ -74,7 +74,6 @@ class Job:
                 print(trace_if_unexpected(cause, environment), end="", file=sys.stderr)
                 described = redacted(describe_error(cause), environment)
                 return {**new_manifest(mode_of(config)), "error": described}, None
-            recipe = replace(recipe, environment=environment | recipe.environment)
             seed, trainer = recipe.settings.seed, recipe.settings.trainer
             recipe = with_seed(recipe, torch.initial_seed() if seed is None else seed)
             count = 0 if recipe.settings.mode in DRY_MODES else processes_to_start(trainer)
@@ -82,7 +81,6 @@ class Job:
         manifest, trace = report
         print(trace, end="", file=sys.stderr)
         if is_writer(config) and not claim.guards_result:
-            hide_in_files((claim.directory / name for name in claim.logs), recipe.environment)
             for build in manifest["stages"][:1]:
                 build["findings"] += stored_secrets(claim.directory, recipe.environment, started)
         return manifest, recipe.stored
@@ -95,8 +93,7 @@ def _open(claim: Claim, recipe: Recipe) -> None:
     if not claim.guards_result:
         claim.take_over()
     if not (claim.guards_result and recipe.settings.mode in DRY_MODES):
-        hydra: Any = HydraConfig.get()
-        configure_log(hydra.job_logging, hydra.verbose)
+        start_logging(recipe.environment)
 
 
 def is_spared(claim: Claim, manifest: Manifest) -> bool:

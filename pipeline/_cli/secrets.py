@@ -1,12 +1,15 @@
 """Secrets in Hydra's own files, which have its folders, copied variables and logs resolved."""
 
+import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import configure_log
 from omegaconf import DictConfig, OmegaConf
 
-from trainprep._recipe.secrets import hidden, named_in, secrets_of
+from trainprep._recipe.secrets import Environment, hidden, named_in, secrets_of
 from trainprep._storage.secrets import hide_in_files
 
 
@@ -15,6 +18,27 @@ def hydras_environment(config: DictConfig) -> dict[str, str]:
     hydra = HydraConfig.get()
     copied = {name: os.environ[name] for name in hydra.job.env_copy if name in os.environ}
     return named_in(f"{config} {hydra}") | copied
+
+
+class _Hiding(logging.Formatter):
+    def __init__(self, inner: logging.Formatter | None, secrets: Environment) -> None:
+        super().__init__()
+        self._inner, self._secrets = inner or logging.Formatter(), secrets
+
+    def format(self, record: logging.LogRecord) -> str:
+        return hidden(self._inner.format(record), self._secrets)
+
+
+def start_logging(environment: Environment) -> None:
+    """Set up Hydra's `job_logging`, whose files get each line without the secrets."""
+    hydra: Any = HydraConfig.get()
+    configure_log(hydra.job_logging, hydra.verbose)
+    if not (secrets := secrets_of(environment)):
+        return
+    names = ["", *((hydra.job_logging or {}).get("loggers") or ())]
+    for handler in {handler for name in names for handler in logging.getLogger(name).handlers}:
+        if isinstance(handler, logging.FileHandler):
+            handler.setFormatter(_Hiding(handler.formatter, secrets))
 
 
 def sweeps_config(config: DictConfig) -> str:

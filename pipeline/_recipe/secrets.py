@@ -19,6 +19,7 @@ _CREDENTIAL = re.compile(
 )
 _NUMBER = re.compile(r"[+-]?\d{0,11}(\.\d*)?(e[+-]?\d+)?", re.I)
 _WORDS = re.compile(r"[a-z]{1,12}\d{0,3}([._][a-z]{0,12}\d{0,3})*", re.I)
+_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+)@")
 _NAME = re.compile(r"[\w.][\w./]*")
 # These hold trainprep's own words and the model's paths, which a value may equal by chance.
 _NAMING = {"path", "name", "kind", "effect", "status", "rule", "check", "severity", "mode"}
@@ -69,9 +70,10 @@ def _escapes(letter: str) -> str:
 
 @lru_cache(maxsize=64)
 def _spellings(value: str) -> re.Pattern[str]:
-    """The value in any case and escaping; also each of its lines, and its start, if it is long."""
-    lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= 8]
-    forms = ["".join(map(_escapes, each)) for each in dict.fromkeys([value, *lines])]
+    """The value in any case and escaping; also its lines, a URL's password, and a long start."""
+    passwords = [word for word in _URL_PASSWORD.findall(value) if not _is_ordinary("", word)]
+    parts = [line for line in map(str.strip, value.splitlines()) if len(line) >= 8] + passwords
+    forms = ["".join(map(_escapes, each)) for each in dict.fromkeys([value, *parts])]
     if len(value) > 64:  # messages cut long values short
         forms.append("".join(map(_escapes, value[:64])) + r"[^\s'\"]*")
     return re.compile("|".join(forms), re.IGNORECASE)

@@ -111,6 +111,21 @@ def test_a_sweeps_config_never_holds_it(run, monkeypatch):
     assert "madeup" not in Path("out/multirun.yaml").read_text().lower()
 
 
+def test_a_log_never_holds_it(run, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    during = []
+    monkeypatch.setattr(Module, "setup", lambda self, stage: during.append(leaks()))
+    assert run("hydra/job_logging=default") == 0
+    assert during == [[]]
+    assert "connecting with '${oc.env:X}'" in Path("out/trainprep.log").read_text()
+
+
+def test_the_password_of_a_url_is_hidden_alone():
+    urls = {"A": "postgres://me:k3Madeup-7@db/x", "B": "postgres://postgres:postgres@db/x"}
+    assert redacted("postgres refused k3Madeup-7", urls) == "postgres refused ${oc.env:A}"
+
+
 def test_what_own_code_stores_is_a_warning(run):
     assert run("model.how=store") == 0
     found = findings(json.loads(Path("out/manifest.json").read_bytes()), "warning")
