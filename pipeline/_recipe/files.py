@@ -18,6 +18,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
 _FREE_TEXT = r"""'[^']*'|"[^"]*"|#.*"""
+#: The step in a key path that `<<: *base` or `<<: [*a, *b]` adds.
+_MERGE = re.compile(r"<<\.(\d+\.)?")
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ def read_document(path: Path, *, by_hand: bool = True) -> Document:
     if data is not None and not isinstance(data, dict):
         found = "a list" if isinstance(data, list) else "a single value"
         raise _refusal(path, 1, f"holds {found}, but a recipe is a mapping, as in `model: ...`.")
-    blanks = frozenset(key for key, scalar in scalars if typed.is_blank(scalar))
+    lines = {_MERGE.sub("", key): line for key, line in lines.items() if "<<." in key} | lines
+    blanks = frozenset(_MERGE.sub("", key) for key, scalar in scalars if typed.is_blank(scalar))
     return Document(data or {}, path, text, lines, path.absolute().parent, blanks)
 
 

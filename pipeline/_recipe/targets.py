@@ -5,6 +5,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -77,8 +78,7 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
     `args` and `kwargs` reach the target as they are, and `kwargs` win over the config's.
     """
     try:
-        make = hydra_instantiate(escaped(config), _convert_="all", _partial_=True)
-        kwargs = flags_spelled_out(make.func, make.keywords) | kwargs
+        make = hydra_instantiate(escaped(_with_flags(config)), _convert_="all", _partial_=True)
         if config.get("_partial_"):
             return functools.partial(make, *args, **kwargs)
         return make(*args, **kwargs)
@@ -87,6 +87,17 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
     except Exception as error:
         cause = error.__cause__ if isinstance(error, InstantiationException) else None
         raise _refusal(config, key, cause or error) from error
+
+
+def _with_flags(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_with_flags(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    data = {name: _with_flags(value) for name, value in data.items()}
+    with suppress(KeyError, RecipeError):  # no target, or one that Hydra will say it cannot find
+        data |= flags_spelled_out(locate(data["_target_"], ""), data)
+    return data
 
 
 def flags_spelled_out(function: Any, arguments: dict[str, Any]) -> dict[str, bool]:
@@ -116,7 +127,7 @@ def _refusal(config: dict[str, Any], key: str, error: BaseException) -> RecipeEr
         hint = did_you_mean(unknown[1], _argument_names(error, target))
     elif quoted := [name for name, value in config.items() if _spells_a_number(value)]:
         hint = (
-            f"`{quoted[0]}` is text. For a number, leave out the quotes; "
+            f"`{quoted[0]}` is text. For a number, leave out the quotes and leading zeros; "
             "from the environment, write ${oc.decode:${oc.env:NAME}}."
         )
     return RecipeError(problem(key, f"{target} raised {type(error).__name__}: {error}", hint))

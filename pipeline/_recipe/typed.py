@@ -8,7 +8,8 @@ import yaml
 
 from trainprep.core._errors import RecipeError, problem
 
-_TEXT = "tag:yaml.org,2002:str"
+_TAG = "tag:yaml.org,2002:"
+_TEXT = f"{_TAG}str"
 _SELECTING = r"(stages\.[^.]+\.(rules\.[^.]+|keep|remove)|optimizer\.groups\.[^.]+|inspect)"
 #: The keys whose values name layers or stages.
 _NAMING = re.compile(
@@ -35,8 +36,10 @@ def keep_name(name: yaml.ScalarNode) -> None:
 
 
 def keep_value(value: yaml.ScalarNode, key: str) -> None:
-    """Undo YAML 1.1's base 60 and base 8, and have a layer's name stay as it is spelled."""
+    """Read numbers in base 10, unlike YAML 1.1, and have a layer's name stay as it is spelled."""
     kind, text = value.tag.rpartition(":")[2], value.value
+    # Without quotes, a tag or an anchor, which would make it longer than its text.
+    bare = value.end_mark.index - value.start_mark.index == len(text)
     if kind in ("int", "float") and ":" in text:
         value.tag = _TEXT
     elif _NAMING.fullmatch(key):
@@ -45,6 +48,8 @@ def keep_value(value: yaml.ScalarNode, key: str) -> None:
             value.tag = _TEXT
     elif kind == "int":
         value.value = re.sub(r"^([+-]?)[0_]+(?=\d)", r"\1", text)
+    elif bare and re.fullmatch(r"[+-]?\.[0-9]+([eE][+-]?[0-9]+)?", text):
+        value.tag = f"{_TAG}float"
 
 
 def _is_plain(integer: str) -> bool:
@@ -62,6 +67,11 @@ def slip_in(scalar: yaml.ScalarNode, key: str) -> tuple[str, str] | None:
         return f"{scalar.value} is in curly quotes.", "Replace them with straight ones: '...'."
     if not is_blank(scalar):
         return None
+    # Inside braces, a comma ends the number, and its other digits become a key.
+    mark = scalar.start_mark
+    before = str(mark.buffer)[max(mark.pointer - 40, 0) : mark.pointer]
+    if number := re.search(r":\s+([+-]?\d+(,\d[\d.e+-]*)+)\s*$", before):
+        return f"{number[1]} has a comma.", "Write a number as 0.05 or 1000, and a list as [1, 2]."
     if re.search(r":[^.]*(\.\d+)?$", key):
         return f"{key} has no value.", "Put a space after the colon."
     # YAML reads nothing as null, which here would do the opposite of how it looks.

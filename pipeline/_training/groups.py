@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainprep._protocol.plain import map_leaves
+from trainprep._recipe.targets import flags_spelled_out, locate
 from trainprep._recipe.training import OptimizerKeys
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._passed_over import described, passed_over
@@ -57,6 +58,7 @@ def parameter_groups(
     for names in sorted(members, key=lambda names: [places[name] for name in names]):
         options = {k: v for name in names for k, v in keys.groups[name].arguments.items()}
         label, options = "+".join(names) or "default", unquoted(options)
+        options |= flags_spelled_out(locate(keys.target, "optimizer._target_"), options)
         groups.append({"params": members[names], "name": label, **options})
         count = sum(parameter.numel() for parameter in members[names])
         listed.append(

@@ -4,6 +4,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -336,6 +337,8 @@ class _Search:
         paths = [alias for node in self.tree.nodes if not node.dropped for alias in node.aliases]
         if not entry.startswith("re:") and any(map(path_matcher(f"**.{entry}"), paths)):
             return f"Did you mean {'**.' + entry.removeprefix('*.')!r}? Paths start at the root."
+        if advice := _other_notation(entry, paths):
+            return advice
         if mended := mended_globs(entry, paths):
             return f"Did you mean {' or '.join(map(repr, mended))}?"
         return did_you_mean(entry.removeprefix("re:"), filter(None, paths))
@@ -429,3 +432,23 @@ def select(
     if not selector.param:
         return select_layers(Tree(model, tensors=False), selector)
     return list(dict.fromkeys(site.tensor for site in select_tensors(Tree(model), selector)))
+
+
+def _other_notation(entry: str, paths: list[str]) -> str:
+    """Advice for a path that would match if it were read as Python, peft or `re.search` read it."""
+    guesses = {
+        re.sub(r"\[(\d+)\]", r".\1", entry): "An index is a step of the path.",
+        f"re:{entry}": "A regex starts with `re:`.",
+    }
+    if entry.startswith("re:"):
+        guesses = {
+            f"re:{start}{entry[3:].lstrip('^')}{end}": "A regex must match the whole path."
+            for start, end in ((".*", ""), ("", ".*"), (".*", ".*"))
+        }
+    for guess, reason in guesses.items():
+        with suppress(re.error, RecipeError):
+            if any(map(path_matcher(guess), paths)):
+                return f"Did you mean {guess!r}? {reason}"
+    if "," in entry and not entry.startswith("re:"):
+        return "A comma does not part paths. Write a list: [first, second]."
+    return ""

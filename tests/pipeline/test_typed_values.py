@@ -5,10 +5,12 @@ import torch
 import yaml
 
 from tests.pipeline.test_recipe_files import CLEAN, refusal, written
-from trainprep import prepare
+from trainprep import RecipeError, prepare
 from trainprep._cli import main
 from trainprep._recipe import load_recipe
 from trainprep._recipe.calls import with_totals
+from trainprep._recipe.training import OptimizerKeys
+from trainprep._training.groups import parameter_groups
 from trainprep._training.optimizers import _scheduler
 
 RULES = CLEAN + "  init:\n    rules:\n"
@@ -23,6 +25,10 @@ RULES = CLEAN + "  init:\n    rules:\n"
         ("      a: {scheme: ones}\nbatch:\n  size:\n", "batch.size: has no value"),
         ("      a: {scheme: ones}\noptimizer:\n  groups: {g: {path: }}\n", "g.path: has no value"),
         ("      a: {scheme: normal, std:0.02}\n", "space after the colon"),
+        ("      a: {scheme: normal, std: 0,02}\n", "line 11: 0,02 has a comma"),
+        ("      a: {scheme: ones}\nvars: {n: 1,000 , m: 1}\n", "1,000 has a comma"),
+        ("      a: {<<: {std: }, scheme: normal}\n", "rules.a.std: has no value"),
+        ("      a: {<<: [{scheme: normal}, {std: }]}\n", "rules.a.std: has no value"),
         ("      a:\n        path:\n        -\n", "path.0 has no value"),
         ("      a: {scheme: ones}\noptimizer:\n  lr:\n", "optimizer.lr: has no value"),
         ("      a:\n        scheme: ones\xa0\n", "line 12: has a no-break space"),
@@ -95,6 +101,11 @@ def test_any_space_may_be_pasted_as_a_no_break_one(tmp_path):
         ("010", 10),
         ("-007", -7),
         ("00", 0),
+        ("'-.5'", "-.5"),
+        ("!!str -.5", "-.5"),
+        ("-.5", -0.5),
+        (".5e3", 500.0),
+        ("{a: [0,1],b: 1,2: 3}", {"a": [0, 1], "b": 1, 2: 3}),
         ("0x10", 16),
         ("1_000", 1000),
         ("1e3", 1000.0),
@@ -144,6 +155,36 @@ def test_overrides_that_would_be_misread(tmp_path, override, words):
 @pytest.mark.parametrize("word", ["no", "off", "'False'"])
 def test_a_word_for_false_is_not_true(tmp_path, word):
     assert prepare(written(tmp_path, CLEAN), overrides=[f"+model.bias={word}"]).model.bias is None
+
+
+def test_a_nested_target_takes_a_word_for_false(monkeypatch):
+    monkeypatch.setenv("BIAS", "false")
+    layer = {"_target_": "torch.nn.Conv1d", "_args_": [1, 1, 1], "bias": "${oc.env:BIAS}"}
+    model = prepare({"model": {"_target_": "torch.nn.Sequential", "_args_": [layer]}}).model
+    assert model[0].bias is None
+
+
+def test_an_optimizers_group_takes_a_word_for_false():
+    keys = OptimizerKeys.model_validate({"groups": {"all": {"maximize": "no"}}})
+    (group,), _ = parameter_groups(torch.nn.Linear(1, 1), "", keys)
+    assert group["maximize"] is False
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("layer1[0]", "'layer1.0'? An index"),
+        (".*conv2", "'re:.*conv2'? A regex starts"),
+        ("re:conv2", "'re:.*conv2'? A regex must match the whole path"),
+        ("re:^layer", "'re:layer.*'?"),
+        ("conv1,bn1", "Write a list"),
+    ],
+)
+def test_a_path_in_another_notation(path, words):
+    init = {"rules": {"a": {"path": path, "scheme": "zeros"}}}
+    with pytest.raises(RecipeError) as caught:
+        prepare({"model": {"_target_": "torchvision.models.resnet18"}, "stages": {"init": init}})
+    assert words in str(caught.value)
 
 
 def test_the_trainer_takes_no_for_false(tmp_path):
