@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from trainprep._protocol import Finding, Stage, finding
 from trainprep._run.batches import TARGET_NAMES
+from trainprep._run.losses import size_of
 from trainprep._run.manifest import Record
 from trainprep.core._errors import RecipeError, listing
 from trainprep.core._families import in_family
@@ -70,10 +71,12 @@ def _frozen(value: Any, depth: int = 2) -> Any:
 class Attributes:
     """Make it before a stage's `apply`, and call `report` after it."""
 
-    def __init__(self, stage: Stage, model: nn.Module) -> None:
+    def __init__(self, stage: Stage, before: Tree) -> None:
+        model: nn.Module = before.root.value
         self._stage, self._model = stage, model
         holders = holders_of(Tree(model, tensors=False))
         self._before = {id(holder.value): (holder, _settings(holder)) for holder in holders}
+        self._sizes = list(map(size_of, before.parameters))
 
     def report(self, record: Record) -> dict[str, Any]:
         """What to add to the stage's record."""
@@ -113,7 +116,13 @@ class Attributes:
             return False
         # A stage that rebuilds layers keeps their sizes and the lists of them true, read or not.
         is_size = type(change.old) not in (bool, float, str)
-        return not (is_size and self._stage.effect == "structure")
+        return not (is_size and self._rebuilds)
+
+    @cached_property
+    def _rebuilds(self) -> bool:
+        if self._stage.effect == "structure":
+            return True
+        return self._sizes != list(map(size_of, Tree(self._model).parameters))
 
     def _unread(self, left: list[_Change]) -> tuple[list[_Change], str | None]:
         """Eval mode is tried only if a layer that could read what is left asked for its mode."""

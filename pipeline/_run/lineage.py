@@ -89,14 +89,15 @@ class Lineage(Watcher):
         if func.overloadpacket is not aten.set_:  # there, the storage brings its own source
             for tensor in tensors_in(result):
                 self._sources[memory_of(tensor)] = source
-                if self._loaded and covers(tensor):
+                if self._loaded:
                     self._note_ingredients(tensor, read)
         return result
 
     def _note_ingredients(self, result: Tensor, read: list[Tensor]) -> None:
         whole = (tensor for tensor in read if covers(tensor) and tensor.numel() <= result.numel())
         found = frozenset[Node]().union(*map(self.ingredients_of, whole))
-        self._ingredients[memory_of(result)] = found
+        rest = frozenset() if covers(result) else self.ingredients_of(result)
+        self._ingredients[memory_of(result)] = found | rest
 
 
 def _picked(func: Any, args: tuple[Any, ...]) -> int:

@@ -181,8 +181,8 @@ class Run:
     def _apply_and_measure(self, stage: Stage, model: nn.Module, plan: Any, record: Record) -> None:
         """Apply a new plan, and record what came of it, whatever the stage says of itself."""
         changes_layers = stage.effect != "check" and not stage.handles_deferred
-        attributes = Attributes(stage, model) if changes_layers else None
         books = Books(model, self.context)
+        attributes = Attributes(stage, books.before) if changes_layers else None
         outcome = apply_plan(stage, books, plan, record)
         add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
         raise_findings(record)

@@ -311,3 +311,25 @@ def test_the_advice_for_a_config_names_the_layers_that_were_made_from_it():
     model = change("p", type="Dropout", path=path)[0]
     changed = [name for name, layer in model.named_modules() if getattr(layer, "p", 0) == 0.3]
     assert changed and all(name.endswith("attention.self.dropout") for name in changed)
+
+
+def test_weights_copied_side_by_side_into_one_are_not_lost(own):
+    def fuse(model):
+        both = nn.Linear(32, 6)
+        for rows, old in ((slice(3), model.head), (slice(3, 6), model.other)):
+            both.weight[rows], both.bias[rows] = old.weight, old.bias
+        model.head, model.other = both, nn.Identity()
+
+    assert "lost" not in record(run({**LOADED, **own(fuse)}, TwoHeads(), X), "own")
+
+
+def test_a_size_that_is_kept_true_to_a_new_layer_needs_no_reader(own):
+    def widen(model):
+        model[4], model.classes = nn.Linear(32, 7), 7
+
+    model = mlp()
+    model.classes = 3
+    assert checks(run(own(widen), model, X)) == []
+    assert checks(run(own(lambda model: setattr(model, "classes", 9)), model, X)) == [
+        ("unread", "")
+    ]

@@ -390,3 +390,15 @@ def test_complex_inputs_are_drawn_and_verified():
     assert changes(record(manifest, "init"))["0.weight"]["activation"] == "tanh"
     assert checks(record(manifest, "verify")) == []
     assert seen[-1]["input"].imag.std() == pytest.approx(0.5**0.5, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "scaled", [lambda w: F.normalize(w, dim=0), lambda w: (w - w.mean(0)) / w.std(0, keepdim=True)]
+)
+def test_a_weight_is_followed_through_its_normalisation(scaled):
+    model = Product((24, 200), lambda x, w: x @ scaled(w))
+    rule = {"param": "w", "scheme": "kaiming_normal", "activation": "linear"}
+    trainprep.prepare(
+        {"seed": 0, "stages": {"init": {"rules": {"w": rule}}}}, model, torch.ones(2, 24)
+    )
+    assert_normal(model.w, 24**-0.5)

@@ -18,6 +18,8 @@ _PRODUCTS = {
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 1),
 }
 _COPIES = ("clone", "to_copy")
+#: What a weight is normalised or standardised with.
+_STATISTICS = ("linalg_vector_norm", "norm", "sum", "mean", "var", "std")
 
 
 class Use(NamedTuple):
@@ -87,6 +89,8 @@ class Uses(Listener):
         if getattr(call.function, "is_view", False) or name == "unsafe_view":
             for view in result if isinstance(result, (list, tuple)) else [result]:
                 self._origins[view] = origin
+        elif name in _STATISTICS and _is_dense(result):  # it is no signal, and has none of the axes
+            self._origins[result] = _Origin(origin.path, ())
         elif _is_dense(result) and (kept := self._kept_axes(name, call)):
             axes = [origin.axes(source, dim) for dim in range(-kept, 0)]
             picked = [frozenset[int]()] * (result.ndim - kept)
