@@ -46,7 +46,8 @@ class HostBatches:
 
     def __call__(self) -> Iterator[Batch]:
         for raw in peek(self.loader):
-            yield batches.split_batch(self._transferred(raw), self._layout)
+            batch = batches.split_batch(self._transferred(raw), self._layout)
+            yield batches.sized(batch, self.loader)
 
     def _transferred(self, raw: Any) -> Any:
         """These hooks often normalise a batch, or augment it on the device."""

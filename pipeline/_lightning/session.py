@@ -173,7 +173,7 @@ class Session:
         """Run the last checks, on the weights, device and precision that will train."""
         if (run := self._run) is None:
             return
-        run.context.placed = True
+        run.context.placed, run.context.optimizers = True, list(trainer.optimizers)
         try:
             with self._recording(trainer, run):
                 for step in self._checks:

@@ -51,6 +51,8 @@ class Context:
     deferred: Deferred | None = None
     #: The caller's optimizer, which the runner keeps in step with the model.
     optimizer: torch.optim.Optimizer | None = None
+    #: The Trainer's optimizers, for the checks that run just before training.
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list, kw_only=True)
     #: Example batches and real ones. A stage that changes the model's arguments replaces these.
     inputs: Source | None = None
     data: Source | None = None

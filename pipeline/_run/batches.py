@@ -1,6 +1,7 @@
 """Example batches, from what a caller hands in or from the recipe's `data`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -126,4 +127,9 @@ def train_loader(data: Any, layout: BatchLayout) -> Iterable[Any]:
 
 def loader_batches(loader: Iterable[Any], layout: BatchLayout) -> Iterator[Batch]:
     """The loader's batches. It then gives its owner just what it would have without this call."""
-    return (split_batch(raw, layout) for raw in peek(loader))
+    return (sized(split_batch(raw, layout), loader) for raw in peek(loader))
+
+
+def sized(batch: Batch, loader: Any) -> Batch:
+    """The batch with its loader's batch size, which tells the axis that holds the samples."""
+    return replace(batch, samples=getattr(loader, "batch_size", None))

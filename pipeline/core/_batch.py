@@ -30,6 +30,8 @@ class Batch:
     key: str = "inputs"
     #: The batch before it moved to an accelerator, if known. Reading it waits for no device.
     on_host: "Batch | None" = field(default=None, kw_only=True, repr=False, compare=False)
+    #: The batch size of the loader that it came from, if that has one.
+    samples: int | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))

@@ -74,7 +74,7 @@ class Build(Stage):
             model.train()  # a wrapper's own flag
             return model
 
-        provenance = Provenance()
+        provenance = Provenance(marks_blanks=not context.dry)
         with ExitStack() as stack:
             stack.enter_context(isolated_rng(context.seed))
             if context.dry:

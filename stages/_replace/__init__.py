@@ -202,7 +202,7 @@ class Replace(Stage):
         if self.context.dry:
             new, loaded = weightless(make)
         else:
-            with Provenance() as provenance:
+            with Provenance(marks_blanks=True) as provenance:
                 new = make()
             loaded = provenance.loaded_paths(new)
         self._placer.match(node, new)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from trainprep._compat.torch import call_depth, is_loading
+from trainprep.core._construct.blank import mark_if_blank
 from trainprep.core._construct.watcher import (
     Args,
     Kwargs,
@@ -48,10 +49,15 @@ def loaded_layers(model: nn.Module) -> list[nn.Module]:
 
 
 class Provenance(Watcher):
-    """Follows where each storage's values came from. It changes no op."""
+    """Follows where each storage's values came from. It changes no value that an op defines.
 
-    def __init__(self) -> None:
+    Args:
+        marks_blanks: whether to mark what `torch.empty` gives, which must be real memory then.
+    """
+
+    def __init__(self, marks_blanks: bool = False) -> None:
         super().__init__()
+        self._marks_blanks = marks_blanks
         self._origins: WeakKeyDictionary[UntypedStorage, _Origin] = WeakKeyDictionary()
         #: A loader among the calls that are open already, as in a resume, loads nothing here.
         self._depth = call_depth()
@@ -81,6 +87,8 @@ class Provenance(Watcher):
         elif func.overloadpacket is aten.set_:  # the storage keeps its own history
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
+        if self._marks_blanks:
+            mark_if_blank(func, result)
         for tensor in tensors_in(result):
             if (storage := storage_of(tensor)) is not None:
                 self._origins[storage] = origin
