@@ -2,7 +2,7 @@
 
     python -m benchmarks.census [--columns init,head] [NAME ...]
 
-A name is a pattern, such as `transformers/*moe*` or `timm/*`. A column is one function here. It
+A name is a pattern, such as `transformers/*moe*` or `timm/*`. A column is one function. It
 returns if the stage works, raises if not, and raises `Skip` if it does not apply to the model.
 """
 
@@ -15,76 +15,36 @@ import math
 import multiprocessing
 import warnings
 from collections import Counter
-from functools import cached_property
+from functools import lru_cache
 
 import torch
 import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 import trainprep
 from benchmarks import _architectures
+from benchmarks._alarms import planted_fault, quiet
 from benchmarks._harness import Row
+from benchmarks._subject import Skip, Subject, tensors
 from benchmarks._weight_uses import weight_uses
 
 TARGET, SECONDS = 98, 60
 
 
-class Skip(Exception):
-    """The column does not apply to this model."""
-
-
-class Subject:
-    """One architecture. The columns work on copies of its model."""
-
-    def __init__(self, name):
-        architecture = _architectures.find(name)
-        self.make, self._batch = architecture.make, architecture.batch
-        self.original = architecture.model
-
-    @property
-    def batch(self):
-        if self._batch is None:
-            raise Skip
-        return copy.deepcopy(self._batch)
-
-    def prepared(self, **stages):
-        """The prepared copy, and the record of the last stage."""
-        recipe = {"seed": 0, "stages": stages}
-        result = trainprep.prepare(recipe, copy.deepcopy(self.original), self.batch)
-        return result.model, result.manifest["stages"][-1]
-
-    def output(self, model):
-        torch.manual_seed(0)
-        with torch.no_grad():
-            return model(**self.batch)
-
-    def require_training(self):
-        if not self._trains:
-            raise Skip
-
-    @cached_property
-    def _trains(self):
-        try:
-            self.output(copy.deepcopy(self.original).train())
-        except Exception:
-            return False
-        return True
-
-    @cached_property
-    def missed_by_init(self):
-        """The weights that family rules miss or give a wrong fan-in, and those that are named."""
-        uses = weight_uses(self.original, self.batch)
-        drawn = {"scheme": "kaiming_normal", "activation": "linear", "optional": True}
-        rules = {
-            "maps": {"type": ["linear", "conv", "deconv", "embedding", "rnn"], **drawn},
-            "norms": {"type": "norm", "scheme": "constant", "value": 0.75, "optional": True},
-        }
-        model, record = self.prepared(init={"rules": rules})
-        old, new = dict(self.original.named_parameters()), dict(model.named_parameters())
-        missed = [name for name in uses if not _is_drawn(old[name], new[name], uses[name])]
-        return missed, {path for found in record["findings"] for path in found.get("paths", ())}
+@lru_cache(maxsize=1)
+def _missed_by_init(subject):
+    """The weights that family rules miss or give a wrong fan-in, and those that are named."""
+    uses = weight_uses(subject.original, subject.batch)
+    drawn = {"scheme": "kaiming_normal", "activation": "linear", "optional": True}
+    rules = {
+        "maps": {"type": ["linear", "conv", "deconv", "embedding", "rnn"], **drawn},
+        "norms": {"type": "norm", "scheme": "constant", "value": 0.75, "optional": True},
+    }
+    model, record = subject.prepared(init={"rules": rules})
+    old, new = dict(subject.original.named_parameters()), dict(model.named_parameters())
+    missed = [name for name in uses if not _is_drawn(old[name], new[name], uses[name])]
+    return missed, {path for found in record["findings"] for path in found.get("paths", ())}
 
 
 def _sample(tensor):
@@ -101,12 +61,8 @@ def _is_drawn(old, new, uses):
     return not fans or any(abs(rms * math.sqrt(fan) - 1) < error for fan in fans)
 
 
-def _tensors(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
 def _assert_same(got, expected):
-    for one, other in zip(_tensors(got), _tensors(expected), strict=True):
+    for one, other in zip(tensors(got), tensors(expected), strict=True):
         if not torch.equal(one, other):
             torch.testing.assert_close(one, other, equal_nan=True)
 
@@ -140,14 +96,14 @@ def build(subject):
 
 def init(subject):
     """Each weight that the forward uses is drawn with the right fan-in, or named in a warning."""
-    missed, named = subject.missed_by_init
+    missed, named = _missed_by_init(subject)
     silent = [name for name in missed if name not in named]
     assert not silent, f"{len(silent)} missed in silence: {silent[:3]}"
 
 
 def init_drawn(subject):
     """The same, where a warning does not count."""
-    missed, _ = subject.missed_by_init
+    missed, _ = _missed_by_init(subject)
     assert not missed, f"{len(missed)} missed: {missed[:3]}"
 
 
@@ -221,12 +177,10 @@ def verify(subject):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-COLUMNS = {
-    column.__name__.rstrip("_"): column
-    for column in (build, init, init_drawn, setattr_, replace, prune, head, verify)
-}
-#: Published for comparison.
-WITHOUT_TARGET = {"init_drawn"}
+_STAGES = (build, init, init_drawn, setattr_, replace, prune, head, verify)
+COLUMNS = {column.__name__.rstrip("_"): column for column in (*_STAGES, quiet, planted_fault)}
+#: Those that differ from `TARGET`. A column without one is published for comparison.
+TARGETS = {"init_drawn": None, "quiet": 99, "planted_fault": 99}
 
 
 # ---- Running them ----
@@ -297,7 +251,7 @@ def run(patterns=("*",), columns=tuple(COLUMNS)):
     for column in columns:
         works, tried = tally[column]["ok"], tally[column]["ok"] + tally[column]["failed"]
         if tried:
-            target = None if column in WITHOUT_TARGET else TARGET
+            target = TARGETS.get(column, TARGET)
             yield Row(f"{column}, %", 100 * works / tried, None, target, f"{works} of {tried}")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from trainprep.core._errors import counted, listing
 from trainprep.core._walk import Node
+from trainprep.stages._verify.chance import is_left_out_by_chance
 from trainprep.stages._verify.findings import Fault, Tier
 from trainprep.stages._verify.survey import Survey
 
@@ -25,8 +26,10 @@ def check(survey: Survey) -> Iterator[Fault]:
     weighted = {
         each for tied in holders if survey.calls_of.keys().isdisjoint(tied) for each in tied
     }
-    paths = [node.path for node in unobserved_layers(survey) if node in weighted]
-    if paths:
+    unseen = (node for node in unobserved_layers(survey) if node in weighted)
+    paths = [node.path for node in unseen if not is_left_out_by_chance(survey, node)]
+    ended_early = survey.origin is not None and survey.tree.root not in survey.calls_of
+    if paths and not ended_early:
         text = f"{counted(len(paths), 'layer')} with weights went unobserved: {listing(paths, 3)}"
         cause = "a parent reads the weights without calling the layer, as attention does with "
         cause += "out_proj, or these batches took another branch"

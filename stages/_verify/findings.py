@@ -14,6 +14,10 @@ from trainprep.stages._verify.survey import Survey
 
 # More findings of one warning than this are folded into the last.
 _SHOWN = 3
+#: The harm of a layer that computes nothing, or only one feature.
+USELESS = 100.0
+#: Faults whose harms are within this factor are equally bad.
+ALIKE = 2
 
 
 class Tier(IntEnum):
@@ -43,6 +47,8 @@ class Fault:
     #: The layer or tensor whose weights to trace to a rule, if not `node`.
     weights: Node | None = None
     more: dict[str, Any] = field(default_factory=dict)
+    #: How many times too large or too small the weights are. It orders the faults of a tier.
+    harm: float = 1.0
 
 
 def named(node: Node) -> str:
@@ -78,7 +84,7 @@ def as_findings(
 ) -> list[Finding]:
     rules = _rules_by_tensor(survey, context)
     findings = []
-    for fault in _folded(sorted(faults, key=lambda fault: (fault.tier, fault.place))):
+    for fault in _folded(worst_first(faults)):
         source = fault.weights or fault.node
         tensors = survey.tree.children(source) if source.kind == "module" else [source]
         setters = list(dict.fromkeys(rules[each] for each in tensors if each in rules))
@@ -92,6 +98,17 @@ def as_findings(
         details |= {"rule": setters[0] if setters else None, "failed": failed, **fault.more}
         findings.append(finding(fault.check, severity, fault.node.path, message, **details))
     return findings
+
+
+def worst_first(faults: Iterable[Fault]) -> list[Fault]:
+    """By tier, then by harm. Of equally bad faults the earliest leads, as it may cause the rest."""
+    groups: list[list[Fault]] = []
+    for fault in sorted(faults, key=lambda fault: (fault.tier, -fault.harm)):
+        if groups and groups[-1][0].tier == fault.tier and groups[-1][0].harm < ALIKE * fault.harm:
+            groups[-1].append(fault)
+        else:
+            groups.append([fault])
+    return [fault for group in groups for fault in sorted(group, key=lambda fault: fault.place)]
 
 
 def _folded(faults: list[Fault]) -> list[Fault]:

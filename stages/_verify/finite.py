@@ -81,8 +81,12 @@ def _in_forward(survey: Survey, origin: Origin) -> Fault:
     weighted = survey.layers[id(node.value)].has_parameters
     if origin.after is not None and not weighted:
         text += f", after {named(origin.after)}"
-    where = "its output" if shown.layer.node is node else f"the output of {named(shown.layer.node)}"
-    text += f"; {where} has {counted(int(count), 'non-finite value')}"
+    if not count:
+        text += "; the forward then raises"
+    else:
+        layer = shown.layer.node
+        where = "its output" if layer is node else f"the output of {named(layer)}"
+        text += f"; {where} has {counted(int(count), 'non-finite value')}"
     weights, call = node if weighted else origin.after, {"call": origin.call}
     return Fault(
         "finite", Tier.NON_FINITE, node, place, text, cause_of(origin), count, 0, weights, call

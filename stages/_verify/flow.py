@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import base_of, unobserved
+from trainprep._compat.torch import base_of, in_autograd_function, unobserved
 from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node
@@ -31,6 +31,8 @@ _PRODUCTS = frozenset({"mul", "rmul", "imul", "multiply", "einsum"}) | (_MATMULS
 # A parameter that only joins the signal, such as a class token, makes no layer.
 _JOINS = frozenset({"add", "radd", "iadd", "sub", "cat", "concat", "where", "masked_fill"})
 _REORDERS = frozenset({"permute", "transpose", "movedim", "swapaxes"})
+_MASKS = frozenset({"masked_fill", "where", "scatter"})
+_LOTS = frozenset({"rand", "uniform", "bernoulli", "randint"})
 
 
 def operands_of(call: FunctionCall) -> list[Tensor]:
@@ -76,8 +78,6 @@ class Tags(Generic[T]):
 class Value:
     """The result of one operation that depends on the model's input."""
 
-    __slots__ = ("axis", "depth", "index", "layer", "parents", "product", "source", "units")
-
     def __init__(self, index: int, parents: list["Value"], product: bool = False) -> None:
         self.index, self.parents = index, parents
         #: Whether it is zero where any one parent is.
@@ -90,6 +90,10 @@ class Value:
         self.layer: Node | None = deepest.layer if deepest else None
         self.axis: int = deepest.axis if deepest else 0
         self.units: int = deepest.units if deepest else 0
+        #: Whether its own values chose which of them are masked, as a router's top scores do.
+        self.selected = False
+        #: In a reentrant checkpoint, whether autograd will come back to it. None outside of one.
+        self.tracked: bool | None = None
 
 
 def unit_axis(tensor: Tensor, value: Value | None) -> int:
@@ -113,6 +117,10 @@ class Flow(Listener):
         self.input_names: dict[Value | None, str] = {}
         #: The deepest of the model's outputs, which is the one that the main path leads to.
         self.end: Value | None = None
+        #: The layers whose forward uses indices or masks that weights decided, as a router's.
+        self.routes: set[Node] = set()
+        #: The layers whose forward draws a single random number, as for LayerDrop.
+        self.draws_lots: set[Node] = set()
         self._layers = layers
         self._signal, self._learned = Tags[Value](), Tags[frozenset[int]]()
         self._sources: set[Value] = set()
@@ -162,7 +170,7 @@ class Flow(Listener):
 
     def _record(self, name: str, operands: list[Tensor], results: list[Tensor], at: Node) -> None:
         """Note that the operation `name`, in the forward of `at`, made `results`."""
-        kind, parents, signal = name.strip("_"), [], False
+        kind, parents, signal, steered = name.strip("_"), [], False, False
         learned: frozenset[int] = frozenset()
         for tensor in operands:
             if (parent := self._signal.get(tensor)) is not None:
@@ -170,16 +178,27 @@ class Flow(Listener):
                 # Indices and masks steer the signal but do not carry it.
                 if tensor.is_floating_point() or tensor.is_complex():
                     parents.append(parent)
+                else:
+                    steered |= parent.depth > 0
             elif isinstance(tensor, nn.Parameter):
                 learned |= {id(tensor)}
             else:
                 learned |= self._learned.get(tensor) or frozenset()
         if not signal:
+            if kind in _LOTS and results[0].numel() == 1:
+                self.draws_lots.add(at)
             if learned:
                 for tensor in results:
                     self._learned.set(tensor, learned)
             return
         value = self._new(parents, kind in _PRODUCTS)
+        if in_autograd_function():
+            self._note_in_checkpoint(value, operands)
+        if steered:
+            self.routes.add(at)
+            value.selected = kind in _MASKS
+        elif len(parents) == 1 and not learned:
+            value.selected = parents[0].selected
         for parameter in learned:
             self.uses.setdefault(parameter, []).append(value)
         if kind in _LAYERS or (learned and kind not in _JOINS):
@@ -190,6 +209,11 @@ class Flow(Listener):
             self._signal.set(tensor, value)
         if name.endswith("_") and operands and results[0] is operands[0]:
             self._write_through(results[0], value)
+
+    def _note_in_checkpoint(self, value: Value, operands: list[Tensor]) -> None:
+        """Autograd enters a reentrant checkpoint only if an argument requires a gradient."""
+        signals = [(each, given) for each in operands if (given := self._signal.get(each))]
+        value.tracked = any(each.requires_grad or given.tracked for each, given in signals)
 
     def _through_layer(self, value: Value, kind: str, result: Tensor, at: Node) -> None:
         value.depth, value.layer = value.depth + 1, at

@@ -2,12 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from itertools import filterfalse
+
+from torch.nn.parameter import is_lazy
 
 from trainprep._compat.torch import overwrote_a_saved_tensor
 from trainprep.core._errors import counted, listing, number
+from trainprep.core._layers.activations import traits_of
 from trainprep.core._walk import Node
 from trainprep.stages._verify.backward import Backward
-from trainprep.stages._verify.findings import Fault, Tier, holder, named
+from trainprep.stages._verify.chance import is_left_out_by_chance
+from trainprep.stages._verify.findings import USELESS, Fault, Tier, holder, named
+from trainprep.stages._verify.flow import Value
 from trainprep.stages._verify.survey import Survey
 
 #: Times the last layer's gradient.
@@ -20,7 +26,7 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
     if (backward := survey.backward) is None:
         return
     yield from _failures(survey, backward)
-    order = sorted(backward.sizes, key=survey.depth_order)
+    order = sorted(filterfalse(_is_empty, backward.sizes), key=survey.depth_order)
     sizes = {node: size for node in order if (size := backward.sizes[node]) is not None}
     yield from _missing(survey, backward, [node for node in order if node not in sizes])
     if broken := [node for node, size in sizes.items() if not math.isfinite(size)]:
@@ -34,6 +40,10 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
     if not survey.constant_input and all(fault.check != "dead" for fault in earlier):
         yield from _zero(survey, backward, sizes)
     yield from _trend(survey, {n: s for n, s in sizes.items() if s > 0 and n.value.ndim > 1})
+
+
+def _is_empty(tensor: Node) -> bool:
+    return not is_lazy(tensor.value) and tensor.value.numel() == 0
 
 
 def _fault(
@@ -69,30 +79,34 @@ def _failures(survey: Survey, backward: Backward) -> Iterator[Fault]:
 
 
 def _missing(survey: Survey, backward: Backward, missing: list[Node]) -> Iterator[Fault]:
-    missing = [node for node in missing if not _skipped_by_chance(survey, node)]
-    doomed = backward.kind != "surrogate" and len(missing) == len(backward.sizes)
+    missing = [node for node in missing if not is_left_out_by_chance(survey, node)]
+    trainable = sum(not _is_empty(node) for node in backward.sizes)
+    doomed = backward.kind != "surrogate" and len(missing) == trainable
     used = {node for node in missing if survey.use_of(node) or holder(node) in survey.calls_of}
     groups = _grouped(backward, [node for node in missing if node in used])
     for tensors in groups + _grouped(backward, [node for node in missing if node not in used]):
         ran = tensors[0] in used
-        cause = "a .detach() or no_grad after it, or a result that the loss does not use"
-        if not ran:
-            cause = "the forward does not use it"
-        cause += ". Freeze it or cut it: it will not train, and DDP fails on it"
+        cause = _why_missing(survey, tensors[-1], ran)
         text = f"no gradient reaches {listing((each.path for each in reversed(tensors)), 3)}"
         tier = Tier.ERROR if doomed else Tier.GRADIENT
         fault = _fault(survey, "no_gradient", tier, tensors[-1], text, cause, 0, 0)
         fault.more["paths"] = [each.path for each in tensors]
         fault.place += 0 if ran else len(survey.calls)
+        # A weight that shapes the output and never trains is worse than a spare one.
+        fault.harm = USELESS if any(map(survey.use_of, tensors)) else 1
         yield fault
 
 
-def _skipped_by_chance(survey: Survey, tensor: Node) -> bool:
-    """Whether its layer ran only in later batches, as under LayerDrop or as a rare expert."""
-    for node in tensor.ancestors():
-        if calls := survey.calls_of.get(node):
-            return all(call.key not in survey.first_calls for call in calls)
-    return False
+def _why_missing(survey: Survey, tensor: Node, ran: bool) -> str:
+    if (use := survey.use_of(tensor)) is not None and use.tracked is False:
+        return (
+            "reentrant gradient checkpointing of a block whose inputs require no gradient, as "
+            "behind a frozen embedding. Checkpoint with use_reentrant=False"
+        )
+    cause = "a .detach() or no_grad after it, or a result that the loss does not use"
+    if not ran:
+        cause = "the forward does not use it"
+    return f"{cause}. Freeze it or cut it: it will not train, and DDP fails on it"
 
 
 def _grouped(backward: Backward, tensors: list[Node]) -> list[list[Node]]:
@@ -118,12 +132,16 @@ def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Itera
         return
     explained = gates or any(call.all_zero and call.value for call in survey.calls)
     moving = {node.owner for node, size in sizes.items() if size > 0}
+    # A router that masks all scores but the best has a slope only in batches with a close second.
+    softmaxes = (call.value for call in survey.calls if traits_of(call.activation).shares)
+    moving |= {value.layer for value in softmaxes if value and value.selected}
     still = [
         node
         for node in sizes
         if node.owner not in moving
         and (use := survey.use_of(node)) is not None
         and (use in survey.main or not explained)
+        and not is_left_out_by_chance(survey, node)
     ]
     if still:
         text = f"the gradient of {listing((node.path for node in reversed(still)), 3)} is zero"
@@ -143,7 +161,7 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
     last = (main or list(sizes))[-1]
     ratios = {node: size / sizes[last] for node, size in sizes.items()}
     scale = _least_layer_scale(survey)
-    large = [node for node in sizes if ratios[node] > EXPLODES]
+    large = [n for n in sizes if ratios[n] > EXPLODES and not _is_blank_token(survey, n, uses[n])]
     least = VANISHES_IN_BRANCH
     small = [node for node in sizes if ratios[node] < least and scale == 1]
     # All of the gradient may pass a layer scale, where a class token gathers the signal.
@@ -159,6 +177,13 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
     if not large and not small and not LEAST <= sizes[top] <= GREATEST:
         bound = GREATEST if sizes[top] > 1 else LEAST
         yield _trend_fault(survey, top, sizes[top], "the largest of all", sizes[top], bound)
+
+
+def _is_blank_token(survey: Survey, tensor: Node, use: Value) -> bool:
+    """Zeros that join the signal, as a class token: a norm is steep there for only one step."""
+    seen = survey.weights.get(tensor)
+    joins = use.depth == max((parent.depth for parent in use.parents), default=0)
+    return joins and seen is not None and seen.rms == 0
 
 
 def _least_layer_scale(survey: Survey) -> float:

@@ -68,6 +68,9 @@ class Origins(Listener):
 
     def __init__(self, tree: Tree, layers: Layers, flow: Flow) -> None:
         self.fault: Origin | None = None
+        #: What the forward that raised had been reading, as an assertion against NaN does.
+        self.at_failure: Origin | None = None
+        self._last_read: tuple[ModuleCall | None, Origin] | None = None
         self._tree, self._layers, self._flow = tree, layers, flow
         self._origins = Tags[Origin]()
         self._open: dict[ModuleCall | FunctionCall, _Operands] = {}
@@ -81,7 +84,9 @@ class Origins(Listener):
         if call.name != "__get__" and "empty" not in call.name:
             layer, number = self._layers.around(call)
             others = (*call.args, *call.kwargs.values())
-            self._open[call] = self._operands(operands_of(call), others, layer.node, number)
+            given = self._open[call] = self._operands(operands_of(call), others, layer.node, number)
+            if faulty := next((each for each in given.origins if not each.mask), None):
+                self._last_read = call.parent, faulty
 
     @unobserved()
     def leave_function(self, call: FunctionCall) -> None:
@@ -100,6 +105,8 @@ class Origins(Listener):
         if (given := self._open.pop(call, None)) is None:
             return
         node = self._tree.node_of(call.module)
+        if not call.returned and self._last_read and self._last_read[0] is call:
+            self.at_failure = self._last_read[1]
         for tensor in tensors_in(call.output):
             if self.fault or (origin := self._origin(tensor, node, call.number)) is None:
                 continue

@@ -7,12 +7,14 @@ from dataclasses import replace
 import torch
 
 from trainprep.core._errors import number
+from trainprep.core._walk import Node
 from trainprep.stages._verify.calls import CallStats
-from trainprep.stages._verify.findings import Fault, Tier, at_call, named
+from trainprep.stages._verify.findings import ALIKE, Fault, Tier, at_call, named, worst_first
 from trainprep.stages._verify.survey import Survey
 
 VANISHES, EXPLODES, RUN = 1e-4, 1e4, 3
 FP16_MAX, HEADROOM = 65504.0, 8
+_FAINT = 0.1
 
 
 def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
@@ -28,13 +30,16 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
 
 
 def _blamed(trend: Fault, earlier: list[Fault]) -> Fault:
-    """Name the one layer with a wild gain before the place where the signal leaves its bounds."""
+    """Where wild gains drive the signal out of its bounds, name the one that stands out."""
     grows = trend.check == "exploding"
-    gains = [fault for fault in earlier if fault.check == "gain" and fault.place <= trend.place]
-    culprits = [fault for fault in gains if ((fault.value or 0) > 1) == grows]
-    if len(culprits) != 1 or (culprit := culprits[0]).node is trend.node:
+    wild = [f for f in earlier if f.check == "gain" and ((f.value or 0) > 1) == grows]
+    if all(fault.place > trend.place for fault in wild):
         return trend
-    text, cause = f"at {named(trend.node)}, {trend.text}", f"this layer, as {culprit.text}"
+    culprit, *others = worst_first(wild)
+    if culprit.node is trend.node or any(ALIKE * each.harm > culprit.harm for each in others):
+        return trend
+    which = f"this layer, the worst of {len(wild):,}" if others else "this layer"
+    text, cause = f"at {named(trend.node)}, {trend.text}", f"{which}, as {culprit.text}"
     return replace(trend, node=culprit.node, weights=culprit.weights, text=text, cause=cause)
 
 
@@ -98,7 +103,27 @@ def _trend_fault(
         cause = f"weights that are far too {size} in this layer"
     elif not explodes and any(not layer.node.value.training for layer in batchnorms):
         cause = "BatchNorm in eval mode without trained statistics; call model.train() first"
-    return at_call(survey, first, check, Tier.ERROR, text, cause, ratio, bound)
+    fault = at_call(survey, first, check, Tier.ERROR, text, cause, ratio, bound)
+    if explodes or len(faint := _faint_norms(survey, first)) < 2:
+        return fault
+    (norm, scale), count = next(iter(faint.items())), len(faint)
+    cause = f"scales near zero in {count:,} norms, from this one on, whose root mean square is "
+    cause += f"{number(scale)}; set the norms' weights to 1"
+    text = f"at {named(fault.node)}, {fault.text}"
+    return replace(fault, node=norm, weights=norm, text=text, cause=cause)
+
+
+def _faint_norms(survey: Survey, end: CallStats) -> dict[Node, float]:
+    """The norms on the main path up to `end` whose small scales hold their output down."""
+    faint = {}
+    for call in survey.calls[: end.place + 1]:
+        if "norm" in call.layer.families and call.value in survey.main:
+            tensors = survey.tree.children(call.layer.node)
+            scale = next((survey.weights.get(t) for t in tensors if t.name == "weight"), None)
+            # The output is judged too, as some norms multiply by 1 + weight.
+            if scale is not None and scale.rms < _FAINT and call.output.std < _FAINT:
+                faint[call.layer.node] = scale.rms
+    return faint
 
 
 def _peak(call: CallStats) -> float:

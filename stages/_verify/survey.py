@@ -204,12 +204,27 @@ class Surveyor:
         except RecipeError as error:
             # A forward may take gradients itself, as a physics-informed network's does.
             if grad or not lacked_a_graph(error.__cause__):
-                raise
+                traced = origins if exact is None else None
+                return self._up_to_failure(error, batch, watch, traced), None
             survey.needs_grad = True
             return self._forward(batch, exact, grad)
         watch.finish()
         survey.origin = origins.fault
         return watch, output
+
+    def _up_to_failure(
+        self, error: RecipeError, batch: Batch, watch: Watch, origins: Origins | None
+    ) -> Watch:
+        """A forward may assert that no value is NaN. Then the NaN is to blame, not the batch."""
+        if origins is None:
+            self._start_over()
+            watch, _ = self._forward(batch, None, False)
+        else:
+            watch.finish()
+            self._survey.origin = origins.fault or origins.at_failure
+        if self._survey.origin is None or not watch.calls:
+            raise error
+        return watch
 
     def _merge(self, watch: Watch) -> None:
         self._survey.batches += 1

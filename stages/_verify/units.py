@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trainprep.core._errors import number
 from trainprep.core._layers.activations import traits_of
 from trainprep.stages._verify.calls import TAIL, CallStats
-from trainprep.stages._verify.findings import Fault, Tier, at_call, named
+from trainprep.stages._verify.findings import USELESS, Fault, Tier, at_call, named
 from trainprep.stages._verify.flow import Value
 from trainprep.stages._verify.survey import Survey
 
@@ -79,7 +80,8 @@ def _wholly_dead(survey: Survey, call: CallStats, cuts_off: bool) -> Fault:
     text = "is zero for every input: all units are dead, "
     text += "which cuts the signal off" if cuts_off else "so what feeds it gets no gradient"
     tier, cause = Tier.ERROR if cuts_off else Tier.CAUSE, _cause_of_death(call, survey)
-    return at_call(survey, call, "dead", tier, text, cause, 1.0, MOSTLY_DEAD)
+    fault = at_call(survey, call, "dead", tier, text, cause, 1.0, MOSTLY_DEAD)
+    return fault if cuts_off else replace(fault, harm=USELESS)
 
 
 def _dying(survey: Survey, call: CallStats) -> Fault | None:
@@ -101,6 +103,8 @@ def _dying(survey: Survey, call: CallStats) -> Fault | None:
 def _saturated(survey: Survey, call: CallStats) -> Fault | None:
     share = call.saturated
     if share is None or share <= MOSTLY_SATURATED or (call.repeats and not call.function):
+        return None
+    if call.value is not None and call.value.selected:  # a router has masked the rest on purpose
         return None
     cause = f"weights or a bias that are too large in {_feeder(call)}"
     text = f"is saturated: {share:.0%} of its values are at an end of its range"

@@ -11,7 +11,7 @@ from trainprep.core._errors import number
 from trainprep.core._families import families_of
 from trainprep.core._layers.fans import Layout, corrected, is_certain, layout_of
 from trainprep.core._walk import Node
-from trainprep.stages._verify.findings import Fault, Tier, at_call, holder
+from trainprep.stages._verify.findings import USELESS, Fault, Tier, at_call, holder
 from trainprep.stages._verify.statistics import Moments, numbers
 from trainprep.stages._verify.survey import Survey, is_matrix_name
 
@@ -131,9 +131,11 @@ def _highest_gain(matrix: Matrix, offs: dict[Matrix, float]) -> float:
 
 
 def _gain(survey: Survey, matrix: Matrix, offs: dict[Matrix, float]) -> Fault | None:
-    gain, off = matrix.gain, offs.get(matrix, 1.0)
+    # With one input nothing is summed: such a weight is drawn as a table or as a matrix, at will.
+    single = matrix.layout.fans()[0] == 1
+    gain, off = matrix.gain, 1.0 if single else offs.get(matrix, 1.0)
     last = survey.is_last(survey.use_of(matrix.tensor))
-    low, high = LOW_LAST_GAIN if last else LOW_GAIN, _highest_gain(matrix, offs)
+    low, high = LOW_LAST_GAIN if last or single else LOW_GAIN, _highest_gain(matrix, offs)
     if gain > high or 0 < gain < low:
         bound = high if gain > high else low
         text, value = f"has a gain of {number(gain)} (bound {bound:g})", gain
@@ -147,7 +149,8 @@ def _gain(survey: Survey, matrix: Matrix, offs: dict[Matrix, float]) -> Fault | 
         return None
     cause = f"a std of {number(matrix.rms)} is too {'large' if gain > 1 else 'small'} for "
     cause += f"a fan-in of {matrix.layout.fans()[0]:,.0f}"
-    return _fault(survey, "gain", matrix.tensor, matrix.layer, text, cause, value, bound)
+    fault = _fault(survey, "gain", matrix.tensor, matrix.layer, text, cause, value, bound)
+    return replace(fault, harm=max(gain, off) if gain > 1 else 1 / min(gain, off))
 
 
 def _measured_only(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
@@ -159,14 +162,17 @@ def _measured_only(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
             if gain > HIGH_GAIN + 2 * from_bias:
                 text = f"it has a gain of {number(gain)} (bound {HIGH_GAIN:g})"
                 cause, place = "weights that are too large", survey.place(layer)
-                yield Fault("gain", Tier.CAUSE, layer, place, text, cause, gain, HIGH_GAIN)
+                yield Fault(
+                    "gain", Tier.CAUSE, layer, place, text, cause, gain, HIGH_GAIN, harm=gain
+                )
     for call in survey.judged_calls:
         std, inner = call.output.std, call.value in survey.main and not survey.is_last(call.value)
         shrinks = std < LOW_GAIN / 10 and call.input.std > 0.01
         if inner and shrinks and "norm" in call.layer.families:
             text = f"of this norm has a std, and so a gain, of {number(std)} (bound 0.001)"
             cause = "a scale near zero, which suits only the end of a residual branch"
-            yield at_call(survey, call, "gain", Tier.CAUSE, text, cause, std, 0.001)
+            fault = at_call(survey, call, "gain", Tier.CAUSE, text, cause, std, 0.001)
+            yield replace(fault, harm=1 / std if std else USELESS)
 
 
 def _large(
@@ -210,11 +216,16 @@ def _identical(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
     for (node, (layer, rms, units)), suspect in zip(rows.items(), suspects, strict=True):
         use = survey.use_of(node)
         # Zeros at the end of a branch or of the model part at once: each unit has its own gradient.
-        harmless = rms == 0 and (use not in survey.main or survey.is_last(use))
+        # A condition's path, as adaLN's, is such a branch to the other inputs.
+        in_branch = use not in survey.main or any(
+            use not in path for path in survey.flow.main_paths
+        )
+        harmless = rms == 0 and (in_branch or survey.is_last(use))
         if suspect and not harmless and bool((units == units[:1]).all()):
             text = f"makes all {len(units):,} units identical, so they compute one feature"
             cause = "a constant initialisation; use a random scheme"
-            yield _fault(survey, "identical", node, layer, text, cause, 1, len(units))
+            fault = _fault(survey, "identical", node, layer, text, cause, 1, len(units))
+            yield replace(fault, harm=USELESS)
 
 
 def _fault(
@@ -227,4 +238,6 @@ def _fault(
     if use is not None and tensor.owner is layer:  # what a module holds itself may come first
         place = min(place, survey.place_after(use))
     text = f"its {name} {text}"
-    return Fault(check, Tier.CAUSE, node, place - 0.5, text, cause, value, bound, tensor, more)
+    return Fault(
+        check, Tier.CAUSE, node, place - 0.5, text, cause, value, bound, tensor, more, value
+    )
