@@ -22,12 +22,15 @@ from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._recipe.secrets import redacted
 from trainprep._report import terminal
+from trainprep._run.advice import has_fix
 from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import DRY_MODES, RECIPE, is_trial
 from trainprep._storage.run_directory import check_can_save, continue_if_resumed, save_records
 from trainprep._storage.secrets import stored_secrets
 from trainprep.core._errors import TrainprepError
+
+_SHAPES_THE_JOB = ("hydra.searchpath", "hydra.job.env_", "hydra.job.chdir")
 
 
 def exit_status(manifest: Manifest) -> int:
@@ -45,6 +48,8 @@ class Job:
     cwd: Path
     #: The exit status of the last call.
     status: int = CRASHED
+    #: The words of a command that runs one job of this recipe, before the job's overrides.
+    start: tuple[str, ...] = ("trainprep",)
 
     def __call__(self, config: DictConfig) -> Manifest:
         claim = Claim(Path(HydraConfig.get().runtime.output_dir))
@@ -80,10 +85,18 @@ class Job:
             report = run_on_ranks(recipe, claim, count) if count else attempt(recipe, claim)
         manifest, trace = report
         print(trace, end="", file=sys.stderr)
+        if any(has_fix(found) for record in manifest["stages"] for found in record["findings"]):
+            manifest["command"] = redacted(self._command(), recipe.environment)
         if is_writer(config) and not claim.guards_result:
             for build in manifest["stages"][:1]:
                 build["findings"] += stored_secrets(claim.directory, recipe.environment, started)
         return manifest, recipe.stored
+
+    def _command(self) -> list[str]:
+        """What runs this job again, in a new folder, and alone if it is part of a sweep."""
+        overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides)
+        kept = [o for o in overrides["hydra"] if o.lstrip("+").startswith(_SHAPES_THE_JOB)]
+        return [*self.start, *kept, *overrides["task"]]
 
 
 def _open(claim: Claim, recipe: Recipe) -> None:

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from trainprep._run.advice import advice, with_new_fix
 from trainprep._run.manifest import Manifest, Record
 
 _LOG = logging.getLogger("trainprep")
@@ -31,6 +32,7 @@ def log_findings(manifest: Manifest, told: set[str]) -> None:
         if len(found) > _SHOWN:
             more = f"{len(found) - _SHOWN} more findings are in the callback's `manifest`."
             lines.append(f"trainprep: stages.{record['name']}: {more}")
+        lines += [f"trainprep: stages.{record['name']}: {advice(f)}" for f in with_new_fix(found)]
         for line in lines:
             if line not in told:
                 told.add(line)

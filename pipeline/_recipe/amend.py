@@ -15,14 +15,21 @@ from trainprep._recipe.typed import check_overrides
 _PLAIN = re.compile(r"(?!(null|none|true|false|inf|nan)$)[a-z_][\w.]*", re.IGNORECASE | re.ASCII)
 
 
-def overrides_for(remedy: Remedy, recipe: Recipe, before: str) -> list[str]:
+def overrides_for(remedy: Remedy, recipe: Recipe, before: str, handed_in: bool) -> list[str]:
     """The remedy as it is typed after the run's own overrides. New stages go `before` that one."""
     stages = recipe.composed["stages"] if recipe.composed else {}
     overrides = []
-    for (stage, rule), keys in remedy.edits.items():
-        for key, value in _leaves(keys, f"stages.{stage}.rules.{rule}"):
+    edits = {f"stages.{stage}.rules.{rule}": keys for (stage, rule), keys in remedy.edits.items()}
+    # Init comes first, as it treats frozen weights in another way.
+    kinds = sorted({kind for kind, _ in remedy.rules})
+    build, second, *_ = recipe.steps
+    if "init" in kinds and second.name == before and not handed_in:
+        # Before an init, build defers its draws, and so would give all other tensors new values.
+        edits[f"stages.{build.name}"] = {"defer": False}
+    for where, keys in edits.items():
+        for key, value in _leaves(keys, where):
             overrides.append(f"{'' if _has(recipe.data, key) else '+'}{key}={_spelled(value)}")
-    for kind in dict.fromkeys(kind for kind, _ in remedy.rules):
+    for kind in kinds:
         names = (f"fix_{kind}_{n}" if n > 1 else f"fix_{kind}" for n in itertools.count(1))
         name = next(name for name in names if name not in stages)
         rules = {rule: keys for (of, rule), keys in remedy.rules.items() if of == kind}

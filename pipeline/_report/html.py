@@ -14,6 +14,7 @@ from trainprep._report.depth import Depth
 from trainprep._report.histograms import Histogram
 from trainprep._report.overlay import overlays
 from trainprep._report.sweep import JobResult, Sweep
+from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest
 from trainprep.core._errors import counted
 
@@ -35,6 +36,8 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         for found in record.get("findings", [])
     ]
     findings.sort(key=lambda found: (found.get("severity") != "error", not found.get("failed")))
+    for found in with_new_fix(findings):
+        found["advice"] = introduction(found), to_paste(found, manifest.get("command"))
     return _render(
         "report.html",
         run=manifest,

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from os.path import relpath
 
 from rich.table import Table
+from rich.text import Text
 
 from trainprep._report.formats import number
 from trainprep._report.sweep import JobResult, Sweep
-from trainprep._report.terminal import STYLES, console, line, shown_path
+from trainprep._report.terminal import STYLES, console, fix_lines, line, shown_path
 from trainprep.core._errors import counted
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE | re.ASCII)
@@ -71,6 +72,8 @@ def show(sweep: Sweep) -> None:
     for text, numbers in _findings(sweep.jobs).items():
         label = f"job{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}: "
         out.print(line((label, "bold"), text if len(text) < 400 else f"{text[:400]} ..."))
+    for text in _fixes(sweep):
+        out.print(text)
     if sweep.ranking:
         out.print()
         out.print(_ranking(sweep), soft_wrap=False)
@@ -80,6 +83,16 @@ def show(sweep: Sweep) -> None:
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
     where = (shown_path(sweep.directory / "summary.html"), "dim")
     out.print(line(verdict, f" {counted(len(sweep.jobs), 'job')}: {tally}  ", where))
+
+
+def _fixes(sweep: Sweep) -> list[Text]:
+    """Those of the first job that has any. The others are in their jobs' reports."""
+    for job in (job for job in sweep.jobs if job.finding):
+        manifest = job.manifest()
+        found = [each for record in manifest.get("stages", []) for each in record["findings"]]
+        if lines := fix_lines(found, manifest.get("command")):
+            return [line((f"job {job.number}:", "bold")), *lines]
+    return []
 
 
 def _findings(jobs: list[JobResult]) -> dict[str, list[int]]:

@@ -65,6 +65,7 @@ class Search:
         self._row = next(row for _, steps in groups if check in (row := list(steps)))
         done = recipe.steps[: recipe.steps.index(self._row[0])]
         self._trial = Trial(model, context, ranks, done, records)
+        self._handed_in = context.handed_in
         self._outcomes: list[_Outcome] = []
         self._seen: list[list[str]] = []
         self._trials = 0
@@ -98,7 +99,7 @@ class Search:
         return best is None or bool(best.new)
 
     def _try(self, remedy: Remedy) -> None:
-        overrides = overrides_for(remedy, self._recipe, self._row[0].name)
+        overrides = overrides_for(remedy, self._recipe, self._row[0].name, self._handed_in)
         if overrides in self._seen:
             return
         self._seen.append(overrides)

@@ -63,7 +63,7 @@ class Trial:
     @contextmanager
     def under(self, recipe: Recipe) -> Iterator[None]:
         """In the block, the model is as `recipe` would leave it for the check that is running."""
-        start, done = self._start, {step.name: step for step in self._done}
+        start, done = self._start, {step.name: step for step in self._done[1:]}
         self._context = replace(
             start,
             recipe=recipe.data,

@@ -9,6 +9,7 @@ from trainprep.stages._verify import (
     coverage,
     finite,
     gradients,
+    remedies,
     report,
     scale,
     stuck,
@@ -43,4 +44,6 @@ class Verify(Stage):
         findings = as_findings(faults, survey, context, self.options.on_fail)
         plan = report.plan(survey, rules, self.options.judged(findings))
         plan.summary += self.options.idle(VERIFY_CHECKS)
+        if self.options.fixes:
+            remedies.propose(survey, faults, plan.findings, context)
         return plan

@@ -95,5 +95,7 @@ class VerifyOptions(CheckOptions):
     """`error` ends the run at a failed check; `warn` reports it and goes on."""
     backward: bool = True
     """Whether to check gradients, with one backward pass on the first batch."""
+    fixes: bool = True
+    """Whether to try overrides against the findings, and offer those that work."""
     rules: Rules[VerifyRule] = Field(default_factory=dict)
     """Bounds by name. Where rules overlap, the later one wins for each bound."""
