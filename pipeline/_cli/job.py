@@ -25,7 +25,7 @@ from trainprep._report import terminal
 from trainprep._run.advice import has_fix
 from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.claim import Claim
-from trainprep._storage.contents import DRY_MODES, RECIPE, is_trial
+from trainprep._storage.contents import DRY_MODES, RECIPE, is_edited, is_trial
 from trainprep._storage.run_directory import check_can_save, continue_if_resumed, save_records
 from trainprep._storage.secrets import stored_secrets
 from trainprep.core._errors import TrainprepError
@@ -67,10 +67,11 @@ class Job:
         """Do all but write the records. Gives the manifest, and the recipe as it is stored."""
         source, started = self.document.path, time.time()
         environment = hydras_environment(config)
-        claim.keeps_all = source is not None and claim.name_of(self.cwd / source) == RECIPE
+        is_source = source is not None and claim.name_of(self.cwd / source) == RECIPE
+        claim.keeps_all = is_source or is_edited(claim.directory)
         with importing_from(self.document.folder, self.cwd):
             try:
-                recipe = check_recipe(config, self.document)
+                recipe = with_seed(check_recipe(config, self.document), torch.initial_seed())
                 recipe = replace(recipe, environment=environment | recipe.environment)
                 if is_writer(config):
                     _open(claim, recipe)
@@ -79,8 +80,7 @@ class Job:
                 print(trace_if_unexpected(cause, environment), end="", file=sys.stderr)
                 described = redacted(describe_error(cause), environment)
                 return {**new_manifest(mode_of(config)), "error": described}, None
-            seed, trainer = recipe.settings.seed, recipe.settings.trainer
-            recipe = with_seed(recipe, torch.initial_seed() if seed is None else seed)
+            trainer = recipe.settings.trainer
             count = 0 if recipe.settings.mode in DRY_MODES else processes_to_start(trainer)
             report = run_on_ranks(recipe, claim, count) if count else attempt(recipe, claim)
         manifest, trace = report
@@ -103,6 +103,7 @@ def _open(claim: Claim, recipe: Recipe) -> None:
     """Get the folder ready. Without an earlier result in it, there is no reason to wait."""
     check_can_save(recipe, claim)
     continue_if_resumed(recipe, claim)
+    claim.configs[RECIPE] = OmegaConf.to_yaml(recipe.stored)  # a killed run is resumed with it
     if not claim.guards_result:
         claim.take_over()
     if not (claim.guards_result and recipe.settings.mode in DRY_MODES):

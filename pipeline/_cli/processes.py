@@ -229,7 +229,8 @@ def _set_up_fork() -> bool:
     import torch
 
     gc.freeze()  # a collection would copy every page of the parent's objects
-    if callable(signal.getsignal(signal.SIGUSR2)):  # submitit's worker requeues, not its job
+    # submitit's worker requeues, not its job.
+    if sys.platform != "win32" and callable(signal.getsignal(signal.SIGUSR2)):
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     with suppress(OSError):  # multiprocessing has closed it, and `breakpoint()` needs it
         sys.stdin = os.fdopen(0, closefd=False)

@@ -81,7 +81,7 @@ def _rendezvous(count: int, nodes: int) -> Iterator[dict[str, str]]:
         yield {"USE_LIBUV": "0", **environment}
         return
     # With the store held here, as torchrun holds it, no other job can take the port.
-    store = dist.TCPStore(  # type: ignore[attr-defined]
+    store = dist.TCPStore(  # type: ignore[attr-defined, unused-ignore]
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     yield {**environment, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}

@@ -217,11 +217,11 @@ def _save_edited(save: Any, edit: Any, checkpoint: dict[str, Any], *args: Any, *
 
 def route_checkpoints(
     strategy: Any, announce: Callable[[Any], None], save: Callable[..., None]
-) -> None:
+) -> bool:
     """Tell `announce` each checkpoint's path ahead of time, and have `save` write the file.
 
     `save` gets Lightning's own function first. A user's CheckpointIO, and a strategy that writes
-    shards, save in their own way.
+    shards, save in their own way. The result is False for such a CheckpointIO.
     """
     original = strategy.save_checkpoint
 
@@ -233,8 +233,10 @@ def route_checkpoints(
     plugin = strategy.checkpoint_io
     while hasattr(plugin, "checkpoint_io"):  # AsyncCheckpointIO wraps another
         plugin = plugin.checkpoint_io
-    if plugin.save_checkpoint.__qualname__ == "TorchCheckpointIO.save_checkpoint":
-        plugin.save_checkpoint = functools.partial(save, plugin.save_checkpoint)
+    if plugin.save_checkpoint.__qualname__ != "TorchCheckpointIO.save_checkpoint":
+        return False
+    plugin.save_checkpoint = functools.partial(save, plugin.save_checkpoint)
+    return True
 
 
 def overwritten_by(saver: Any) -> list[str]:

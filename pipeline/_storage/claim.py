@@ -21,6 +21,7 @@ from trainprep._storage.contents import (
     Kind,
     contents_of,
     files_at,
+    is_folder,
     is_there,
     journal_in,
     read_record,
@@ -47,7 +48,7 @@ class Claim:
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     #: The sweep's claim, for one of its jobs.
     sweep: "Claim | None" = None
-    #: Hydra's files, with their text. They are written as the folder is taken over.
+    #: The recipe and Hydra's files, with their text. They are written as the folder is taken over.
     configs: dict[str, str] = field(default_factory=dict)
     #: Hydra's logs, to which each run in the folder adds.
     logs: list[str] = field(default_factory=list)
@@ -179,7 +180,7 @@ class Claim:
         for name in names:
             if name.startswith(self.continued):
                 continue
-            if (path := self.directory / name).is_dir():
+            if is_folder(path := self.directory / name):
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)

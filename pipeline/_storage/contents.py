@@ -3,9 +3,11 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import unquote_to_bytes
 
 from trainprep._recipe.secrets import revealed
 from trainprep.core._errors import RecipeError, problem
@@ -21,6 +23,7 @@ Kind = Literal["run", "sweep"]
 # The name under which the command hands a recipe to Hydra.
 _OUR_CONFIG = re.compile(rb"^ +config_name: recipe_[0-9a-f]{32}\s*$", re.MULTILINE)
 _DRY_CONFIG = re.compile(rb"^mode: (plan|inspect)\s*$", re.MULTILINE)
+_REPORT_LINK = re.compile(rb'<a href="([^"]*report\.html)"')
 _HYDRAS = (".hydra/config.yaml", ".hydra/hydra.yaml", ".hydra/overrides.yaml")
 _TRAININGS = ("checkpoints/**/*.ckpt", "logs/**/metrics.csv", "logs/**/hparams.yaml")
 
@@ -74,7 +77,9 @@ def contents_of(directory: Path, kind: Kind) -> Contents:
     journal = read_record(journal_in(directory, kind))
     found = _of_sweep(directory) if kind == "sweep" else _of_run(directory, bool(journal))
     found.names |= set(journal.get("folder", {}).get("written", []))
-    found.names = {name for name in found.names if is_there(directory / name)}
+    # A journal names a folder, such as `pretrained`, before its files are known.
+    there = (name for name in found.names if is_there(directory / name))
+    found.names = {file for name in there for file in files_at(directory, name) or [name]}
     found.is_result |= any(map(_is_output, found.names))
     return found
 
@@ -83,8 +88,13 @@ def is_there(path: Path) -> bool:
     return path.is_symlink() or path.exists()
 
 
+def is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
 def _is_output(name: str) -> bool:
-    return name.endswith((".ckpt", ".safetensors")) or name.startswith((LOGS, PRETRAINED))
+    is_checkpoint = any(part.endswith(".ckpt") for part in Path(name).parts)  # or a shard of one
+    return is_checkpoint or name.endswith(".safetensors") or name.startswith((LOGS, PRETRAINED))
 
 
 def _of_sweep(directory: Path) -> Contents:
@@ -92,6 +102,13 @@ def _of_sweep(directory: Path) -> Contents:
     if not config:
         return Contents()
     return Contents({SWEEP_CONFIG, *SUMMARIES, OPTIMISED}, not _DRY_CONFIG.search(config))
+
+
+def linked_reports(directory: Path, contents: Contents) -> set[str]:
+    """The jobs' reports that a sweep's summary links to."""
+    page = _read(directory / SUMMARIES[1]) if SUMMARIES[1] in contents.names else b""
+    names = (os.fsdecode(unquote_to_bytes(link)) for link in _REPORT_LINK.findall(page))
+    return set(filter(_is_inside, names))
 
 
 def _of_run(directory: Path, has_journal: bool) -> Contents:
@@ -111,6 +128,13 @@ def is_trial(manifest: dict[str, Any]) -> bool:
     return is_mistake or manifest.get("mode") in DRY_MODES
 
 
+def is_edited(directory: Path) -> bool:
+    """Whether a run's recipe was written after its manifest, and so by someone else."""
+    with suppress(OSError):
+        return (directory / RECIPE).stat().st_mtime > (directory / MANIFEST).stat().st_mtime
+    return False
+
+
 def _unlisted(directory: Path, manifest: dict[str, Any]) -> set[str]:
     """The files of release 0.1.0, which kept no list. Killed, it left no manifest either."""
     names = set(_HYDRAS) if _our_config(directory / _HYDRAS[1]) else set()
@@ -127,11 +151,12 @@ def _unlisted(directory: Path, manifest: dict[str, Any]) -> set[str]:
 
 
 def files_at(directory: Path, name: str) -> list[str]:
-    """`name`, or if it is a folder, the files in it."""
+    """`name`, or if it is a folder, the files in it. A link counts as a file."""
     path = directory / name
-    if not path.is_dir():
+    if not is_folder(path):
         return [name]
-    return [file.relative_to(directory).as_posix() for file in path.rglob("*") if not file.is_dir()]
+    files = (file for file in path.rglob("*") if not is_folder(file))
+    return [file.relative_to(directory).as_posix() for file in files]
 
 
 def _our_config(file: Path) -> bytes:

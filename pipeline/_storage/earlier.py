@@ -6,7 +6,16 @@ from collections.abc import Collection
 from pathlib import Path
 
 from trainprep._storage.atomic import replacing
-from trainprep._storage.contents import Contents, Kind, contents_of, is_there, journal_in
+from trainprep._storage.contents import (
+    Contents,
+    Kind,
+    contents_of,
+    files_at,
+    is_folder,
+    is_there,
+    journal_in,
+    linked_reports,
+)
 from trainprep.core._errors import RecipeError
 
 _EARLIER = "earlier"
@@ -23,14 +32,23 @@ def keep(directory: Path, kind: Kind, contents: Contents, appended: Collection[s
     free = next(path for path in numbered if not is_there(path))
     if is_there(target) and not (contents.has_model and _is_ours(target, kind)):
         target = free
+    journal = journal_in(directory, kind).name
     with replacing(target) as scratch:
         scratch.mkdir()
-        for name in contents.names | {journal_in(directory, kind).name}:
+        for name in contents.names | linked_reports(directory, contents) | {journal}:
             if is_there(directory / name):
                 _repeat(directory / name, scratch / name, link=name not in appended)
         if target.exists():
             target.rename(free)
     return target.name
+
+
+def detach(directory: Path, name: str) -> None:
+    """Replace each hard link at `name` by a copy, so that writing into it spares the kept file."""
+    for file in (directory / each for each in files_at(directory, name)):
+        if file.is_file() and not file.is_symlink() and file.stat().st_nlink > 1:
+            with replacing(file) as scratch:
+                shutil.copyfile(file, scratch)
 
 
 def _is_ours(directory: Path, kind: Kind) -> bool:
@@ -42,7 +60,7 @@ def _is_ours(directory: Path, kind: Kind) -> bool:
 
 def _repeat(source: Path, target: Path, link: bool) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_dir():
+    if is_folder(source):
         target.mkdir(exist_ok=True)
         return
     if link and not source.is_symlink():

@@ -68,7 +68,8 @@ def rehearse_saving(run: Run, claim: Claim) -> None:
     if save.weights:
         state = {key: value for part in _states(run).values() for key, value in part.items()}
         check_storable(state)
-        if _size(state) > shutil.disk_usage(claim.directory).free:
+        disk = shutil.disk_usage(claim.directory)
+        if disk.total and _size(state) > disk.free:  # a mounted bucket may report no size
             full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             raise unwritable(claim.directory / WEIGHTS, full)
     if save.format == "pretrained":

@@ -12,6 +12,7 @@ from pytorch_lightning.core.saving import save_hparams_to_yaml
 
 from trainprep._compat import lightning
 from trainprep._run.runner import Run
+from trainprep._storage import earlier
 from trainprep._storage.atomic import replacing, reporting, require_writable, write_text
 from trainprep._storage.claim import Claim
 from trainprep._storage.run_directory import rehearse_saving
@@ -36,18 +37,22 @@ class Outputs(Callback):
         self.saved: set[str] = set()
         self.has_stepped = False
         self.restored_metrics: dict[str, float] = {}
+        self._writes_files = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        lightning.route_checkpoints(trainer.strategy, partial(self._announce, trainer), _save)
+        announce = partial(self._announce, trainer)
+        self._writes_files = lightning.route_checkpoints(trainer.strategy, announce, _save)
         # The stages' callbacks come later, so their window opens ahead of this.
         lightning.intercept(trainer.strategy, "setup", self._before_setup)
         for log in _logs(trainer) if trainer.is_global_zero else []:
             self._check_files(log.folder, [log.folder / name for name in log.NAMES])
             log.folder.mkdir(parents=True, exist_ok=True)  # the user's code may write there too
+        for saver in trainer.checkpoint_callbacks if trainer.is_global_zero else []:
+            self._check(saver)
 
     def _before_setup(self, setup: Any, trainer: Any) -> None:
         if trainer.is_global_zero:
-            for saver in trainer.checkpoint_callbacks:
+            for saver in trainer.checkpoint_callbacks:  # a module's own has its `dirpath` only now
                 self._check(saver)
             rehearse_saving(self.run, self.claim)
         setup(trainer)
@@ -83,7 +88,8 @@ class Outputs(Callback):
 
     def _announce(self, trainer: Any, path: str | Path) -> None:
         if trainer.is_global_zero and _is_local(path) and (name := self.claim.name_of(path)):
-            self.claim.path_for(name)
+            if self.claim.path_for(name).is_dir() or not self._writes_files:
+                earlier.detach(self.claim.directory, name)  # other writers may not rename
             self.saved.add(name)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

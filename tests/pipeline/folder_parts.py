@@ -95,3 +95,11 @@ class Waits(pl.Callback):
             Path("pids", f"{os.getpid()} {os.getppid()}").touch()
             while True:  # a signal that another thread takes would not end one long sleep
                 time.sleep(0.05)
+
+
+class InPlaceIO(pl.plugins.TorchCheckpointIO):
+    """Writes into the file that is there, as the writers of shards do."""
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        Path(path).parent.mkdir(exist_ok=True)
+        torch.save(checkpoint, path)

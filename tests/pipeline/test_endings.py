@@ -89,7 +89,7 @@ def test_sigterm_acts_as_ctrl_c(tmp_path, arguments, count, jobs, send):
     for job in jobs:
         manifest = manifest_in(Path("out", job))
         assert manifest["error"]["message"].startswith("The run was interrupted.")
-        assert "checkpoints/last.ckpt" in manifest["folder"]["written"]
+        assert {"checkpoints/last.ckpt", "recipe.yaml"} < set(manifest["folder"]["written"])
     assert_whole("out")
     assert not list(Path("out").rglob(".trainprep*"))
 
@@ -103,7 +103,7 @@ def test_a_killed_run_holds_no_lock_and_its_checkpoint_and_log_are_kept(tmp_path
         assert main(PLACES) == 2 and "in use by another run" in capsys.readouterr().err
     before = files_in("out")
     del before[".trainprep.lock"]
-    assert {"checkpoints/last.ckpt", "logs/metrics.csv"} < before.keys()
+    assert {"checkpoints/last.ckpt", "logs/metrics.csv", "recipe.yaml"} < before.keys()
     assert main(PLACES) == 0
     assert files_in("out/earlier") == before
 

@@ -73,6 +73,13 @@ def test_a_users_file_is_never_replaced(capsys, name, overrides):
     assert name in errors and "did not write" in errors and "Traceback" not in errors
 
 
+@pytest.mark.parametrize("name", ["checkpoints/last.ckpt", "logs/metrics.csv"])
+def test_a_users_checkpoint_or_log_is_found_before_the_stages(capsys, name):
+    plant(f"run/{name}")
+    run(NO_MATCH, status=2)
+    assert "did not write" in capsys.readouterr().err
+
+
 def test_a_users_other_files_stay_in_place_through_two_runs():
     names = ["notes.txt", "pretrained/a", "logs/slurm.out", "checkpoints/b.ckpt", "earlier/c"]
     plant(*names)
@@ -102,6 +109,16 @@ def test_every_earlier_result_is_kept_whole_and_can_be_the_input(capsys):
     assert same(load_file("run/model.safetensors"), load_file("run/earlier-1/model.safetensors"))
     assert not Path("run/checkpoints").exists() and not Path("run/logs").exists()
     assert trainprep.load("run/earlier", trust=True)
+
+
+@pytest.mark.parametrize("folder", ["pretrained", "checkpoints/last.ckpt"])
+def test_a_folder_that_a_killed_run_wrote_is_kept_with_its_files(folder):
+    Path("run").mkdir()
+    Claim(Path("run").absolute()).path_for(folder)
+    plant(f"run/{folder}/part", f"run/{folder}/inner/part")
+    before = files_in("run")
+    run()
+    assert files_in("run/earlier") == before
 
 
 def test_a_failed_run_does_not_push_the_last_model_out_of_earlier():
@@ -154,6 +171,14 @@ def test_the_records_of_a_plan_are_replaced_unless_they_are_being_run():
     assert Path("run/earlier/recipe.yaml").read_text() == edited
 
 
+def test_a_plans_recipe_is_kept_if_it_was_edited():
+    run("mode=plan")
+    os.utime("run/manifest.json", (0, 0))  # the edit comes later, on a coarse clock too
+    plant("run/recipe.yaml")
+    run("mode=plan")
+    assert Path("run/earlier/recipe.yaml").read_text() == "mine"
+
+
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_folder_of_the_release_counts_as_ours(killed):
     run()
@@ -203,9 +228,11 @@ def test_resuming_a_finished_run_keeps_its_metrics(source):
     assert ("checkpoint" in again["training"]) == (source == "run")
 
 
-def test_a_resume_in_place_keeps_the_result_that_it_went_on_from():
-    first = files_in(run())
-    run("ckpt_path=run", "trainer.max_epochs=3")
+@pytest.mark.parametrize("plugins", [None, [{"_target_": f"{PARTS}.InPlaceIO"}]])
+def test_a_resume_in_place_keeps_the_result_that_it_went_on_from(plugins):
+    recipe = with_callbacks(plugins=plugins)
+    first = files_in(run(recipe=recipe))
+    run("ckpt_path=run", "trainer.max_epochs=3", recipe=recipe)
     assert files_in("run/earlier") == first
     assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 9
 
@@ -262,9 +289,14 @@ def test_a_read_only_folder_is_found_before_training(capsys, monkeypatch, name):
 
 
 def test_a_disk_without_room_for_the_model_is_found_before_training(capsys, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=900, free=100))
     run(recipe=with_callbacks(MUST_NOT_TRAIN), status=3)
     assert "Free some space" in capsys.readouterr().err
+
+
+def test_a_file_system_that_tells_no_size_is_not_full(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=0, free=0))
+    assert (run() / "model.safetensors").exists()
 
 
 TOKENS = {"data": {"_target_": "trainprep.data.tokens"}, "task": "causal_lm"}
@@ -314,7 +346,9 @@ class TestSweeps:
         assert files_in("out") == before
         assert "out/1/earlier" in sweep("seed=2,3")
         assert files_in("out/1/earlier") == job
-        assert files_in("out/earlier") == {k: v for k, v in before.items() if "/" not in k}
+        kept = [name for name in before if "/" not in name] + ["0/report.html", "1/report.html"]
+        assert files_in("out/earlier") == {name: before[name] for name in kept}
+        assert b'href="1/report.html"' in before["summary.html"]
 
     @pytest.mark.parametrize("name", ["summary.csv", "multirun.yaml"])
     def test_a_users_file_refuses_the_sweep(self, name):
