@@ -1,6 +1,7 @@
 """`mode=prep` and `mode=fit`: a recipe's stages, and its training, under a real Trainer."""
 
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from trainprep._training.modules import Host, TaskModule
 from trainprep._training.optimizers import configure_optimizers
 from trainprep._training.outputs import Outputs, metrics_of
 from trainprep._training.packages import bound, package_for
+from trainprep._training.recording import Recorder
 from trainprep._training.resuming import resume_without_code
 from trainprep._training.trainer import make_trainer
 from trainprep.core._errors import Problems, RecipeError, problem
@@ -61,7 +63,8 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
             module, root = bound(Host, package)(task), "net"
         resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
         outputs = bound(Outputs, package)(run, claim, resumed)
-        extra += [outputs] if fit else []
+        recorder = bound(Recorder, package)(run)
+        extra += [outputs, recorder] if fit else []
         trainer = make_trainer(run, claim, package, [*extra, *stage_callbacks(run, root, claim)])
         if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
@@ -70,11 +73,30 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         if resumed:
             resume_without_code(trainer)
         details: dict[str, Any] = {}
-        with _recipe_optimizer(module, root, run, details), blaming_keys(run):
+        with (
+            _recipe_optimizer(module, root, run, details),
+            blaming_keys(run),
+            _recorded(run, trainer, recorder, details),
+        ):
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
     if fit:
         details["warnings"] = [*details.get("warnings", []), *ignored]
         _record_training(run, trainer, outputs, details)
+
+
+@contextmanager
+def _recorded(
+    run: Run, trainer: Any, recorder: Recorder, details: dict[str, Any]
+) -> Iterator[None]:
+    """Record how far training came, also if it fails or is interrupted."""
+    try:
+        yield
+    finally:
+        recorder.close()
+        details |= {"steps": trainer.global_step, "epochs": trainer.current_epoch}
+        details["curves"] = recorder.stored()
+        if recorder.has_started:
+            run.annotate("training", details)
 
 
 def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
@@ -141,7 +163,6 @@ def _record_training(run: Run, trainer: Any, outputs: Outputs, details: dict[str
     if resumed:
         run.add_metrics(outputs.restored_metrics | _metrics_beside(resumed, trainer.global_step))
     run.add_metrics(metrics_of(trainer))
-    details |= {"steps": trainer.global_step, "epochs": trainer.current_epoch}
     if LAST in outputs.saved or (resumed and outputs.claim.name_of(resumed) == LAST):
         details["checkpoint"] = LAST
     run.annotate("training", details)

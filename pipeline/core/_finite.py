@@ -36,6 +36,24 @@ def fetched(scalars: Sequence[Tensor]) -> list[float]:
     return torch.stack([each.to(device) for each in scalars]).tolist()
 
 
+def squared_norms(gradients: Iterable[Tensor | None]) -> list[Tensor]:
+    """Scalars whose sum is the square of the gradients' norm, as far as this rank holds them."""
+    squares, together = [], []
+    for values in map(local_floats, gradients):
+        if values is None:
+            continue
+        if values.element_size() < 4:  # a norm in 16 bits is coarse, and may overflow
+            squares.append(torch.linalg.vector_norm(values, dtype=torch.float32).square())
+        elif values.is_cpu and values.is_contiguous():
+            flat = values.view(-1)
+            squares.append(flat.dot(flat))
+        else:
+            together.append(values)
+    if together:
+        squares.append(torch.nn.utils.get_total_norm(together).square())
+    return squares
+
+
 def non_finite(tensors: Iterable[Tensor | None]) -> dict[int, str]:
     """By their positions, the tensors that hold `NaN`, or else `inf`."""
     held = {at: v for at, each in enumerate(tensors) if (v := local_floats(each)) is not None}

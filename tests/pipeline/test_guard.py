@@ -30,7 +30,7 @@ from tests.pipeline.guard_parts import (
 from tests.pipeline.training_parts import Result, net, points, same
 from trainprep._cli import main
 from trainprep.core import tensors_in
-from trainprep.stages._verify.guard.curves import Curves
+from trainprep.core._curves import Curves
 from trainprep.stages._verify.guard.spikes import Series
 
 pytestmark = [
@@ -305,11 +305,12 @@ def test_the_curves_are_bounded_and_keep_a_peak():
     curves = Curves()
     for step in range(10_000):
         curves.add("loss", step, 1000.0 if step == 7777 else 1.0)
-        curves.add_ranges(step, {"fc": [-1.0, 1.0]})
+        curves.add_ranges(step, {"fc": [-1.0, 99.0 if step == 7777 else 1.0]})
         curves.add_event(step, "spike", "skip")
     stored = curves.stored()
     assert 256 <= len(stored["loss"]["step"]) <= 512 and max(stored["loss"]["max"]) == 1000
     assert len(stored["ranges"]["step"]) <= 32 and stored["ranges"]["step"][-1] > 9000
+    assert max(stored["ranges"]["layers"]["fc"]["max"]) == 99
     assert len(stored["events"]) == 200 and stored["events"][-1]["step"] == 9999
 
 

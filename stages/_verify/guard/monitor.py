@@ -11,14 +11,13 @@ from torch.optim import Optimizer
 from trainprep._protocol import Finding, finding
 from trainprep._protocol.monitor import Loop, Monitor
 from trainprep._protocol.plan import Severity
+from trainprep.core._curves import Curves, named_for
 from trainprep.core._errors import counted, number
-from trainprep.core._finite import Soundness, fetched, registered
+from trainprep.core._finite import Soundness, fetched, registered, squared_norms
 from trainprep.core._walk import Node, Tree
-from trainprep.stages._verify.guard.curves import Curves
 from trainprep.stages._verify.guard.diagnosis import Alarm, in_buffer
 from trainprep.stages._verify.guard.examiner import Diagnosis, Examiner
 from trainprep.stages._verify.guard.options import GuardOptions
-from trainprep.stages._verify.guard.replay import squared_norms
 from trainprep.stages._verify.guard.samples import Buffers, Sample
 from trainprep.stages._verify.guard.spikes import Series
 
@@ -119,13 +118,11 @@ class GuardMonitor(Monitor):
         total = sum(squares) if self._loop.is_sharded else sum(squares) / len(squares)
         norm = math.sqrt(total) / (1.0 if scale is None else max(scale, 1e-300))
 
-        suffix = f"_{index}" if index else ""
         if losses:
-            self._curves.add(f"loss{suffix}", self._loop.step, sum(losses) / len(losses))
-        self._curves.add(f"gradient_norm{suffix}", self._loop.step, norm)
-        self._curves.add(
-            f"lr{suffix}", self._loop.step, float(optimizer.param_groups[0].get("lr", math.nan))
-        )
+            self._curves.add(named_for(index, "loss"), self._loop.step, sum(losses) / len(losses))
+        self._curves.add(named_for(index, "gradient_norm"), self._loop.step, norm)
+        if (rate := optimizer.param_groups[0].get("lr")) is not None:
+            self._curves.add(named_for(index, "lr"), self._loop.step, float(rate))
 
         # Thawing a layer makes the norm another quantity.
         training = sum(each.requires_grad for each in parameters)

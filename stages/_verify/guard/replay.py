@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainprep._compat.torch import hidden_from_ddp, unobserved
 from trainprep._protocol.monitor import Loop
-from trainprep.core._finite import fetched, local_floats, non_finite
+from trainprep.core._finite import fetched, non_finite, squared_norms
 from trainprep.core._random import set_random_state
 from trainprep.core._trace.probe import probe
 from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall, trace
@@ -26,24 +26,6 @@ from trainprep.stages._verify.layers import Layers
 from trainprep.stages._verify.origins import Origin, Origins
 from trainprep.stages._verify.survey import Survey
 from trainprep.stages._verify.watch import Watch
-
-
-def squared_norms(gradients: Iterable[Tensor | None]) -> list[Tensor]:
-    """Scalars whose sum is the square of the gradients' norm, as far as this rank holds them."""
-    squares, together = [], []
-    for values in map(local_floats, gradients):
-        if values is None:
-            continue
-        if values.element_size() < 4:  # a norm in 16 bits is coarse, and may overflow
-            squares.append(torch.linalg.vector_norm(values, dtype=torch.float32).square())
-        elif values.is_cpu and values.is_contiguous():
-            flat = values.view(-1)
-            squares.append(flat.dot(flat))
-        else:
-            together.append(values)
-    if together:
-        squares.append(torch.nn.utils.get_total_norm(together).square())
-    return squares
 
 
 class _BackwardOrigins(Listener):
