@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -27,7 +28,16 @@ class Termination:
             signal.raise_signal(number)
         elif time.monotonic() > self._deaf_until:
             self._deaf_until = time.monotonic() + self._echo_seconds
+            for each, handler in _overlooking_workers().items():
+                signal.signal(each, handler)
             raise KeyboardInterrupt
+
+
+def _overlooking_workers() -> dict[signal.Signals, Any]:
+    """A group's SIGTERM also kills DataLoader workers. torch would raise for that at any line."""
+    if sys.platform == "win32" or not callable(signal.getsignal(signal.SIGCHLD)):
+        return {}
+    return {signal.SIGCHLD: signal.SIG_DFL}
 
 
 def may_handle_sigterm() -> bool:
@@ -51,7 +61,7 @@ def uninterrupted() -> Iterator[None]:
     def note(number: int, frame: object) -> None:
         received.append(number)
 
-    with _handling({signal.SIGINT: note, signal.SIGTERM: note}):
+    with _handling({signal.SIGINT: note, signal.SIGTERM: note, **_overlooking_workers()}):
         yield
     for number in received:
         signal.raise_signal(number)

@@ -75,6 +75,15 @@ class Outputs(Callback):
             hint = "Give it another `dirpath`, or leave `enable_version_counter` on."
             raise RecipeError(problem(str(folder), text, hint))
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # A saver forgets its last.ckpt if the folder has moved, or it resumes an older checkpoint.
+        # It would go on in last-v1.ckpt, and the next resume would start from the stale file.
+        for saver in trainer.checkpoint_callbacks if self.resumed else []:
+            if getattr(saver, "save_last", None) and not saver.last_model_path:
+                last = saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
+                if trainer.strategy.broadcast(self.claim.name_of(last) in self.claim.continued):
+                    saver.last_model_path = last
+
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
         # Only a first step shows that the data fits the model. No checkpoint has been named yet.
         if not self.has_stepped and trainer.is_global_zero:

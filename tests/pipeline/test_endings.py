@@ -23,21 +23,42 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 PLACES = ["r.yaml", "hydra.run.dir=out", "hydra.sweep.dir=out"]
 SWEEP = ["-m", "seed=0,1"]
 JOBLIB = [*SWEEP, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
-IN_GROUP = "import os, sys; os.setsid()\nfrom trainprep._cli import main; sys.exit(main())"
-
+# Forks spare each rank its imports. The tests of training start ranks as the command does.
+IN_GROUP = """
+import functools, os, sys
+from trainprep._cli import main, ranks
+ranks.run_in_processes = functools.partial(ranks.run_in_processes, fork=True)
+os.setsid()
+sys.exit(main())
+"""
 # Each change to a folder is an audited event, so a count of them is a moment that can be repeated.
-KILLED_AT = """
-import os, signal, sys
+# A kill leaves the folder as it is at that moment, so one run's copies stand for many kills.
+AT_MOMENTS = """
+import os, signal, subprocess, sys
 from trainprep._cli import main
 os.setsid()
 limit, counter = int(sys.argv.pop(1)), os.open("events", os.O_CREAT | os.O_TRUNC | os.O_WRONLY)
 def count(event, arguments):
     if event in ("os.rename", "os.remove", "os.link") and "out" in str(arguments[0]):
         os.write(counter, b".")
-        if os.fstat(counter).st_size == limit:
+        if (moment := os.fstat(counter).st_size) == limit:
             os.killpg(0, signal.SIGKILL)
+        if not limit:
+            subprocess.run(["cp", "-a", "out", f"at-{moment}"], check=True)
 sys.addaudithook(count)
 sys.exit(main())
+"""
+WORKER_DIES_LATE = """
+import multiprocessing, signal, torch
+from trainprep._cli.signals import interruptible
+batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+try:
+    with interruptible():
+        signal.raise_signal(signal.SIGTERM)
+except KeyboardInterrupt:
+    (worker,) = multiprocessing.active_children()
+    worker.kill()
+    worker.join()
 """
 LIMITED = """
 import resource, sys
@@ -94,6 +115,11 @@ def test_sigterm_acts_as_ctrl_c(tmp_path, arguments, count, jobs, send):
     assert not list(Path("out").rglob(".trainprep*"))
 
 
+def test_a_worker_that_the_same_sigterm_kills_does_not_break_into_saving(tmp_path):
+    done = python("-c", WORKER_DIES_LATE, cwd=tmp_path)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
 def test_a_killed_run_holds_no_lock_and_its_checkpoint_and_log_are_kept(tmp_path, capsys):
     waits = {"_target_": f"{PARTS}.Waits"}
     recipe = with_callbacks(waits, log_every_n_steps=1)
@@ -106,6 +132,13 @@ def test_a_killed_run_holds_no_lock_and_its_checkpoint_and_log_are_kept(tmp_path
     assert {"checkpoints/last.ckpt", "logs/metrics.csv", "recipe.yaml"} < before.keys()
     assert main(PLACES) == 0
     assert files_in("out/earlier") == before
+
+
+def assert_passes(*arguments):
+    if "-m" in arguments:  # its jobs are forks, which this process may be unfit for
+        assert command(*PLACES, *arguments, cwd=Path.cwd()).returncode == 0
+    else:
+        assert main([*PLACES, *arguments]) == 0
 
 
 def results_in(folder):
@@ -132,25 +165,30 @@ def assert_resumes(job, expected, seed):
     ids=["run", "sweep"],
 )
 def test_a_kill_at_any_moment_loses_nothing(tmp_path, first, second, job, kills):
-    assert command(*PLACES, *first, cwd=tmp_path).returncode == 0
+    assert_passes(*first)
     earlier = results_in("out")
     shutil.copytree("out", "start")
-    assert python("-c", KILLED_AT, 0, *PLACES, *second, cwd=tmp_path).returncode == 0
+    assert python("-c", AT_MOMENTS, 0, *PLACES, *second, cwd=tmp_path).returncode == 0
     expected, events = load_file(f"{job}/model.safetensors"), Path("events").stat().st_size
-    for moment in random.Random(0).sample(range(1, events + 1), kills):
-        shutil.rmtree("out")
-        shutil.copytree("start", "out")
-        done = python("-c", KILLED_AT, moment, *PLACES, *second, cwd=tmp_path)
-        assert done.returncode == -signal.SIGKILL, (moment, done.stderr)
+    moments = random.Random(0).sample(range(1, events + 1), kills)
+    shutil.rmtree("out")
+    Path("start").rename("out")
+    done = python("-c", AT_MOMENTS, moments[0], *PLACES, *second, cwd=tmp_path)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert all(earlier <= results_in(f"at-{moment}") for moment in range(1, events + 1))
+    for moment in moments:
+        if moment != moments[0]:
+            shutil.rmtree("out")
+            Path(f"at-{moment}").rename("out")
         assert_whole("out")
         assert_resumes(job, expected, seed=1)
         assert earlier <= results_in("out"), moment
-    assert command(*PLACES, *second, cwd=tmp_path).returncode == 0
+    assert_passes(*second)
 
 
 @pytest.mark.parametrize(("arguments", "job"), [(["seed=1"], "out"), (SWEEP, "out/1")])
 def test_a_full_disk_is_a_message_and_loses_nothing(tmp_path, arguments, job):
-    assert command(*PLACES, *arguments, cwd=tmp_path).returncode == 0
+    assert_passes(*arguments)
     earlier, expected = results_in("out"), load_file(f"{job}/model.safetensors")
     checkpoint = Path(job, "checkpoints/last.ckpt").stat().st_size
     for limit in (2000, checkpoint - 100):

@@ -237,6 +237,17 @@ def test_a_resume_in_place_keeps_the_result_that_it_went_on_from(plugins):
     assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 9
 
 
+@pytest.mark.parametrize(
+    ("folder", "source"), [("moved", "moved"), ("run", "run/checkpoints/epoch_0-step_3.ckpt")]
+)
+def test_a_resume_in_place_goes_on_in_the_last_checkpoint(folder, source):
+    recipe = with_callbacks({**SAVER, "save_last": True, "save_top_k": -1})
+    first = files_in(run(recipe=recipe).rename(folder))
+    run(f"ckpt_path={source}", "trainer.max_epochs=3", recipe=recipe, folder=folder)
+    assert torch.load(f"{folder}/checkpoints/last.ckpt")["global_step"] == 9
+    assert files_in(f"{folder}/earlier") == first
+
+
 def test_a_manifest_names_no_other_runs_checkpoint():
     assert manifest_in(run())["training"]["checkpoint"] == "checkpoints/last.ckpt"
     assert "checkpoint" not in manifest_in(run("trainer.enable_checkpointing=false"))["training"]
