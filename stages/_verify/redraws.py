@@ -14,6 +14,8 @@ from trainprep.stages._verify.suspects import Suspects, tensors_selector, weight
 
 #: What GPT-2, BERT and ViT draw their weights and tables with.
 _TRANSFORMER_STD = 0.02
+#: One over the sigmoid's slope at zero. Its usual gain of 1 lets gradients vanish.
+_SIGMOID_GAIN = 4
 #: By role: the name of a new rule, and its keys. A matrix's scheme is chosen for each remedy.
 _RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "matrix": ("weights", {}),
@@ -47,7 +49,8 @@ class Redraws:
         drawn = tensors & self._writers.keys()
         rules = dict.fromkeys(rule for node, rule in self._writers.items() if node in drawn)
         # Zeros that are not to blame are worth keeping, as in an adapter's second factor.
-        if any(self._writers.get(node) in rules for node in self._suspects.zeros() - tensors):
+        zeros = (node for node in self._suspects.zeros() - tensors if not self._is_head(node))
+        if any(self._writers.get(node) in rules for node in zeros):
             rules = {}
         for gentle in (True, False) if rules else ():
             edits = {rule: self._correction(rule, drawn, scheme, gentle) for rule in rules}
@@ -56,6 +59,20 @@ class Redraws:
                 note = f"corrects the rule{'s' if len(edits) > 1 else ''} {names}"
                 yield Remedy(self._checks, note, edits) + self._anew(tensors - drawn, scheme)
         yield self._anew(tensors, scheme)
+
+    def chosen_heads(self) -> set[Node]:
+        """The last layers that have a rule of their own. The signal before them is not theirs."""
+        inner = {rule for node, rule in self._writers.items() if not self._is_head(node)}
+        return {node for node, rule in self._writers.items() if rule not in inner}
+
+    def _is_head(self, tensor: Node) -> bool:
+        use = self._survey.use_of(tensor)
+        return use is not None and self._survey.is_last(use)
+
+    def like_the_others(self, tensors: set[Node]) -> Iterator[Remedy]:
+        """For a weight that stands out even under a good scheme, as the model has its own."""
+        if tensors and (std := self._suspects.usual_std(tensors)):
+            yield self._anew(tensors, "normal", std=std)
 
     def _correction(
         self, rule: _Rule, blamed: set[Node], scheme: str, gentle: bool
@@ -95,15 +112,19 @@ class Redraws:
             return {"scheme": scheme}
         seen = Counter(call.activation for call in self._survey.calls)
         usual = (a for a, _ in seen.most_common() if a in ACTIVATIONS and not traits_of(a).shares)
-        return {"scheme": scheme, "activation": "auto" if traces else next(usual, "linear")}
+        activation = next(usual, "linear")
+        if (scheme, activation) == ("orthogonal", "sigmoid"):
+            return {"scheme": scheme, "gain": _SIGMOID_GAIN}
+        return {"scheme": scheme, "activation": "auto" if traces else activation}
 
-    def _anew(self, tensors: set[Node], scheme: str) -> Remedy:
+    def _anew(self, tensors: set[Node], scheme: str, **options: float) -> Remedy:
         remedy, tree = Remedy(self._checks, ""), self._survey.tree
         for role, (name, keys) in _RULES.items():
             chosen = [n for n, its in self._suspects.roles.items() if its == role and n in tensors]
             if not chosen:
                 continue
-            keys = keys or self._by_fan(scheme, traces=True)
+            if not keys:
+                keys = {"scheme": scheme, **options} if options else self._by_fan(scheme, True)
             select = weights_selector if role == "matrix" else tensors_selector
             rule = select(tree, chosen) | keys
             # Init would warn of losing a zero or a prior. One value throughout was never learned.

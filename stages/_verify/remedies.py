@@ -46,7 +46,7 @@ def _drawing(
     survey: Survey, faults: list[Fault], suspects: Suspects, redraws: Redraws
 ) -> Iterator[Remedy]:
     checks = {fault.check for fault in faults}
-    named, matrices = suspects.named(), suspects.matrices()
+    named, matrices = suspects.named(), suspects.matrices() - redraws.chosen_heads()
     # Where most weights are off, the findings name only those beyond a bound.
     is_local = len(named & matrices) <= len(matrices) / 2 or len(matrices) < 3
     if stuck := set(suspects.stuck()) & suspects.roles.keys():
@@ -54,8 +54,11 @@ def _drawing(
             yield from redraws.of(named | zeros, "kaiming_normal")
     if is_local:
         yield from redraws.of(named, "kaiming_normal")
+        if "gain" in checks:
+            yield from redraws.like_the_others(named)
     if any(_is_zero_gradient(survey, fault) for fault in faults):
-        yield from redraws.of(named | suspects.zeros(), "kaiming_normal")
+        for more in (suspects.zeros(), matrices):
+            yield from redraws.of(named | more, "kaiming_normal")
     if checks & _UNITS and is_local and not checks & _DEPTH:
         yield from redraws.of(named | suspects.feeders(), "kaiming_normal")
     if checks & (_DEPTH | _UNITS) or not is_local:

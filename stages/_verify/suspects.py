@@ -1,6 +1,8 @@
 """The tensors that a remedy would write, and the shortest selector for them."""
 
+import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -26,6 +28,7 @@ class Suspects:
         roles = ((node, self._role_of(node)) for node in free if not node.dropped)
         #: "matrix", "factor" (a matrix by another name), "table", "scale" or "bias".
         self.roles = {node: role for node, role in roles if role}
+        self._drawn = {n for n, role in self.roles.items() if role == "matrix" and self._rms(n)}
 
     def _role_of(self, tensor: Node) -> str | None:
         role, use = _role(tensor), self._survey.use_of(tensor)
@@ -34,8 +37,15 @@ class Suspects:
         return role or ("scale" if use is not None and use.product else None)
 
     def is_constant(self, tensor: Node) -> bool:
-        seen = self._survey.weights[tensor]
-        return seen.low == seen.high
+        low, high = tensor.value.detach().aminmax()
+        return bool(low == high)
+
+    def usual_std(self, tensors: set[Node]) -> float | None:
+        """That of the few other matrices that are nearest to these in their number of values."""
+        own = statistics.median(node.value.numel() for node in tensors)
+        others = [node for node in self.roles if node in self._drawn and node not in tensors]
+        others.sort(key=lambda node: abs(math.log(node.value.numel() / own)))
+        return float(f"{statistics.median(map(self._rms, others[:5])):.2g}") if others else None
 
     def named(self) -> set[Node]:
         """What the findings point at: weights that are off, large biases, and zeros in the way."""
@@ -59,8 +69,7 @@ class Suspects:
 
     def matrices(self) -> set[Node]:
         """All of them, but those that start at zero or are frozen on purpose."""
-        drawn = {n for n, role in self.roles.items() if role == "matrix" and self._rms(n) != 0}
-        return {node for node in drawn if node.value.requires_grad} or drawn
+        return {node for node in self._drawn if node.value.requires_grad} or self._drawn
 
     def zeros(self) -> set[Node]:
         multiplying = (node for node, role in self.roles.items() if role not in ("bias", "table"))

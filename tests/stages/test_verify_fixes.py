@@ -83,6 +83,7 @@ def mended(tried):
         fix, states = first(before, check)["fix"], list(tried)
         after, fixed = outcome(recipe, model, inputs, [*overrides, *fix])
         assert [f for f in findings(after) if f["check"] == check or f.get("failed")] == []
+        assert {f["check"] for f in findings(after)} <= {f["check"] for f in findings(before)}
         assert state_of(fixed) in states
         return fix, fixed
 
@@ -104,6 +105,7 @@ def only_verify(**options):
         ("identical", {"path": "linear2", "scheme": "constant", "value": 0.03}),
         ("dead", {"path": "linear2", "scheme": "kaiming_normal", "bias": -50}),
         ("dead", {"path": "linear2", "scheme": "zeros", "bias": 0}),
+        ("vanishing", {"scheme": "zeros", "bias": 0}),
     ],
 )
 def test_the_rule_to_blame_is_corrected(mended, check, rule):
@@ -159,6 +161,13 @@ def test_a_new_init_right_after_build_keeps_the_other_draws(mended):
     assert fix[0] == "+stages.build.defer=false"
 
 
+def test_a_head_with_a_rule_of_its_own_keeps_it(mended):
+    head = init(head={"path": "fc", "scheme": "normal", "std": 0.01})
+    fix, _ = mended("gradient_vanishing", recipe_of({**MLP, "depth": 24}, init=head))
+    assert len(fix) == 1
+    assert 'path: "linear*.weight"' in fix[0]
+
+
 def test_a_fix_suits_all_verifies_of_the_same_model(mended):
     soft, strict = {"kind": "verify", "on_fail": "warn"}, {"kind": "verify"}
     recipe = {"seed": 0, "stages": {"soft": soft, "strict": strict}}
@@ -199,6 +208,7 @@ def with_spare():
     [
         ("dead", lambda: planted("2.bias", -50), ["2.bias"]),
         ("identical", lambda: planted("2.weight", 0.03), ["2.weight"]),
+        ("gradient_vanishing", lambda: mlp(10, nn.Sigmoid), [f"{2 * n}.weight" for n in range(10)]),
         ("never_trains", adapter, ["down.weight"]),
         ("never_trains", lambda: adapter(frozen=True), ["up.weight"]),
         ("no_gradient", with_spare, ["spare.weight", "spare.bias"]),
