@@ -84,7 +84,8 @@ class Planted:
             self.plant(model.get_submodule(self.path))
         backward = "gradient" in self.check
         model = model.half() if self.half else model
-        found = verified(model, ZOO[self.model].batch(), batches=1, backward=backward)["findings"]
+        options = {"batches": 1, "backward": backward, "fixes": False}
+        found = verified(model, ZOO[self.model].batch(), **options)["findings"]
         return (found[0]["check"], found[0]["path"]) if found else None
 
     @property

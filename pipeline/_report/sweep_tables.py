@@ -72,8 +72,8 @@ def show(sweep: Sweep) -> None:
     for text, numbers in _findings(sweep.jobs).items():
         label = f"job{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}: "
         out.print(line((label, "bold"), text if len(text) < 400 else f"{text[:400]} ..."))
-    for text in _fixes(sweep):
-        out.print(text)
+    for fix in _fixes(sweep):
+        out.print(fix)
     if sweep.ranking:
         out.print()
         out.print(_ranking(sweep), soft_wrap=False)
