@@ -10,6 +10,10 @@ from trainprep.stages._verify import (
     finite,
     gradients,
     remedies,
+    inputs,
+    leaks,
+    objective,
+    parameters,
     report,
     scale,
     stuck,
@@ -17,7 +21,7 @@ from trainprep.stages._verify import (
 )
 from trainprep.stages._verify import weights as weight_checks
 from trainprep.stages._verify.findings import as_findings
-from trainprep.stages._verify.options import VERIFY_CHECKS, VerifyOptions
+from trainprep.stages._verify.options import VerifyOptions
 from trainprep.stages._verify.rerun import Rerun
 from trainprep.stages._verify.survey import Surveyor
 
@@ -39,11 +43,17 @@ class Verify(Stage):
         faults += weight_checks.check(survey, faults)
         faults += [*scale.check(survey, faults)]
         faults += [*gradients.check(survey, faults), *coverage.check(survey)]
-        if "never_trains" not in self.options.ignore:
-            faults += stuck.check(survey, Rerun(survey, context), faults)
+        faults += [*parameters.check(survey, context), *inputs.check_scale(survey)]
+        faults += objective.check(survey)
+        checks, rerun = self.options.checks, Rerun(survey, context)
+        if "never_trains" in checks:
+            faults += stuck.check(survey, rerun, faults)
+        if "pad_token" in checks:
+            faults += inputs.check_padding(survey, rerun)
+        faults += leaks.check(survey, rerun, checks)
         findings = as_findings(faults, survey, context, self.options.on_fail)
         plan = report.plan(survey, rules, self.options.judged(findings))
-        plan.summary += self.options.idle(VERIFY_CHECKS)
+        plan.summary += self.options.idle(checks)
         if self.options.fixes:
             remedies.propose(survey, faults, plan.findings, context)
         return plan

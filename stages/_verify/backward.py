@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainprep._compat.torch import has_values
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
 from trainprep.core._errors import TrainprepError
+from trainprep.core._trace.tracer import Listener, trace
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._verify.statistics import measure
@@ -34,16 +35,20 @@ class Backward:
 
 
 def run_backward(
-    tree: Tree, output: Any, batch: Batch, context: Context, half: bool
+    tree: Tree, output: Any, batch: Batch, context: Context, half: bool, *listeners: Listener
 ) -> Backward | None:
-    """Take the gradients of a loss of `output`. None if nothing trains."""
+    """Take the gradients of a loss of `output`. None if nothing trains.
+
+    The `listeners` are told of the functions that the task's loss calls.
+    """
     trainable = [n for n in tree.parameters if n.value.requires_grad and has_values(n.value)]
     floats = [each for each in tensors_in(output) if _is_differentiable(each)]
     if not trainable:
         return None
     result = Backward(half=half)
     with torch.enable_grad():
-        loss = _loss(result, output, batch, context)
+        with trace(nn.Identity(), *listeners):
+            loss = _loss(result, output, batch, context)
         if loss is None and not floats:
             return Backward(kind=None)
         if loss is not None:

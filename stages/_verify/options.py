@@ -12,15 +12,19 @@ _Spread = Annotated[Number, Field(ge=0)]
 _Share = Annotated[Number, Field(ge=0, le=1)]
 
 BOUNDS = ("min", "max", "min_std", "max_std", "max_dead", "max_saturated")
+#: These read the loss or the gradients, or take passes of their own.
+WITH_BACKWARD = (
+    *("backward", "no_gradient", "gradient_finite", "gradient_vanishing", "gradient_exploding"),
+    *("never_trains", "first_loss", "probabilities_as_logits", "target_shape"),
+    *("future_leak", "batch_mixing", "pad_token"),
+)
 _SHARED = ("finite", "range", *BOUNDS, "unobserved")
 GUARD_CHECKS = (*_SHARED, "spike", "unwatched")
 VERIFY_CHECKS = (
     *_SHARED,
     *("dead", "saturated", "vanishing", "exploding", "headroom", "gain", "bias", "identical"),
-    *("backward", "no_gradient", "gradient_finite", "gradient_vanishing", "gradient_exploding"),
-    *("never_trains", "uninitialised", "frozen_random", "lost_updates"),
-    *("first_loss", "input_scale", "probabilities_as_logits", "target_shape", "pad_token"),
-    *("future_leak", "batch_mixing", "constant_input", "stale_verify"),
+    *("uninitialised", "frozen_random", "lost_updates", "input_scale"),
+    *("constant_input", "stale_verify", *WITH_BACKWARD),
 )
 
 _Check = Annotated[str, one_of(*dict.fromkeys(VERIFY_CHECKS + GUARD_CHECKS))]
@@ -94,8 +98,13 @@ class VerifyOptions(CheckOptions):
     on_fail: Annotated[str, one_of("error", "warn", warning="warn")] = "error"
     """`error` ends the run at a failed check; `warn` reports it and goes on."""
     backward: bool = True
-    """Whether to check gradients, with one backward pass on the first batch."""
+    """Whether to check the loss, gradients and leaks, with further passes of the first batch."""
     fixes: bool = True
     """Whether to try overrides against the findings, and offer those that work."""
     rules: Rules[VerifyRule] = Field(default_factory=dict)
     """Bounds by name. Where rules overlap, the later one wins for each bound."""
+
+    @property
+    def checks(self) -> set[str]:
+        """Those that the stage makes."""
+        return set(VERIFY_CHECKS).difference(self.ignore, () if self.backward else WITH_BACKWARD)

@@ -2,16 +2,21 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainprep._protocol import Context
+from trainprep.core._batch import Batch
 from trainprep.core._errors import TrainprepError
 from trainprep.core._random import derive_seed, reseed
+from trainprep.core._trace.tracer import Listener, trace
 from trainprep.core._walk import Node
 from trainprep.stages._verify.backward import run_backward
-from trainprep.stages._verify.survey import Survey, probing
+from trainprep.stages._verify.held import Held
+from trainprep.stages._verify.survey import Survey, prediction_of, probing
 
 
 class Rerun:
@@ -34,6 +39,42 @@ class Rerun:
 
     def _reseed(self) -> None:
         reseed(derive_seed(self._context.seed, "verify", 0))
+
+    def prediction(self, batch: Batch) -> Tensor | None:
+        """From a pass just like the first."""
+        with self._fresh(), self._context.autocast():
+            self._reseed()
+            return self._predict(batch)
+        return None
+
+    def in_eval_mode(self, batch: Batch, seed: int) -> Tensor | None:
+        with self._fresh(), self._precisely():
+            self._model.eval()
+            reseed(seed)
+            return self._predict(batch)
+        return None
+
+    def pair(
+        self, first: Batch, second: Batch, *listeners: Listener, norms: bool = False
+    ) -> tuple[Tensor, Tensor] | None:
+        """The predictions for two batches, of which the second takes the first's decisions."""
+        held, found = Held(norms), []
+        for batch in (first, second):
+            with self._fresh(), self._precisely(), trace(self._model, held, *listeners):
+                held.rewind()
+                self._reseed()
+                found.append(self._predict(batch))
+        made = [each for each in found if each is not None]
+        return (made[0], made[1]) if len(made) == 2 else None
+
+    def _precisely(self) -> AbstractContextManager[Any]:
+        """Autocast would round a small difference away. Only narrow weights may need it."""
+        is_narrow = any(node.value.element_size() < 4 for node in self._survey.weights)
+        return self._context.autocast() if is_narrow else nullcontext()
+
+    def _predict(self, batch: Batch) -> Tensor | None:
+        with torch.set_grad_enabled(self._survey.needs_grad):
+            return prediction_of(batch.to().run(self._model))
 
     def gradients(self, drawn: Mapping[Node, float]) -> dict[Node, float | None]:
         """The gradients' norms, with the tensors of `drawn` at random values of that std."""

@@ -3,13 +3,15 @@
 import bisect
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from trainprep._compat.torch import has_values, hidden_from_ddp, lacked_a_graph
@@ -22,11 +24,13 @@ from trainprep.core._layers.ranges import output_range
 from trainprep.core._random import derive_seed, reseed
 from trainprep.core._trace.probe import probe
 from trainprep.core._trace.tracer import Listener, trace
+from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._verify.backward import Backward, run_backward
 from trainprep.stages._verify.calls import CallStats, Key, count_units
 from trainprep.stages._verify.flow import Flow, Value
 from trainprep.stages._verify.layers import Layers
+from trainprep.stages._verify.losses import Losses
 from trainprep.stages._verify.options import VerifyOptions
 from trainprep.stages._verify.origins import Origin, Origins
 from trainprep.stages._verify.statistics import Moments, measure, numbers
@@ -58,6 +62,11 @@ class Survey:
     uses: dict[str, Use] = field(default_factory=dict)
     #: The first batch, for the checks that run it again.
     batch: Batch = field(default_factory=Batch)
+    #: What the model gave for it, and what the loss made of that. Both need the backward pass.
+    prediction: Tensor | None = None
+    losses: Losses = field(default_factory=Losses)
+    #: The first batch with padding.
+    padded: Batch | None = None
     #: Whether the forward takes gradients itself.
     needs_grad: bool = False
 
@@ -176,6 +185,8 @@ class Surveyor:
         if survey.batches == 1:
             survey.flow, survey.first_calls, survey.batch = watch.flow, set(self._calls), batch
         survey.constant_input = survey.constant_input and _is_constant(batch)
+        if survey.padded is None and _is_padded(batch):
+            survey.padded = batch
         invalid = watch.first_invalid
         if survey.origin is not None:
             negative = survey.origin.what == "-inf"
@@ -185,7 +196,8 @@ class Surveyor:
             survey.first_invalid = self._calls[invalid.key]
         elif backward:
             half = any(call.dtype == torch.float16 for call in watch.calls)
-            survey.backward = run_backward(survey.tree, output, batch, self._context, half)
+            survey.prediction, losses = prediction_of(output), survey.losses
+            survey.backward = run_backward(survey.tree, output, batch, self._context, half, losses)
 
     def _forward(self, batch: Batch, exact: set[Key] | None, grad: bool) -> tuple[Watch, object]:
         """Watch one forward. With None for `exact`, also look for the origin of any NaN or inf."""
@@ -197,6 +209,9 @@ class Surveyor:
         listeners: list[Listener] = [flow, origins, watch] if exact is None else [flow, watch]
         if not survey.batches and any(map(_has_unknown_fans, survey.weights)):
             listeners.append(Uses(survey.tree, survey.uses))
+        if grad and not survey.batches:
+            survey.losses = Losses()
+            listeners.append(survey.losses)
         grad = grad or survey.needs_grad
         try:
             with _grad_mode(grad), self._context.autocast(), trace(model, *listeners):
@@ -249,6 +264,21 @@ def probing(tree: Tree, context: Context) -> Iterator[None]:
         hidden_from_ddp(node.value for node in tree.parameters),
     ):
         yield
+
+
+def prediction_of(output: Any) -> Tensor | None:
+    """An output's `logits`, or else its first float tensor that is no scalar."""
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    for each in tensors_in((named, output)):
+        if each.ndim and each.is_floating_point():
+            is_plain = has_values(each) and not each.is_nested and each.layout == torch.strided
+            return each.detach() if is_plain and each.numel() else None
+    return None
+
+
+def _is_padded(batch: Batch) -> bool:
+    mask = batch.kwargs.get("attention_mask")
+    return isinstance(mask, Tensor) and mask.ndim == 2 and has_values(mask) and not mask.all()
 
 
 def is_matrix_name(name: str) -> bool:

@@ -1,0 +1,186 @@
+"""Runs that are doomed by their parameters, their data or their loss."""
+
+import copy
+
+import lightning
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import trainprep
+from tests.helpers import findings
+from tests.stages.verify_models import Net, mlp
+from tests.stages.verify_runs import checked, loader
+
+CLASSES = {"_target_": "trainprep.tasks.Classification"}
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(16, 32)
+
+
+def classifier(*after, classes=3):
+    return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, classes), *after)
+
+
+class Shifted(nn.Module):
+    def __init__(self, fill=None, size=32):
+        super().__init__()
+        self.layer, self.shift = nn.Linear(32, 32), nn.Parameter(torch.empty(size))
+        if fill == "numpy":
+            self.shift.detach().numpy()[:] = 0
+        elif fill == "parts":
+            for part in self.shift.detach().chunk(2):
+                part.normal_()
+
+    def forward(self, x):
+        return self.layer(x) + self.shift.clamp(-1, 1).nan_to_num()
+
+
+def built(x, rule=None, **arguments):
+    stages = {"init": {"rules": {"one": rule}}} if rule else {}
+    model = {"_target_": f"{__name__}.Shifted", **arguments}
+    found = checked(None, x, model=model, stages={**stages, "verify": {}})
+    return [path for _, check, path in found if check == "uninitialised"]
+
+
+@pytest.mark.parametrize("size", [1, 32])
+def test_a_parameter_that_nothing_wrote(x, size):
+    assert built(x, size=size) == ["shift"]
+    assert built(x, {"type": "linear", "scheme": "xavier_normal"}, size=size) == ["shift"]
+
+
+def test_any_write_initialises_a_parameter(x):
+    assert built(x, {"param": "shift", "scheme": "zeros"}) == []
+    assert built(x, fill="numpy") == built(x, fill="parts") == []
+
+
+def test_a_handed_in_model_is_judged_by_what_its_memory_holds(x):
+    model = Shifted("numpy")
+    model.shift.detach().view(torch.int64)[:2] = 0x7F3A_1C00_0B20  # as an allocator leaves it
+    assert checked(model, x)[0][1:] == ("uninitialised", "shift")
+    nn.init.uniform_(model.shift, 1e-41, 1e-40)  # as weight decay leaves it
+    assert checked(model, x) == []
+
+
+def test_a_new_layer_that_is_frozen_with_the_loaded_ones(x, tmp_path):
+    torch.save(mlp(1).state_dict(), tmp_path / "first.pt")
+
+    def run(path, **build):
+        freeze = {"rules": {"freeze": {"path": path, "set": {"requires_grad": False}}}}
+        found = checked(mlp(3), x, stages={"build": build, "setattr": freeze, "verify": {}})
+        return [each for each in found if each[1] == "frozen_random"]
+
+    weights = str(tmp_path / "first.pt")
+    assert run(["0", "2"], weights=weights) == [("warning", "frozen_random", "2")]
+    assert run(["0"], weights=weights) == run(["0", "2"]) == []
+    assert run(["0", "2"], weights=weights, loaded="2") == []
+
+
+class Compensated(torch.optim.AdamW):
+    """Stands for an optimizer that keeps what rounding loses."""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make", "rate", "is_lost"),
+    [
+        (torch.bfloat16, torch.optim.AdamW, 2e-5, True),
+        (torch.bfloat16, torch.optim.AdamW, 1e-3, False),
+        (torch.bfloat16, Compensated, 2e-5, False),
+        (torch.float32, torch.optim.AdamW, 2e-5, False),
+    ],
+)
+def test_updates_that_rounding_loses(x, dtype, make, rate, is_lost):
+    model = mlp().to(dtype)
+    optimizer = make(model.parameters(), rate)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
+    found = findings(trainprep.prepare({"stages": {"verify": {}}}, model, x, optimizer).manifest)
+    assert [each["check"] for each in found] == ["lost_updates"] * is_lost
+    if is_lost:
+        before = nn.utils.parameters_to_vector(model.parameters())
+        model(x.to(dtype)).sum().backward()
+        make(model.parameters(), rate).step()
+        unchanged = (nn.utils.parameters_to_vector(model.parameters()) == before).float().mean()
+        assert found[0]["value"] == pytest.approx(unchanged.item(), abs=0.05)
+
+
+def test_the_recipe_tells_the_rate_before_there_is_an_optimizer(x):
+    assert checked(mlp().bfloat16(), x, optimizer={"lr": 2e-5})[0][1] == "lost_updates"
+
+
+def test_pixels_from_0_to_255(x):
+    pixels = torch.rand_like(x) * 255
+    data = loader(pixels, torch.arange(16) % 3)
+    found = checked(classifier(), data=data, task=CLASSES)
+    assert found == [("warning", "input_scale", "0"), ("warning", "first_loss", "2")]
+    assert checked(classifier(), pixels / 255) == []
+    assert checked(Net(lambda net, x: net.rest(x / 255), rest=classifier()), pixels) == []
+
+
+@pytest.mark.parametrize(
+    ("after", "classes", "task", "is_wrong"),
+    [
+        (nn.Softmax(1), 3, CLASSES, True),
+        (nn.Sigmoid(), 1, CLASSES, True),
+        (nn.Softmax(1), 3, {"_target_": "torch.nn.NLLLoss"}, True),
+        (nn.LogSoftmax(1), 3, CLASSES, False),
+        (nn.LogSoftmax(1), 3, {"_target_": "torch.nn.NLLLoss"}, False),
+        (nn.Sigmoid(), 1, {"_target_": "trainprep.tasks.Regression"}, False),
+    ],
+)
+def test_probabilities_where_the_loss_wants_logits(x, after, classes, task, is_wrong):
+    data = loader(x, torch.arange(16) % 2)
+    found = checked(classifier(after, classes=classes), data=data, task=task)
+    assert found == [("warning", "probabilities_as_logits", "3")] * is_wrong
+
+
+def squared_error(output, target):
+    return (output - target).square().mean()
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize(
+    ("loss", "shape", "severities"),
+    [
+        ("torch.nn.MSELoss", (16,), ["error"]),
+        (f"{__name__}.squared_error", (16,), ["warning"]),
+        ("torch.nn.MSELoss", (16, 1), []),
+        ("trainprep.tasks.Regression", (16,), []),
+    ],
+)
+def test_a_target_that_broadcasts(x, loss, shape, severities):
+    data = loader(x, torch.randn(shape))
+    found = checked(classifier(classes=1), data=data, task={"_target_": loss})
+    assert found == [(severity, "target_shape", "") for severity in severities]
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_callbacks_see_the_users_optimizer_and_loss_and_leave_no_trace(x):
+    def fit(net, callbacks):
+        torch.manual_seed(1)
+        quiet = {"accelerator": "cpu", "barebones": True, "precision": "bf16-true"}
+        trainer = lightning.Trainer(max_epochs=2, callbacks=callbacks, **quiet)
+        dataset = torch.utils.data.TensorDataset(x, torch.arange(16) % 3)
+        trainer.fit(Module(net), torch.utils.data.DataLoader(dataset, 8, shuffle=True))
+        return nn.utils.parameters_to_vector(net.parameters())
+
+    net = nn.Sequential(nn.Dropout(), Net(lambda net, x: x.cumsum(0)), classifier(nn.Softmax(1)))
+    callbacks = trainprep.callbacks({"stages": {"verify": {}}}, "net", loss=F.cross_entropy)
+    assert torch.equal(fit(copy.deepcopy(net), []), fit(net, callbacks))
+    checks = {each["check"] for each in findings(callbacks[0].manifest)}
+    assert checks == {"lost_updates", "probabilities_as_logits", "batch_mixing"}
