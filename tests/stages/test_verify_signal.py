@@ -144,7 +144,7 @@ def test_a_badly_scaled_deep_network_fails(std, check):
 @pytest.mark.parametrize("scale", [1e-6, 1, 1000])
 def test_a_well_scaled_one_passes_at_any_input_scale(scale):
     findings = found(mlp(20, std=0.25, bias=False), X * scale)
-    assert [each for each in findings if each[1] != "headroom"] == []
+    assert [each for each in findings if each[1] not in ("headroom", "input_scale")] == []
 
 
 def test_a_tiny_branch_or_head_is_not_vanishing():
@@ -183,8 +183,9 @@ def test_a_huge_bias_and_a_tiny_norm_scale_warn():
 
 def test_little_headroom_warns_except_in_bfloat16():
     x = X * 2e4 / mlp(1)(X).abs().max().item()
-    assert found(mlp(1).half(), x) == [("warning", "headroom", "0")]
-    assert found(mlp(1).bfloat16(), x) == []
+    too_large = ("warning", "input_scale", "0")
+    assert found(mlp(1).half(), x) == [too_large, ("warning", "headroom", "0")]
+    assert found(mlp(1).bfloat16(), x) == [too_large]
 
 
 @pytest.mark.parametrize("value", [0.0, 0.03])
