@@ -5,11 +5,10 @@ import math
 import random
 
 import torch
-from torch import nn
 
 import trainprep
 from benchmarks._plain_run import plain_run
-from benchmarks._subject import Skip, tensors
+from benchmarks._subject import Skip
 
 
 def findings(model, batch):
@@ -45,60 +44,29 @@ FAULTS = {
 def planted_fault(subject, seed=0):
     """With one of `FAULTS` in one of its hidden layers, the first finding names that layer."""
     subject.require_training()
-    choose = random.Random(f"{subject.name} {seed}").choice
-    model = copy.deepcopy(subject.original).train()
-    if not (paths := _hidden_layers(subject)):
+    choose, plain = random.Random(f"{subject.name} {seed}").choice, plain_run(subject)
+    if not (paths := plain.hidden_layers):
         raise Skip
+    model = copy.deepcopy(subject.original).train()
     layer = model.get_submodule(path := choose(paths))
-    kind = choose([kind for kind in FAULTS if "bias" not in kind or layer.bias is not None])
+    kind = choose([kind for kind in FAULTS if _applies(kind, layer)])
     with torch.no_grad():
         FAULTS[kind](layer)
-    found = findings(model, subject.batch)
-    assert found, f"{kind} in {path}: no finding"
-    assert _names(found[0], model, layer), f"{kind} in {path}: {_told(found[0])}"
+    # A real fault that the model had before may be the worse one. A false alarm is no excuse.
+    new = (each for each in findings(model, subject.batch) if not plain.bears_out(each))
+    assert (first := next(new, None)), f"{kind} in {path}: no finding"
+    assert _names(first, model, layer), f"{kind} in {path}: {_told(first)}"
+
+
+def _applies(kind, layer):
+    """Equal filters in different groups read different channels, so they do not stay equal."""
+    if kind == "constant weights":
+        return getattr(layer, "groups", 1) == 1
+    return "bias" not in kind or layer.bias is not None
 
 
 def _names(finding, model, layer):
     """A dead or saturated activation has a path of its own, and names the layer as its cause."""
     paths = {path for path, each in model.named_modules(remove_duplicate=False) if each is layer}
-    return finding["path"] in paths or not paths.isdisjoint(
-        finding["cause"].replace(";", " ").split()
-    )
-
-
-def _hidden_layers(subject):
-    """The linear layers and convolutions with random weights that train, and that feed another."""
-    plain, fed = plain_run(subject), []
-    layers = {
-        path: layer
-        for path, layer in plain.model.named_modules()
-        if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))
-        and isinstance(layer.weight, nn.Parameter)
-        and len(layer.weight) > 1
-        and layer.weight.std() > 0
-    }
-    hooks = [
-        layer.register_forward_pre_hook(
-            lambda _, args: fed.extend(t.grad_fn for t in tensors(args))
-        )
-        for layer in layers.values()
-    ]
-    plain.step()
-    for hook in hooks:
-        hook.remove()
-    feeding = _leaves(fed)
-    return [
-        path
-        for path, layer in layers.items()
-        if path in plain.called and f"{path}.weight" in plain.moved and layer.weight in feeding
-    ]
-
-
-def _leaves(steps):
-    """The parameters behind these steps of a backward graph."""
-    seen = set()
-    while steps:
-        if (step := steps.pop()) is not None and step not in seen:
-            seen.add(step)
-            steps += [earlier for earlier, _ in step.next_functions]
-    return {step.variable for step in seen if hasattr(step, "variable")}
+    words = finding["cause"].replace(";", " ").split()
+    return finding["path"] in paths or not paths.isdisjoint(words)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import census
+from benchmarks import _alarms, census
+from benchmarks._plain_run import plain_run
 from benchmarks._weight_uses import Use, weight_uses
 
 
@@ -44,3 +45,27 @@ def test_a_crash_fails_only_the_columns_that_are_left(monkeypatch):
     monkeypatch.setattr(census, "COLUMNS", {"first": id, "second": lambda _: os._exit(1)})
     outcomes = census.examined("any", ["first", "second"])
     assert (outcomes["first"], outcomes["second"]) == ("ok", "crashed or hung")
+
+
+def test_the_plain_run_confirms_only_what_it_sees():
+    subject = census.Subject("transformers/llama")
+    subject.original.spare = nn.Linear(4, 4)
+    confirms = plain_run(subject).bears_out
+    assert confirms({"check": "no_gradient", "paths": ["spare.weight"]})
+    assert confirms({"check": "unobserved", "paths": ["spare"]})
+    assert not confirms({"check": "no_gradient", "paths": ["spare.weight", "norm.weight"]})
+    assert not confirms({"check": "unobserved", "paths": ["spare", "norm"]})
+    for check in ("finite", "gain", "vanishing", "gradient_vanishing", "batch_mixing", "dead"):
+        assert not confirms({"check": check, "tensor": "layers.0.mlp.up_proj.weight"})
+
+
+def test_a_false_alarm_fails_both_columns_and_silence_fails_one(mixture, monkeypatch):
+    def outcomes():
+        return [census._outcome(column, mixture) for column in (census.quiet, census.planted_fault)]
+
+    alarm = {"check": "dead", "path": "norm", "message": "", "cause": ""}
+    monkeypatch.setattr(_alarms, "findings", lambda model, batch: [alarm])
+    assert "ok" not in outcomes()
+    monkeypatch.setattr(_alarms, "findings", lambda model, batch: [])
+    quiet, planted = outcomes()
+    assert quiet == "ok" and planted.endswith("no finding")

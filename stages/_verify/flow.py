@@ -94,6 +94,13 @@ class Value:
         self.selected = False
         #: In a reentrant checkpoint, whether autograd will come back to it. None outside of one.
         self.tracked: bool | None = None
+        #: Whether it was computed under `no_grad`, and whether of no rows at all.
+        self.without_grad = self.empty = False
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the operation is a layer with weights."""
+        return self.depth > max((parent.depth for parent in self.parents), default=0)
 
 
 def unit_axis(tensor: Tensor, value: Value | None) -> int:
@@ -199,6 +206,8 @@ class Flow(Listener):
             value.selected = kind in _MASKS
         elif len(parents) == 1 and not learned:
             value.selected = parents[0].selected
+        if learned:
+            value.without_grad, value.empty = not torch.is_grad_enabled(), not results[0].numel()
         for parameter in learned:
             self.uses.setdefault(parameter, []).append(value)
         if kind in _LAYERS or (learned and kind not in _JOINS):

@@ -92,9 +92,14 @@ def _missing(survey: Survey, backward: Backward, missing: list[Node]) -> Iterato
         fault = _fault(survey, "no_gradient", tier, tensors[-1], text, cause, 0, 0)
         fault.more["paths"] = [each.path for each in tensors]
         fault.place += 0 if ran else len(survey.calls)
-        # A weight that shapes the output and never trains is worse than a spare one.
-        fault.harm = USELESS if any(map(survey.use_of, tensors)) else 1
+        uses = filter(None, map(survey.use_of, tensors))
+        fault.harm = max((_harm(use) for use in uses), default=1)
         yield fault
+
+
+def _harm(use: Value) -> float:
+    """A weight that runs and never trains is worse than a spare one. `no_grad` is often meant."""
+    return USELESS / 10 if use.without_grad and use.tracked is None else USELESS
 
 
 def _why_missing(survey: Survey, tensor: Node, ran: bool) -> str:
@@ -146,6 +151,8 @@ def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Itera
     if still:
         text = f"the gradient of {listing((node.path for node in reversed(still)), 3)} is zero"
         cause = "an operation without a slope after it, such as round, sign or a product with zero"
+        if (use := survey.use_of(still[-1])) is not None and use.empty:
+            cause = "a batch that has nothing for this layer, whose input is empty"
         fault = _fault(survey, "no_gradient", Tier.GRADIENT, still[-1], text, cause, 0, 0)
         fault.more["paths"] = [node.path for node in still]
         yield fault
@@ -165,7 +172,8 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
     least = VANISHES_IN_BRANCH
     small = [node for node in sizes if ratios[node] < least and scale == 1]
     # All of the gradient may pass a layer scale, where a class token gathers the signal.
-    if faint := [node for node in main if ratios[node] < VANISHES * scale]:
+    # A token that only joins the signal may have next to no share in the output.
+    if faint := [n for n in main if ratios[n] < VANISHES * scale and uses[n].has_weights]:
         least = VANISHES * scale
         small = _faint_stretch(ratios, faint[-1], least)
     for nodes, bound in ((large, EXPLODES), (small, least)):
@@ -182,8 +190,7 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
 def _is_blank_token(survey: Survey, tensor: Node, use: Value) -> bool:
     """Zeros that join the signal, as a class token: a norm is steep there for only one step."""
     seen = survey.weights.get(tensor)
-    joins = use.depth == max((parent.depth for parent in use.parents), default=0)
-    return joins and seen is not None and seen.rms == 0
+    return not use.has_weights and seen is not None and seen.rms == 0
 
 
 def _least_layer_scale(survey: Survey) -> float:

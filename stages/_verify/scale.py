@@ -11,6 +11,7 @@ from trainprep.core._walk import Node
 from trainprep.stages._verify.calls import CallStats
 from trainprep.stages._verify.findings import ALIKE, Fault, Tier, at_call, named, worst_first
 from trainprep.stages._verify.survey import Survey
+from trainprep.stages._verify.weights import scale_of
 
 VANISHES, EXPLODES, RUN = 1e-4, 1e4, 3
 FP16_MAX, HEADROOM = 65504.0, 8
@@ -32,14 +33,18 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
 def _blamed(trend: Fault, earlier: list[Fault]) -> Fault:
     """Where wild gains drive the signal out of its bounds, name the one that stands out."""
     grows = trend.check == "exploding"
-    wild = [f for f in earlier if f.check == "gain" and ((f.value or 0) > 1) == grows]
+    gains = (fault for fault in earlier if fault.check == "gain" and fault.tier == Tier.CAUSE)
+    wild = [fault for fault in gains if ((fault.value or 0) > 1) == grows]
     if all(fault.place > trend.place for fault in wild):
         return trend
     culprit, *others = worst_first(wild)
-    if culprit.node is trend.node or any(ALIKE * each.harm > culprit.harm for each in others):
+    if any(ALIKE * each.harm > culprit.harm for each in others):
         return trend
+    if culprit.node is trend.node:
+        return replace(trend, cause=culprit.cause)
     which = f"this layer, the worst of {len(wild):,}" if others else "this layer"
-    text, cause = f"at {named(trend.node)}, {trend.text}", f"{which}, as {culprit.text}"
+    text = f"at {named(trend.node)}, {trend.text}"
+    cause = f"{which}, as {culprit.text}: {culprit.cause}"
     return replace(trend, node=culprit.node, weights=culprit.weights, text=text, cause=cause)
 
 
@@ -118,11 +123,10 @@ def _faint_norms(survey: Survey, end: CallStats) -> dict[Node, float]:
     faint = {}
     for call in survey.calls[: end.place + 1]:
         if "norm" in call.layer.families and call.value in survey.main:
-            tensors = survey.tree.children(call.layer.node)
-            scale = next((survey.weights.get(t) for t in tensors if t.name == "weight"), None)
+            scale = scale_of(survey, call.layer.node)
             # The output is judged too, as some norms multiply by 1 + weight.
-            if scale is not None and scale.rms < _FAINT and call.output.std < _FAINT:
-                faint[call.layer.node] = scale.rms
+            if scale < _FAINT and call.output.std < _FAINT:
+                faint[call.layer.node] = scale
     return faint
 
 

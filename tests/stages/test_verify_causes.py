@@ -191,3 +191,52 @@ def test_a_fan_in_of_one_takes_any_usual_size(std):
 
 def test_a_class_token_of_zeros_is_no_exploding_gradient():
     assert found(tiny("DeiT", image_size=32), torch.randn(2, 3, 32, 32)) == []
+
+
+def test_one_layer_that_keeps_the_variance_is_no_outlier_among_small_ones():
+    blocks = [Net(lambda m, x: x + m.f(x), f=mlp(2, std=0.02)) for _ in range(3)]
+    model = nn.Sequential(nn.Linear(4, 32), *blocks)
+    nn.init.kaiming_normal_(model[0].weight)
+    assert found(model, X[:, :4]) == []
+    nn.init.normal_(model[0].weight, std=2)
+    assert found(model, X[:, :4]) == [("warning", "gain", "0")]
+
+
+@pytest.mark.parametrize(("join", "checks"), [(torch.mul, []), (torch.add, ["identical"])])
+def test_a_table_of_ones_may_scale_the_signal(join, checks):
+    def forward(m, x, label):
+        return m.out(join(m.first(x), m.table(label)[:, None]))
+
+    model = Net(forward, first=mlp(1), table=nn.Embedding(4, 32), out=mlp(1))
+    nn.init.ones_(model.table.weight)
+    assert [each[1] for each in found(model, (X.view(8, 8, 32), torch.arange(8) % 4))] == checks
+
+
+def test_the_frequencies_of_a_sine_may_be_large():
+    fourier = Net(lambda m, x: (x @ m.embedding).sin(), embedding=nn.Parameter(X[:32] * 300))
+    fourier.requires_grad_(False)
+    assert found(nn.Sequential(fourier, mlp()), X) == []
+
+
+def test_a_token_with_next_to_no_share_in_the_output_is_no_vanishing_gradient():
+    def forward(m, x):
+        tokens = torch.cat([m.token * 1e-7, m.first(x)])
+        return m.out(tokens)
+
+    model = Net(forward, first=mlp(1), token=nn.Parameter(torch.randn(1, 32)), out=mlp(1))
+    assert found(model, X) == []
+
+
+def test_the_faults_of_a_part_that_does_not_run_come_last():
+    model = Net(lambda m, x: m.text(x), vision=mlp(1, std=1e-10), text=mlp(3, std=0.25))
+    model.text[0].weight.data *= 20
+    assert [each[1:] for each in found(model, X)][:3] == [
+        ("gain", "text.0"),
+        ("no_gradient", "vision.0"),
+        ("gain", "vision.0"),
+    ]
+
+
+def test_batchnorm_over_equal_samples_does_not_blame_its_scale():
+    model = nn.Sequential(mlp(1), nn.BatchNorm1d(32), nn.ReLU(), mlp(2, bias=False))
+    assert "same for all samples" in first(model, X[:1] + 1e-8 * X)["cause"]
