@@ -196,6 +196,7 @@ def _lock(file: Path, seconds: float) -> Iterator[None]:
         try:
             yield
         finally:
-            # filelock starts again if the file that it has locked is gone.
+            # filelock starts again if the file that it has locked is gone. Older versions also
+            # remove the file as they release it, which by then may be the next holder's.
             with suppress(OSError):
                 file.unlink()

@@ -49,7 +49,7 @@ sys.addaudithook(count)
 sys.exit(main())
 """
 WORKER_DIES_LATE = """
-import multiprocessing, signal, torch
+import multiprocessing, os, signal, torch
 from trainprep._cli.signals import interruptible
 batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
 try:
@@ -58,7 +58,7 @@ try:
 except KeyboardInterrupt:
     (worker,) = multiprocessing.active_children()
     worker.kill()
-    worker.join()
+    os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
 """
 LIMITED = """
 import resource, sys

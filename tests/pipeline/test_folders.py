@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -213,6 +214,21 @@ def test_a_second_run_is_refused_while_the_first_holds_the_folder(capsys):
         run(status=2)
     assert "in use by another run" in capsys.readouterr().err and not files_in("run")
     run("mode=prep")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="an open file cannot be removed")
+def test_a_run_that_ends_leaves_the_next_runs_lock(monkeypatch):
+    def then_the_next_begins(path):
+        monkeypatch.setattr(Path, "unlink", unlink)
+        path.unlink()
+        held.enter_context(Claim(folder).locked())
+
+    folder, unlink = Path("run").absolute(), Path.unlink
+    with ExitStack() as held:
+        with Claim(folder).locked():
+            monkeypatch.setattr(Path, "unlink", then_the_next_begins)
+        with pytest.raises(trainprep.RecipeError, match="in use"), Claim(folder).locked():
+            pass
 
 
 @pytest.mark.parametrize("source", ["run", "bare.ckpt", "released"])
