@@ -34,7 +34,7 @@ def propose(survey: Survey, faults: list[Fault], findings: list[Finding], contex
         return
     faults = [fault for fault in faults if fault.check in checks]
     suspects = Suspects(survey, faults, context)
-    remedies = list(_unfreezing(survey, context, _to_unfreeze(survey, suspects, checks, context)))
+    remedies = list(_unfreezing(survey, context, _to_unfreeze(survey, suspects, faults)))
     if not checks.isdisjoint({"dead", "vanishing", "gradient_vanishing", "no_gradient"}):
         remedies += _factors(survey, context)
     remedies += _freezing(survey, faults)
@@ -74,19 +74,12 @@ def _is_zero_gradient(survey: Survey, fault: Fault) -> bool:
     return fault.check == "no_gradient" and tensor is not None and sizes.get(tensor) == 0
 
 
-def _to_unfreeze(
-    survey: Survey, suspects: Suspects, checks: set[str], context: Context
-) -> Iterator[list[Node]]:
-    """Frozen zeros; the new layers beside loaded ones; if all is loaded and frozen, the last."""
-    yield [node for node in suspects.stuck() if not node.value.requires_grad]
-    parameters = [n for n in survey.tree.parameters if n in survey.weights and not n.dropped]
-    frozen = [node for node in parameters if not node.value.requires_grad]
-    all_frozen = len(frozen) == len(parameters) and not checks.isdisjoint(_FROZEN)
-    if frozen and (all_frozen or "frozen_random" in checks):
-        new = [node for node in frozen if context.loaded.isdisjoint(node.aliases)]
-        used = [node for node in frozen if survey.use_of(node)] or frozen
-        last = max(used, key=survey.depth_order).owner
-        yield new or [node for node in used if node.owner is last]
+def _to_unfreeze(survey: Survey, suspects: Suspects, faults: list[Fault]) -> Iterator[list[Node]]:
+    """Frozen zeros that hold others in place; new layers that were frozen with the loaded ones."""
+    yield [n for n in suspects.stuck() if n.kind == "parameter" and not n.value.requires_grad]
+    random = (fault for fault in faults if fault.check == "frozen_random")
+    layers = {survey.tree[path].owner for fault in random for path in fault.more.get("paths", ())}
+    yield [n for n in survey.tree.parameters if n.owner in layers and not n.value.requires_grad]
 
 
 def _unfreezing(survey: Survey, context: Context, sets: Iterable[list[Node]]) -> Iterator[Remedy]:
@@ -94,8 +87,7 @@ def _unfreezing(survey: Survey, context: Context, sets: Iterable[list[Node]]) ->
     for chosen in filter(None, sets):
         note = f"unfreezes {_tensors(chosen)}"
         yield Remedy(checks, note, edits=dict.fromkeys(_freezers(context, chosen), train))
-        is_all = len(chosen) == len(survey.tree.parameters)
-        selector = {} if is_all else tensors_selector(survey.tree, chosen)
+        selector = tensors_selector(survey.tree, chosen)
         yield Remedy(checks, note, rules={("setattr", "unfreeze"): selector | train})
 
 
