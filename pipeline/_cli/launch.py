@@ -35,9 +35,9 @@ def launch(arguments: argparse.Namespace) -> int:
             if arguments.info:
                 hydra.show_info(arguments.info, name, overrides)
                 return PASSED
-            sweeps = arguments.multirun or hydra.get_mode(name, overrides) == RunMode.MULTIRUN
+            sweeps = hydra.get_mode(name, overrides) == RunMode.MULTIRUN
             job = Job(document, Path.cwd(), start=_start_of_one_job(arguments, sweeps))
-            if sweeps:
+            if arguments.multirun or sweeps:
                 from trainprep._cli.sweep import run_sweep
 
                 return run_sweep(hydra, name, job, [*overrides, "hydra.mode=MULTIRUN"])
@@ -57,7 +57,7 @@ def _start_of_one_job(arguments: argparse.Namespace, sweeps: bool) -> tuple[str,
     words = ["trainprep", *([str(arguments.recipe)] if arguments.recipe else [])]
     words += ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
     # The recipe itself may ask for a sweep.
-    return (*words, "hydra.mode=RUN") if sweeps and not arguments.multirun else tuple(words)
+    return (*words, "hydra.mode=RUN") if sweeps else tuple(words)
 
 
 def _text_asked_for(arguments: argparse.Namespace) -> str | None:

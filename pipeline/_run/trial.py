@@ -69,7 +69,6 @@ class Trial:
             recipe=recipe.data,
             records=list(start.records),
             loaded=set(start.loaded),
-            optimizer=None,
             remedies=None,
             progress=Context.progress,
         )

@@ -267,6 +267,19 @@ def test_loaded_weights_are_never_written(mended, tmp_path):
     assert weights.keys() - same == {"linear2.weight"}
 
 
+def test_a_new_layer_that_was_frozen_with_the_loaded_ones_is_unfrozen(mended):
+    stages = {
+        "build": {"loaded": {"exclude": "4"}},
+        "setattr": init(all={"set": {"requires_grad": False}}),
+        "verify": {},
+    }
+    _, fixed = mended("frozen_random", {"seed": 0, "stages": stages}, mlp(3), torch.randn(32, 32))
+    assert [path for path, p in fixed.named_parameters() if p.requires_grad] == [
+        "4.weight",
+        "4.bias",
+    ]
+
+
 def test_a_handed_in_model_that_looks_pretrained_is_not_drawn_anew():
     model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Linear(32, 4))
     nn.init.normal_(model[0].weight, std=20)
@@ -333,21 +346,33 @@ class Lit(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fitted(recipe, overrides=()):
+def fitted(recipe, overrides=(), resume=None):
     module, callback = Lit(), trainprep.Callback(recipe, "net", overrides=overrides)
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
-    trainer = pl.Trainer(max_steps=2, callbacks=[callback], enable_model_summary=False, **off)
-    trainer.fit(module, torch.utils.data.DataLoader(torch.randn(64, 32), batch_size=32))
-    return callback.manifest, state_of(module)
+    trainer = pl.Trainer(
+        max_steps=4 if resume else 2, callbacks=[callback], enable_model_summary=False, **off
+    )
+    loader = torch.utils.data.DataLoader(torch.randn(64, 32), batch_size=32)
+    trainer.fit(module, loader, ckpt_path=resume)
+    return callback.manifest, state_of(module), trainer
 
 
 def test_under_the_callbacks_the_fix_is_logged_and_training_is_as_without_the_search(caplog):
     with caplog.at_level(logging.WARNING, "trainprep"):
-        manifest, trained = fitted(only_verify())
+        manifest, trained, _ = fitted(only_verify())
     fix = first(manifest, "identical")["fix"]
     assert f"overrides={fix!r}" in caplog.text
     assert trained == fitted(only_verify(fixes=False))[1]
     assert findings(fitted(only_verify(), fix)[0]) == []
+
+
+def test_a_resume_has_no_search(tried, tmp_path):
+    trainer = fitted(only_verify(fixes=False))[2]
+    trainer.model.net[2].weight.data.fill_(0.03)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    manifest = fitted(only_verify(), resume=tmp_path / "last.ckpt")[0]
+    assert "fix" not in first(manifest, "identical")
+    assert tried == []
 
 
 def pasted(capsys):
@@ -381,9 +406,11 @@ def test_the_printed_command_passes_and_is_in_the_report(folder, capsys):
 
 @pytest.mark.slow
 def test_a_sweep_prints_a_command_for_the_job_that_needs_one(folder, capsys):
+    with (folder / "it's mine.yaml").open("a") as file:
+        file.write("hydra: {mode: MULTIRUN}\n")
     assert main(["it's mine.yaml", "-m", "stages.init.rules.all.std=0.2,3"]) == 1
     (command,) = pasted(capsys)
-    assert command[:2] == ["it's mine.yaml", "stages.init.rules.all.std=3"]
+    assert command[:3] == ["it's mine.yaml", "hydra.mode=RUN", "stages.init.rules.all.std=3"]
     assert main(command) == 0
 
 
