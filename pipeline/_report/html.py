@@ -8,11 +8,14 @@ from urllib.parse import quote
 
 import jinja2
 
-from trainprep._report import charts, formats
+from trainprep._report import charts, formats, plots
 from trainprep._report.changes import by_rule, rules_by_path
 from trainprep._report.depth import Depth
+from trainprep._report.fit import Fit
 from trainprep._report.histograms import Histogram
+from trainprep._report.layer_ranges import FACTORS
 from trainprep._report.overlay import overlays
+from trainprep._report.step_overlay import StepOverlays
 from trainprep._report.sweep import JobResult, Sweep
 from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest
@@ -45,18 +48,30 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         records=records,
         depths=list(depths.values()),
         findings=findings,
+        fit=Fit(manifest),
     )
 
 
 def render_summary(sweep: Sweep) -> str:
     """The page that compares a sweep's jobs. It holds one job's manifest in memory at a time."""
-    manifests = ((job.number, job.manifest()) for job in sweep.jobs)
+    colours, over_steps = _colours(sweep), StepOverlays(len(sweep.jobs), sweep.metric)
+
+    def read(job: JobResult) -> tuple[int, Manifest]:
+        manifest = job.manifest()
+        style = f"j{job.number} c{colours[job.number]}{'' if job.status == 'passed' else ' broken'}"
+        setting = " ".join(f"{key}={value}" for key, value in job.values.items())
+        over_steps.add(manifest, style, f"job {job.number}, {job.status}: {setting}")
+        return job.number, manifest
+
+    along_depth = overlays(map(read, sweep.jobs), len(sweep.jobs))
     return _render(
         "summary.html",
         sweep=sweep,
-        overlays=overlays(manifests, len(sweep.jobs)),
+        overlays=along_depth,
+        over_steps=over_steps.plots(),
+        left_out=over_steps.left_out,
         leading=[name for name in sweep.metrics if name == sweep.metric or "/" not in name][:4],
-        colours=_colours(sweep),
+        colours=colours,
         link=functools.partial(_link, sweep),
     )
 
@@ -102,7 +117,7 @@ def _environment() -> jinja2.Environment:
         by_rule=by_rule,
         histogram=Histogram,
     )
-    environment.globals["frame"] = charts
+    environment.globals.update(frame=charts, area=plots, factors=FACTORS)
     return environment
 
 

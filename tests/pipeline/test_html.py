@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import os
 import shutil
 
@@ -8,13 +9,17 @@ import torch
 from torch import nn
 
 import trainprep
-from tests.helpers import record
+from tests.helpers import ROOT, record
+from tests.pipeline.guard_parts import recipe
+from tests.pipeline.training_parts import Result
 from trainprep._recipe.objective import Objective
 from trainprep._report.charts import Chart, log_scale, signed_scale
 from trainprep._report.formats import folded, number
 from trainprep._report.html import render_report, render_summary
+from trainprep._report.series import series_of
 from trainprep._report.sweep import Sweep, read_job
-from trainprep._run.manifest import new_manifest
+from trainprep._run.manifest import new_manifest, new_record
+from trainprep.core._curves import Curves
 
 MARKUP = "<i id=mine>\"'&{{7*7}}</i>"
 FLAGS = [
@@ -242,3 +247,138 @@ def test_a_large_sweep_stays_small(tmp_path):
     html = render_summary(Sweep(tmp_path, ["seed"], jobs))
     assert html.count('class="curve') == 120
     assert len(html) < 200_000
+
+
+@pytest.mark.slow
+def test_a_histogram_shows_the_bulk_and_its_outlier(show):
+    values = torch.randn(64, 512, generator=torch.Generator().manual_seed(0))
+    values[3, 7] = 25_000
+    done = trainprep.prepare({"stages": {"verify": {"on_fail": "warn"}}}, nn.Identity(), values)
+    figure = show(render_report(done.manifest, "")).locator(".histograms figure").first
+    whole, bulk = (figure.locator(name).bounding_box()["width"] for name in (".ruler", ".whisker"))
+    assert 0.15 < bulk / whole < 0.4
+    assert "max 25,000" in figure.inner_text()
+    assert figure.locator("path").evaluate("path => path.isPointInFill({x: 23.5, y: 19.5})")
+
+
+@pytest.mark.slow
+def test_a_run_of_the_release_still_shows(show, tmp_path):
+    manifest = json.loads((ROOT / "tests/fixtures/format-1/run/manifest.json").read_text())
+    manifest["stages"].append(record(manifest_of({"verify": {}}), "verify"))
+    for layer in manifest["stages"][-1]["details"]["layers"]:
+        del layer["percentiles"], layer["log_histogram"]
+    page = show(render_report(manifest, ""))
+    assert page.locator(".histograms figure").count() > 0 == page.locator("#steps").count()
+    page = show(render_summary(sweep_of(tmp_path, [manifest], [{"seed": "0"}])))
+    assert page.locator(".curve").count() > 0 == page.locator("#steps").count()
+
+
+def fit_with(losses, metric="val_loss", layer="fc", status="passed"):
+    curves, metrics = Curves(), Curves()
+    for step, loss in enumerate(losses):
+        curves.add("loss", step, loss)
+        if step % 100 == 0:
+            metrics.add(metric, step, loss)
+            curves.add_ranges(step, {layer: [-abs(loss), abs(loss)], "zero": [0.0, 0.0]})
+    guard = {**new_record("guard", "guard", "check"), "details": {"curves": curves.stored()}}
+    training = {"steps": len(losses), "curves": {"metrics": metrics.series()}}
+    return {**new_manifest("fit"), "status": status, "stages": [guard], "training": training}
+
+
+def box_of(locator):
+    return locator.evaluate("each => each.getBoundingClientRect().toJSON()")
+
+
+@pytest.mark.slow
+def test_a_guards_event_lies_over_its_spike(show, tmp_path):
+    guard = {"every": 3, "on_fail": "skip"}
+    result = Result(tmp_path, recipe("plain", guard, bad=[15], by=1000))
+    page = show((result.directory / "report.html").read_text(encoding="utf-8"))
+    titles = page.locator(".plot figcaption b").all_inner_texts()
+    assert titles == ["Loss", "accuracy", "Gradient norm", "Learning rate", "Layers' ranges"]
+    loss = page.locator(".plot").first
+    flag, line = box_of(loss.locator(".flag")), box_of(loss.locator(".mean").first)
+    middle = flag["x"] + flag["width"] / 2
+    assert (middle - line["x"]) / line["width"] == pytest.approx(15 / 23, abs=0.01)
+    assert "step 15: spike in 0, step dropped" in loss.locator(".flag").text_content()
+    cell = box_of(page.locator(".map rect.up.s5").first)
+    assert cell["x"] == pytest.approx(box_of(page.locator(".map .flag"))["x"] + 5, abs=2)
+    assert page.locator(".ranges .warning code").inner_text() == "0"
+
+
+@pytest.mark.slow
+def test_a_fit_without_a_guard_shows_where_it_diverged(show, tmp_path):
+    result = Result(tmp_path, recipe(bad=[15]))
+    loss = show((result.directory / "report.html").read_text(encoding="utf-8")).locator(".plot")
+    gap, flag, line = (box_of(loss.locator(n).first) for n in (".gap", ".error .flag", ".mean"))
+    assert line["right"] < gap["x"] == pytest.approx(flag["x"], abs=3)
+
+
+LOSSES = {
+    "one step": [2.3],
+    "only NaN": [math.nan] * 3,
+    "zero": [0.0] * 200,
+    "negative": [1 - step / 50 for step in range(300)],
+    "nearly flat": [1000 + step / 1000 for step in range(300)],
+    "long": [900.0 if step == 7777 else -1 - step / 1e4 for step in range(10_000)],
+    "extreme": [5e-324, 1.7e308, -1.7e308, 0.0, math.inf] * 41,
+    "huge": [1e300, 1.7e308] * 101,
+    "tiny": [5e-324, 1e-320] * 101,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("losses", LOSSES.values(), ids=LOSSES)
+def test_any_losses_stay_on_their_plot_in_a_narrow_window(show, tmp_path, losses):
+    manifest = fit_with(losses, MARKUP, MARKUP)
+    sweep = sweep_of(tmp_path, [manifest], [{MARKUP: MARKUP}])
+    for html in (render_report(manifest, ""), render_summary(sweep)):
+        page = show(html)
+        page.set_viewport_size({"width": 380, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert page.locator("#mine, script").count() == 0 and len(html) < 100_000
+        plot = page.locator(".plot").first
+        frame, drawn = box_of(plot), box_of(plot.locator(".curve path").first)
+        assert frame["top"] < drawn["top"] <= drawn["bottom"] < frame["bottom"]
+        labels = plot.locator("text[text-anchor=end]")
+        assert len(set(labels.all_text_contents())) == labels.count() > 0
+        assert all(box_of(label)["left"] >= 0 for label in labels.all())
+
+
+@pytest.mark.slow
+def test_one_step_in_ten_thousand_shows_on_both_pages(show, tmp_path):
+    manifest = fit_with(LOSSES["long"])
+    sweep = sweep_of(tmp_path, [manifest], [{"seed": "0"}])
+    for html in (render_report(manifest, ""), render_summary(sweep)):
+        plot = show(html).locator(".plot").first
+        spike, axis = box_of(plot.locator(".spikes")), box_of(plot.locator(".axis"))
+        assert (spike["x"] - axis["x"]) / axis["width"] == pytest.approx(0.7777, abs=0.01)
+        assert axis["y"] - spike["top"] > 140
+
+
+@pytest.mark.slow
+def test_thirty_fits_are_overlaid_and_one_that_explodes_flattens_none(show, tmp_path):
+    manifests = [fit_with([2 - job * step / 3e4 for step in range(1000)]) for job in range(29)]
+    manifests.append(fit_with([*(2.0**step for step in range(99)), math.nan], status="failed"))
+    html = render_summary(sweep_of(tmp_path, manifests, [{"lr": str(job)} for job in range(30)]))
+    assert len(html) < 150_000
+    page = show(html)
+    page.emulate_media(color_scheme="dark")
+    plot = page.locator(".plot").first
+    heights = [box_of(line)["height"] for line in plot.locator(".mean").all()]
+    assert len(heights) == 30 and heights[:29] == sorted(heights[:29]) and heights[28] > 120
+    assert plot.locator(".j29.broken .gap").count() == 1
+    page.hover(".jobs .j1")
+    opacities = plot.locator("g.curve").evaluate_all(
+        "all => all.map(g => +getComputedStyle(g).opacity)"
+    )
+    assert opacities[0] < opacities[1] == 1
+
+
+def test_a_resume_that_adds_a_guard_draws_one_curve():
+    manifest, earlier = fit_with([1.0] * 4), Curves()
+    record(manifest, "guard")["details"]["curves"]["loss"]["step"] = [2, 3, 4, 5]
+    for step in range(2):
+        earlier.add("loss", step, 2.0)
+    manifest["training"]["curves"] |= earlier.series()
+    assert [point.mean for point in series_of(manifest)[0].points] == [2, 2, 1, 1, 1, 1]
