@@ -13,6 +13,8 @@ from trainprep.core._errors import number
 WIDTH, HEIGHT = 1000, 160
 #: An axis is logarithmic if its values differ by more than this factor.
 _WIDE = 30
+#: The most peaks of a line that get a stroke.
+_SPIKES = 8
 
 
 def _round_values(low: float, high: float, most: int, whole: bool = False) -> list[float]:
@@ -39,7 +41,9 @@ def fitting_scale(values: Sequence[float]) -> Scale:
         first, last = math.log10(min(sizes)), math.log10(max(sizes))
         low, high = first - 0.06 * (last - first), last + 0.06 * (last - first)
         powers = _round_values(max(low, -323), min(high, 308), 6, whole=True)
-        return Scale(_log, low, high, [10.0**power for power in powers])
+        ticks = [10.0**power for power in powers]
+        between = [each * tick for tick in ticks for each in (3, 0.3)] if high - low < 2.5 else []
+        return Scale(_log, low, high, ticks + between)
     if sizes and 1e30 > statistics.median(sizes) < max(sizes) / _WIDE:
         return signed_scale(values)
     return linear_scale(values)
@@ -68,6 +72,11 @@ class Steps(NamedTuple):
 
 def _label(value: float) -> str:
     return f"{value:,.7g}" if 1000 <= abs(value) < 1e6 else number(value, 6)
+
+
+def _round_label(value: float) -> str:
+    written = f"{value:.0e}"
+    return power_label(value) if written.lstrip("-").startswith("1") else number(float(written))
 
 
 def _count(steps: int) -> str:
@@ -103,7 +112,7 @@ class Plot:
         kept: dict[float, str] = {}
         for value in values:
             if low <= warp(value) <= high and all(abs(self.y(value) - y) > 17 for y in kept):
-                kept[self.y(value)] = _label(value) if self.is_linear else power_label(value)
+                kept[self.y(value)] = _label(value) if self.is_linear else _round_label(value)
         return list(kept.items())
 
     def _places(self, points: Iterable[Point], key: str) -> list[str]:
@@ -127,7 +136,7 @@ class Plot:
     def spikes(self, series: Series) -> str:
         """A stroke from the mean to each peak that stands out of the others."""
         rises = [self.y(point.mean) - self.y(point.high) for point in series.points]
-        least = max(6, 4 * statistics.median(rises or [0]))
+        least = max(6, 4 * statistics.median(rises or [0]), *sorted(rises)[-_SPIKES - 1 : -_SPIKES])
         peaks = (each for each in zip(series.points, rises, strict=True) if each[1] > least)
         return "".join(f"M{self._places([p], 'mean')[0]}v-{rise:.1f}" for p, rise in peaks)
 

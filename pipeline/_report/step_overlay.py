@@ -11,7 +11,7 @@ from trainprep._run.manifest import Manifest
 # All lines of a plot together get about this many points, and each at least the minimum.
 _POINTS, _FEWEST, _MOST = 4000, 32, 256
 _PLOTS = 12
-#: A job whose peak is so many times that of most jobs leaves the plot, or it would flatten theirs.
+#: A job that rises to so many times its start and the others' peaks leaves the plot to them.
 _ASTRAY = 100
 
 
@@ -59,6 +59,7 @@ def _rates_scale(series: list[Series]) -> Scale:
 
 def _usual_scale(series: list[Series]) -> Scale:
     sizes = [max(map(abs, extremes([each]))) for each in series]
-    limit = _ASTRAY * statistics.median_low(sizes or [0]) or math.inf
-    points = (each.points for each, size in zip(series, sizes, strict=True) if size <= limit)
+    usual = statistics.median_low(sizes or [0])
+    limits = [_ASTRAY * max(usual, abs(each.points[0].mean)) or math.inf for each in series]
+    points = (s.points for s, size, most in zip(series, sizes, limits, strict=True) if size <= most)
     return fitting_scale([value for own in points for p in own for value in (p.mean, p.high)])

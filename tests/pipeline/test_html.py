@@ -17,6 +17,7 @@ from trainprep._report.charts import Chart, log_scale, signed_scale
 from trainprep._report.formats import folded, number
 from trainprep._report.html import render_report, render_summary
 from trainprep._report.series import series_of
+from trainprep._report.step_overlay import StepOverlays
 from trainprep._report.sweep import Sweep, read_job
 from trainprep._run.manifest import new_manifest, new_record
 from trainprep.core._curves import Curves
@@ -382,3 +383,11 @@ def test_a_resume_that_adds_a_guard_draws_one_curve():
         earlier.add("loss", step, 2.0)
     manifest["training"]["curves"] |= earlier.series()
     assert [point.mean for point in series_of(manifest)[0].points] == [2, 2, 1, 1, 1, 1]
+
+
+def test_a_job_that_only_learns_less_stays_on_the_plot():
+    overlays = StepOverlays(3, None)
+    for losses in ([0.5, 0.2], [1e-3, 1e-4], [1e-3, 2e-4]):
+        overlays.add(fit_with(losses), "", "")
+    plot = overlays.plots()[0]
+    assert 0 < plot.y(0.5) < plot.y(0.2)
