@@ -10,6 +10,7 @@ _KINDS = {
     "setattr": "SetAttr",
     "replace": "Replace",
     "prune": "Prune",
+    "narrow": "Narrow",
     "head": "Head",
     "verify": "Verify",
     "guard": "Guard",

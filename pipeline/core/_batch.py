@@ -1,7 +1,7 @@
 """An example batch: the arguments of one forward."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from trainprep.core._errors import (
     listener_errors,
     problem,
 )
+from trainprep.core._padding import without_padding
 from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import unwrap
 
@@ -48,6 +49,17 @@ class Batch:
             return tensor.detach().to(None if tensor.is_meta else device, wanted, copy=True)
 
         return self.map(move)
+
+    def unpadded(self, model: nn.Module) -> Iterator["Batch"]:
+        """The batch without the positions that its masks call padding, in parts of one length."""
+        model = unwrap(model)
+        names = [*inspect.signature(model.forward).parameters][: len(self.args)]
+        names += [str(at) for at in range(len(names), len(self.args))]
+        named = {"target": self.target, **dict(zip(names, self.args, strict=True)), **self.kwargs}
+        has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        for part in without_padding(named, bool(has_decoder)):
+            args, kwargs = tuple(part[n] for n in names), {n: part[n] for n in self.kwargs}
+            yield Batch(args, kwargs, None if self.target is None else part["target"], self.key)
 
     def run(self, model: nn.Module) -> Any:
         """Call the model. Its failure becomes a RecipeError that names this batch's key.

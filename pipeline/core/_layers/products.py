@@ -13,7 +13,7 @@ from trainprep.core._trace.tracer import FunctionCall, Listener
 from trainprep.core._walk import Tree
 
 #: The operators that all matrix products come down to, and the position of their left factor.
-_PRODUCTS = {
+PRODUCTS = {
     **dict.fromkeys(("mm", "bmm", "mv", "grouped_mm", "grouped_mm_fallback"), 0),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 1),
 }
@@ -71,8 +71,8 @@ class Uses(Listener):
 
     def leave_operator(self, call: FunctionCall) -> None:
         name, args = call.name.partition(".")[0].strip("_"), call.args
-        if name in _PRODUCTS:
-            self._product(*args[_PRODUCTS[name] :][:2])
+        if name in PRODUCTS:
+            self._product(*args[PRODUCTS[name] :][:2])
         elif name == "convolution":
             self._convolution(args[1], stride=args[3], transposed=args[6], groups=args[8])
         elif name == "embedding":

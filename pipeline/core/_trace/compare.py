@@ -8,21 +8,21 @@ from torch import Tensor
 from trainprep.core._values import tensors_in
 
 
-def difference(got: Any, expected: Any) -> str | None:
+def difference(got: Any, expected: Any, *, tolerance: float = 0.0) -> str | None:
     """How `got` differs from `expected`, as in "is off by 0.2 of its largest value".
 
-    None if their tensors differ by no more than rounding.
+    None if their tensors differ by no more than rounding, or than `tolerance` of the largest value.
     """
     ours, theirs = tensors_in(got), tensors_in(expected)
     if len(ours) != len(theirs):
         return f"has {len(ours)} tensors, not {len(theirs)}"
     for one, other in zip(ours, theirs, strict=True):
         if one.is_nested and other.is_nested:
-            if found := difference(one.unbind(), other.unbind()):
+            if found := difference(one.unbind(), other.unbind(), tolerance=tolerance):
                 return found
         elif one.shape != other.shape or one.dtype != other.dtype:
             return f"is {one.dtype}{list(one.shape)}, not {other.dtype}{list(other.shape)}"
-        elif (gap := _gap(one.detach(), other.detach())) > _tolerance(one):
+        elif (gap := _gap(one.detach(), other.detach())) > max(tolerance, _tolerance(one)):
             return f"is off by {gap:.3g} of its largest value"
     return None
 

@@ -1,0 +1,98 @@
+"""The narrow stage: fewer hidden units, channels and heads, and a narrower residual stream."""
+
+from contextlib import suppress
+
+from torch import nn
+
+from trainprep._protocol import Context, Stage
+from trainprep.core import Batch, RecipeError, Tree
+from trainprep.core._errors import problem
+from trainprep.core._trace.fake import needs_values
+from trainprep.core._trace.probe import placement
+from trainprep.stages._narrow.choice import Choice
+from trainprep.stages._narrow.config import with_true_config
+from trainprep.stages._narrow.follower import Follower
+from trainprep.stages._narrow.forwards import Forwards
+from trainprep.stages._narrow.groups import Coupling
+from trainprep.stages._narrow.importance import Importance
+from trainprep.stages._narrow.labels import Links, Pin
+from trainprep.stages._narrow.options import NarrowOptions
+from trainprep.stages._narrow.plan import NarrowPlan
+from trainprep.stages._narrow.proof import Pass, Prover
+from trainprep.stages._narrow.report import describe_narrowed, describe_unused, describe_whole
+from trainprep.stages._narrow.surgery import set_sizes, slice_tensors
+
+
+class Narrow(Stage):
+    effect = "structure"
+    discards_loaded = True
+    Options = NarrowOptions
+    Plan = NarrowPlan
+
+    def plan(self, model: nn.Module, context: Context) -> NarrowPlan:
+        plan = NarrowPlan(changes=[], findings=[], summary=[], sizes=[], groups=[], whole=[])
+        tree = Tree(model)
+        choice = Choice(tree, self.options.rules, self.key)
+        forwards = Forwards(model, tree, self._example(model, context), context.dry)
+        links = Links(tree)
+        try:
+            passes = _follow(links, forwards)
+        except RecipeError as error:
+            if not (context.dry and needs_values(error)):
+                raise
+            plan.unknown = "the forward depends on values, so only a real run can tell what goes."
+            return plan
+        coupling = Coupling(links)
+        requests = choice.requests(coupling.groups)
+        importance = Importance(coupling, forwards, context, self.key, self.options.batches)
+        prover = Prover(coupling, forwards, importance, passes)
+        prover.settle([request for request in requests if request.shrinks], choice)
+        plan.changes = prover.proved.slices
+        plan.sizes, plan.findings = with_true_config(prover)
+        describe_narrowed(plan, prover, importance, context.dry)
+        describe_whole(plan, requests, prover)
+        describe_unused(plan, links, choice)
+        if context.dry:
+            plan.unknown = "only a real run can tell which units stay, and check their values."
+        return plan
+
+    def apply(self, model: nn.Module, plan: NarrowPlan) -> None:
+        tree = Tree(model, tensors=False)
+        for edit in plan.sizes:
+            tree[edit.module]  # a plan for another model must fail before it changes any
+        slice_tensors(model, plan.changes, self.key)
+        set_sizes(model, plan.sizes)
+
+    def _example(self, model: nn.Module, context: Context) -> Batch:
+        """transformers' models bring a batch that shows the coupling, but not what matters."""
+        if context.has_batches:
+            return context.example(model, self.key)
+        hint = "Add `data`, or `inputs`, such as `inputs: {x: {shape: [8, 3, 64, 64]}}`."
+        if getattr(model, "main_input_name", None) != "input_ids":
+            text = "needs an example batch, to find the channels that go together."
+            raise RecipeError(problem(self.key, text, hint))
+        for name, rule in self.options.rules.items():
+            if rule.by in ("activation", "gradient"):
+                key, other = f"{self.key}.rules.{name}.by", "Or use `by: magnitude`."
+                raise RecipeError(problem(key, f"`{rule.by}` needs a batch.", hint, other))
+        return Batch(kwargs=model.dummy_inputs).to(*placement(model))  # type: ignore[arg-type]
+
+
+def _follow(links: Links, forwards: Forwards) -> list[Pass]:
+    """Link the labels in both modes. Returns the forwards that a narrowed model must pass."""
+
+    def run(training: bool) -> None:
+        follower = Follower(links, forwards.dry)
+        for result in forwards.run(follower, training=training):
+            links.pin(follower.maps(result), Pin("are the model's output", expected=True))
+
+    run(training=False)
+    passes = [Pass(training=False, exact=not forwards.dry)]
+    in_eval = len(links.used)
+    if forwards.has_train_mode:
+        with suppress(RecipeError):  # training may need targets that the batch lacks
+            run(training=True)
+            passes.append(Pass(training=True, exact=len(links.used) > in_eval and not forwards.dry))
+    if forwards.is_half and all(each.exact for each in passes):
+        passes.append(Pass(training=False, exact=False))
+    return passes

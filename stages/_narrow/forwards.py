@@ -1,0 +1,90 @@
+"""Forwards that can be compared with each other, and that leave the model as it was."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainprep._compat.torch import BatchNormBase
+from trainprep.core import Batch, FunctionCall, Listener, Tree, probe, tensors_in, trace
+from trainprep.core._layers.code import reads_of
+from trainprep.core._trace.fake import fake_forward
+from trainprep.stages._narrow.step import operator_name
+
+_HALVES = (torch.float16, torch.bfloat16)
+_DRAWS = dict.fromkeys(("uniform", "rand", "rand_like", "normal", "randn", "randn_like"), 0.5)
+_DRAWS["bernoulli"] = 1
+
+
+class _Steady(Listener):
+    """Makes noise constant, since a narrower tensor would draw other numbers."""
+
+    def enter_operator(self, call: FunctionCall) -> None:
+        if call.name.startswith("native_dropout"):
+            call.args = (call.args[0], 0.0, False)
+
+    def leave_operator(self, call: FunctionCall) -> None:
+        if (value := _DRAWS.get(operator_name(call))) is not None:
+            call.output.fill_(value)
+
+
+class Forwards:
+    def __init__(self, model: nn.Module, tree: Tree, batch: Batch, dry: bool) -> None:
+        self.model, self.batch, self.dry = model, batch, dry
+        self.is_half = any(node.value.dtype in _HALVES for node in tree.parameters)
+        self._zeros = [] if dry else [n.path for n in tree.parameters if _is_zero(n.value)]
+        #: Whether code other than that of torch's layers asks for the mode.
+        self.has_train_mode = any(
+            "training" in reads_of(node.value).attributes
+            for node in tree.modules
+            if not type(node.value).__module__.startswith("torch.nn.")
+        )
+
+    def run(self, *listeners: Listener, training: bool = False, exact: bool = True) -> list[Tensor]:
+        """The results of the example batch.
+
+        With `exact`, half precision gives way to float32, and weights that are all zero to others,
+        so that no mistake can hide in rounding or behind a zero.
+        """
+        dtype = torch.float32 if exact and self.is_half and not self.dry else None
+        with self.undone(training, dtype) as tree, ExitStack() as stack:
+            batch = self.batch.to(dtype=dtype)
+            if self.dry:
+                batch = batch.map(stack.enter_context(fake_forward(self.model)))
+            for path in self._zeros if exact else ():
+                tree[path].value.data = torch.full_like(tree[path].value, 0.02)
+            with torch.no_grad(), trace(self.model, _Steady(), *listeners):
+                return results_in(batch.run(self.model))
+
+    @contextmanager
+    def undone(self, training: bool = False, dtype: torch.dtype | None = None) -> Iterator[Tree]:
+        was_fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole block as one operator
+        try:
+            with probe(self.model, training=training, dtype=dtype, stay_lazy=True) as tree:
+                for node in tree.modules:
+                    if isinstance(node.value, BatchNormBase):
+                        node.value.training = False  # a small batch's statistics blow up rounding
+                yield tree
+        finally:
+            torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    if type(tensor) is not nn.Parameter or tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    if not tensor.is_floating_point() or not tensor.numel():
+        return False
+    return not tensor[(0,) * tensor.ndim] and not tensor.any()
+
+
+def results_in(output: Any) -> list[Tensor]:
+    """The tensors that must keep their shapes. Hidden states beside logits may get narrower."""
+    if isinstance(output, Mapping):
+        inner: tuple[str, ...] = ("past_key_values", "attentions")
+        if "logits" in output:
+            inner += ("hidden_state", "hidden_states")
+        output = [value for name, value in output.items() if not str(name).endswith(inner)]
+    return tensors_in(output)
