@@ -12,7 +12,7 @@ from benchmarks._subject import Skip
 
 
 def findings(model, batch):
-    recipe = {"seed": 0, "stages": {"verify": {"on_fail": "warn"}}}
+    recipe = {"seed": 0, "stages": {"verify": {"on_fail": "warn", "fixes": False}}}
     return trainprep.prepare(recipe, model, batch).manifest["stages"][-1]["findings"]
 
 

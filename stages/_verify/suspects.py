@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
+
 from trainprep._protocol import Context
 from trainprep.core._families import families_of
 from trainprep.core._globs import path_matcher
@@ -37,7 +39,10 @@ class Suspects:
         return role or ("scale" if use is not None and use.product else None)
 
     def is_constant(self, tensor: Node) -> bool:
-        low, high = tensor.value.detach().aminmax()
+        values = tensor.value.detach()
+        if values.layout != torch.strided or values.element_size() == 1:  # these have no aminmax
+            return False
+        low, high = values.aminmax()
         return bool(low == high)
 
     def usual_std(self, tensors: set[Node]) -> float | None:
