@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from trainprep._report.cost import cost_lines
 from trainprep._report.formats import folded, number
 from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest, Record
@@ -80,7 +81,7 @@ def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
         patterns = (pattern for pattern, _ in folded(paths))
         touched = listing(patterns, _MAX_PLANNED) if planned else listing(paths, 3)
         lines.append(line("  ", (f"{label}: ", "cyan"), touched))
-    lines += [line("  ", text) for text in map(str, record["summary"])]
+    lines += [line("  ", text) for text in (*map(str, record["summary"]), *cost_lines(record))]
     for how, count in record.get("lost", {}).items():
         if count:
             lines.append(line(f"  {counted(count, 'loaded value')} {how}"))

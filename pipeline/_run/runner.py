@@ -20,9 +20,10 @@ from trainprep._run import batches, history
 from trainprep._run.advice import advice, with_new_fix
 from trainprep._run.attributes import Attributes
 from trainprep._run.books import Books
+from trainprep._run.cost import Meter, shrinks
 from trainprep._run.fixes import Search
 from trainprep._run.lock import exclusive
-from trainprep._run.losses import lost_weights, size_of, totals
+from trainprep._run.losses import Loss, lost_weights, size_of, totals
 from trainprep._run.manifest import (
     Manifest,
     Record,
@@ -95,6 +96,7 @@ class Run:
             self.context.inputs = lambda: random_batches(recipe.inputs, seed)
         if recipe.settings.data is not None:
             self.context.data = lambda: batches.loader_batches(self.loader, recipe.settings.batch)
+        self._meter = Meter(self.context, real_inputs=inputs is not None)
         #: Whether all parameters of the handed-in model are trained ones.
         self.started_trained = False
         self._trained: set[str] = set()
@@ -171,14 +173,40 @@ class Run:
             if step.effect in REPLAYED:
                 record["plan"] = encoded(plan)
             if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
-                with self.placements[placement]():
-                    self._apply_and_measure(stage, model, plan, record)
+                with (
+                    self._costed(step, model, record, loaded) as lost,
+                    self.placements[placement](),
+                ):
+                    lost += self._apply_and_measure(stage, model, plan, record)
             elif planned := loaded - self.context.loaded:
                 count = sum(size_of(n) for n in Tree(model).tensors if n.path in planned)
                 record["lost"] = {"dropped": 0, "overwritten": count}
         return record
 
-    def _apply_and_measure(self, stage: Stage, model: nn.Module, plan: Any, record: Record) -> None:
+    @contextmanager
+    def _costed(
+        self, step: Step, model: nn.Module, record: Record, loaded: set[str]
+    ) -> Iterator[list[Loss]]:
+        """Record what the block costs a trained model. The block adds the values that it lost."""
+        losses: list[Loss] = []
+        if step.effect == "check" or step.kind == "build":
+            yield losses
+            return
+        is_trained = bool(loaded or self._trained) or (self.context.handed_in and shrinks(step))
+        if not self.ranks.from_first(lambda: is_trained):
+            self._meter.forget()
+            yield losses
+            return
+        before = self._meter.before(model, self.ranks, self.placements)
+        yield losses
+        later = self.recipe.steps[self.recipe.steps.index(step) + 1 :]
+        if not (later and later[0].cls.handles_deferred):
+            self.context.settle()
+        self._meter.after(model, self.ranks, self.placements, before, record, losses)
+
+    def _apply_and_measure(
+        self, stage: Stage, model: nn.Module, plan: Any, record: Record
+    ) -> list[Loss]:
         """Apply a new plan, and record what came of it, whatever the stage says of itself."""
         changes_layers = stage.effect != "check" and not stage.handles_deferred
         books = Books(model, self.context)
@@ -195,6 +223,7 @@ class Run:
 
         for measured in self.ranks.from_first(measure):
             add_to_record(record, measured)
+        return books.losses
 
     @contextmanager
     def _with_forward(self, step: Step, model: nn.Module, record: Record) -> Iterator[None]:
@@ -237,6 +266,7 @@ class Run:
         """Apply the plan in a stage's stored record, without planning and without a forward."""
         with self._running(step) as (stage, model, record):
             record.update(stored, name=step.name)
+            self._meter.forget()
             apply_plan(stage, Books(model, self.context), stored_plan(stage, stored), record)
         return record
 
@@ -266,6 +296,7 @@ class Run:
 
     def finish(self) -> Manifest:
         self.context.settle()
+        self._meter.forget()
         self._manifest["status"] = "passed"
         self.count()
         self._remember_changes()

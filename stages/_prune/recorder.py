@@ -10,9 +10,9 @@ from trainprep._compat.torch import buffer_table, in_autograd_function
 from trainprep.core import Batch, FunctionCall, ModuleCall, Tree, trace
 from trainprep.core._cut import is_placeholder, shapes
 from trainprep.core._errors import RecipeError, TrainprepError
+from trainprep.core._trace.flops import flops_of
 from trainprep.core._values import copied, map_tensors, tensors_in, with_first
 from trainprep.stages._prune.calls import NO_OUTLINE, Key, RecordedCall, Reseeder, is_cuttable
-from trainprep.stages._prune.flops import flops_of
 from trainprep.stages._prune.lineage import Lineage, memory_of
 from trainprep.stages._prune.recording import (
     Recording,
