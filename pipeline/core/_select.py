@@ -10,9 +10,10 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from trainprep._compat.torch import forward_pre_hooks
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, nearest, problem
 from trainprep.core._families import families_of, family_names, family_test, has_class
 from trainprep.core._globs import PathIndex, mended_globs, name_matcher, path_matcher
@@ -20,6 +21,8 @@ from trainprep.core._walk import Node, Tree, join
 
 _KEYS = ("type", "path", "param", "exclude", "optional")
 _OPTIONAL = "Add `optional: true` if the rule may match nothing."
+#: How torch's pruning, and its older weight norm and spectral norm, name what they store.
+_STORED = ("_orig", "_g", "_v")
 _Class = type
 
 
@@ -72,7 +75,8 @@ def _entries(spec: Mapping[str, Any], key: str, allowed: tuple[_Class, ...]) -> 
 class Site(NamedTuple):
     """A tensor as one layer holds it. A tied tensor has a site in each of its layers.
 
-    The tensors behind a parametrization count as their layer's, under the name they compute.
+    The tensors behind a parametrization count as their layer's, under the name they compute. So do
+    those behind one of torch's hooks, such as the `weight_orig` of a pruned layer.
     """
 
     tensor: Node
@@ -105,6 +109,11 @@ def _imported_class(dotted: str) -> _Class | None:
     return None
 
 
+def _is_computed(layer: Node, name: str) -> bool:
+    """Whether a hook sets this plain attribute before each forward."""
+    return bool(forward_pre_hooks(layer.value)) and isinstance(vars(layer.value).get(name), Tensor)
+
+
 class _Index:
     """What all selections from one tree share, so that a rule costs what it selects."""
 
@@ -128,6 +137,8 @@ class _Index:
             for layer, name in tensor.links:
                 if type(layer.value) is ParametrizationList and layer.owner:
                     layer, name = list(layer.ancestors())[1], layer.name
+                elif name.endswith(_STORED) and _is_computed(layer, name.rpartition("_")[0]):
+                    name = name.rpartition("_")[0]
                 sites.append((tensor, layer, name))
         return sites
 
@@ -140,7 +151,8 @@ class _Index:
         paths = []
         for at, (tensor, layer, name) in enumerate(self.sites):
             paths += [(join(alias, name), at) for alias in layer.aliases]
-            if tensor.owner is not layer and len(tensor.links) == 1:  # behind a parametrization
+            is_behind = tensor.owner is not layer or tensor.name != name  # a computed weight
+            if is_behind and len(tensor.links) == 1:
                 paths += [(alias, at) for alias in tensor.aliases]
         return PathIndex(paths)
 
