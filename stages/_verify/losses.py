@@ -92,7 +92,7 @@ class Losses(Listener):
             mean = mean if is_mean and name != _OF_BITS else math.nan
         rows = rows.float()
         in_range = bool(((rows >= 0) & (rows <= 1)).all() & rows.any())
-        is_whole = rows.shape[1] > 1 and bool(((rows.sum(1) - 1).abs() < 0.02).all())
+        is_whole = bool(((rows.sum(1) - 1).abs() < 0.02).all() & (rows != rows[:, :1]).any())
         self.of_classes.append(ClassLoss(name, classes, mean, in_range, in_range and is_whole))
 
 

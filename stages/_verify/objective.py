@@ -50,7 +50,7 @@ def _probabilities(survey: Survey) -> Iterator[Fault]:
         cause = f"an activation that the loss applies again. Remove it, or give the loss {wanted}"
         if squash is not None and loss.in_unit_range:
             yield at_call(survey, squash, check, Tier.CAUSE, text, cause, None, None)
-        elif loss.sums_to_one and loss.classes > 1 and not survey.constant_input:
+        elif loss.sums_to_one and not survey.constant_input:
             root, place = survey.tree.root, len(survey.calls)
             yield Fault(check, Tier.CAUSE, root, place, f"the output {text}", cause)
 

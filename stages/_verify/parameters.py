@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainprep._protocol import Context
 from trainprep.core._construct.blank import is_blank
-from trainprep.core._construct.provenance import has_loaders_mark
+from trainprep.core._construct.provenance import has_loaders_mark, loaded_layers
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._errors import counted, listing, number
 from trainprep.core._walk import Node
@@ -32,8 +32,8 @@ def check(survey: Survey, context: Context) -> Iterator[Fault]:
     blank = _blank(plain, new if context.handed_in else [])
     for node in blank:
         yield _uninitialised(survey, node)
-    if len(new) < len(plain):
-        yield from _frozen_random(survey, [node for node in new if node not in blank])
+    drawn = _known_to_be_new(survey, new, context, has_loaded=len(new) < len(plain))
+    yield from _frozen_random(survey, [node for node in drawn if node not in blank])
     yield from _lost_updates(survey, [n for n in plain if n.value.requires_grad], context)
 
 
@@ -77,10 +77,27 @@ def _uninitialised(survey: Survey, node: Node) -> Fault:
     return fault
 
 
+def _known_to_be_new(
+    survey: Survey, unloaded: list[Node], context: Context, has_loaded: bool
+) -> list[Node]:
+    """A handed-in model may be pretrained without a sign of it. A `head` on it is new for sure."""
+    if not has_loaded:
+        heads = [r for r in context.records if r["kind"] == "head" and context.handed_in]
+        paths = {change["path"] for record in heads for change in record["changes"]}
+        return [n for n in unloaded if any(above.path in paths for above in n.ancestors())]
+    # A copy of a layer loses its tensors' marks, and so does a resized vocabulary's last layer.
+    kept = []
+    for node in survey.tree.modules if context.handed_in else ():
+        if layers := loaded_layers(node.value):
+            kept += [*layers, node.value.get_output_embeddings()]
+    ids = set(map(id, kept))
+    return [node for node in unloaded if id(node.parent) not in ids]
+
+
 def _frozen_random(survey: Survey, new: list[Node]) -> Iterator[Fault]:
     frozen = [node for node in new if not node.value.requires_grad and node.value.ndim > 1]
     if nodes := [node for node in frozen if survey.use_of(node) and _looks_drawn(survey, node)]:
-        text = f"{counted(len(nodes), 'frozen weight')} in a loaded model will stay random: "
+        text = f"{counted(len(nodes), 'frozen weight')} will stay random: "
         text += listing((node.path for node in nodes), 3)
         cause = "a new layer that was frozen with the loaded ones. Exclude it from the freeze or "
         cause += "load it; if it does hold trained values, name it in `build.loaded`"

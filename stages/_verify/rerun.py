@@ -27,6 +27,7 @@ class Rerun:
 
     def __init__(self, survey: Survey, context: Context) -> None:
         self._survey, self._context, self._model = survey, context, survey.tree.root.value
+        self._needs_eval = False
 
     @contextmanager
     def _fresh(self) -> Iterator[None]:
@@ -57,15 +58,25 @@ class Rerun:
     def pair(
         self, first: Batch, second: Batch, *listeners: Listener, norms: bool = False
     ) -> tuple[Tensor, Tensor] | None:
-        """The predictions for two batches, of which the second takes the first's decisions."""
-        held, found = Held(norms), []
+        """The predictions for two batches, of which the second takes the first's decisions.
+
+        Where the data decides how many random numbers are drawn, as for dropout on unpadded
+        tokens, one sample shifts the next one's noise. Pairs then run in eval mode.
+        """
+        held, found, next_draws = Held(norms), [], set()
         for batch in (first, second):
             with self._fresh(), self._precisely(), trace(self._model, held, *listeners):
+                if self._needs_eval:
+                    self._model.eval()
                 held.rewind()
                 self._reseed()
-                found.append(self._predict(batch))
-        made = [each for each in found if each is not None]
-        return (made[0], made[1]) if len(made) == 2 else None
+                if (prediction := self._predict(batch)) is not None:
+                    found.append(prediction)
+                    next_draws.add(float(torch.rand((), device=prediction.device)))
+        if len(next_draws) > 1 and not self._needs_eval:
+            self._needs_eval = True
+            return None if listeners else self.pair(first, second, norms=norms)
+        return (found[0], found[1]) if len(found) == 2 and len(next_draws) == 1 else None
 
     def _precisely(self) -> AbstractContextManager[Any]:
         """Autocast would round a small difference away. Only narrow weights may need it."""

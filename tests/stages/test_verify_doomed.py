@@ -5,6 +5,7 @@ import copy
 import lightning
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional as F
 
@@ -78,6 +79,31 @@ def test_a_new_layer_that_is_frozen_with_the_loaded_ones(x, tmp_path):
     assert run(["0", "2"], weights=weights) == [("warning", "frozen_random", "2")]
     assert run(["0"], weights=weights) == run(["0", "2"]) == []
     assert run(["0", "2"], weights=weights, loaded="2") == []
+
+
+def test_a_frozen_head_on_a_handed_in_model(x):
+    freeze = {"rules": {"freeze": {"exclude": "**.0", "set": {"requires_grad": False}}}}
+    stages = {"head": {"out_features": 3}, "setattr": freeze | {"after": "head"}, "verify": {}}
+    found = checked(mlp(), x, stages=stages)
+    assert [path for _, check, path in found if check == "frozen_random"] == ["task_head"]
+
+
+def test_what_transformers_loaded_stays_loaded_in_a_copy_or_a_resize(tmp_path):
+    sizes = {"vocab_size": 50, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, tie_word_embeddings=False, pad_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+
+    def frozen_random(model):
+        model.requires_grad_(False).transformer.ln_f.requires_grad_(True)
+        found = checked(model, torch.randint(1, 50, (2, 8)))
+        return [path for _, check, path in found if check == "frozen_random"]
+
+    model = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
+    model.resize_token_embeddings(56, mean_resizing=False)
+    model.transformer.h[0] = copy.deepcopy(model.transformer.h[0])
+    assert frozen_random(model) == []
+    model = transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path)
+    assert frozen_random(model) == ["score"]
 
 
 class Compensated(torch.optim.AdamW):

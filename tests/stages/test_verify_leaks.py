@@ -178,6 +178,21 @@ def test_batch_norm_hides_no_other_mixing():
     assert leaks(model, torch.randn(8, 32)) == [("warning", "batch_mixing", "3")]
 
 
+def test_noise_that_shifts_from_one_sample_to_the_next_passes_and_hides_nothing():
+    def unpadded(net, ids):
+        out = torch.zeros(*ids.shape, 32)
+        out[ids != 0] = net.embed(ids[ids != 0])
+        return out
+
+    embed = Net(unpadded, embed=nn.Sequential(nn.Embedding(50, 32), nn.Dropout()))
+    ids = tokens() * (torch.arange(12) < torch.tensor([12, 4, 7, 9])[:, None])
+    assert leaks(nn.Sequential(embed, nn.Linear(32, 50)), ids, task=CAUSAL) == []
+    assert leaks(nn.Sequential(embed, pooled(encoder(False))), ids) == [
+        ("warning", "batch_mixing", "1.layer.self_attn")
+    ]
+    assert leaks(nn.Sequential(nn.Linear(32, 32), nn.RReLU()), torch.randn(8, 32)) == []
+
+
 def test_a_quantiser_that_observes_the_batch_passes():
     model = nn.Sequential(nn.Linear(32, 32), torch.ao.quantization.FakeQuantize(), nn.Linear(32, 3))
     assert leaks(model, torch.randn(8, 32)) == []
