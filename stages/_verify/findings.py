@@ -1,5 +1,6 @@
 """What the checks find, put in order and into words."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -47,8 +48,9 @@ class Fault:
     #: The layer or tensor whose weights to trace to a rule, if not `node`.
     weights: Node | None = None
     more: dict[str, Any] = field(default_factory=dict)
-    #: How many times too large or too small the weights are. It orders the faults of a tier.
-    harm: float = 1.0
+    #: It orders the warnings of a tier: how many times too large or too small the weights are.
+    #: A plain mistake, such as unwritten memory, has no size, and comes before those that have.
+    harm: float = math.inf
 
 
 def named(node: Node) -> str:
@@ -102,9 +104,15 @@ def as_findings(
 
 def worst_first(faults: Iterable[Fault]) -> list[Fault]:
     """By tier, then by harm. Of equally bad faults the earliest leads, as it may cause the rest."""
+
+    def harm(fault: Fault) -> float:
+        # Any error dooms the run, and symptoms follow one from another.
+        return fault.harm if fault.tier in (Tier.CAUSE, Tier.GRADIENT) else 1
+
     groups: list[list[Fault]] = []
-    for fault in sorted(faults, key=lambda fault: (fault.tier, -fault.harm)):
-        if groups and groups[-1][0].tier == fault.tier and groups[-1][0].harm < ALIKE * fault.harm:
+    for fault in sorted(faults, key=lambda fault: (fault.tier, -harm(fault))):
+        worst = groups[-1][0] if groups else None
+        if worst and worst.tier == fault.tier and harm(worst) <= ALIKE * harm(fault):
             groups[-1].append(fault)
         else:
             groups.append([fault])

@@ -57,7 +57,7 @@ def _fault(
 ) -> Fault:
     """Gradients flow from the output, so the layer nearest to it comes first."""
     place = 2 * len(survey.calls) - survey.place(tensor)
-    fault = Fault(check, tier, holder(tensor), place, text, cause, weights=tensor)
+    fault = Fault(check, tier, holder(tensor), place, text, cause, weights=tensor, harm=1)
     fault.value, fault.bound = (*sizes, None)[:2]
     fault.more["tensor"] = tensor.path
     return fault

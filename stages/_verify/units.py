@@ -81,7 +81,7 @@ def _wholly_dead(survey: Survey, call: CallStats, cuts_off: bool) -> Fault:
     text += "which cuts the signal off" if cuts_off else "so what feeds it gets no gradient"
     tier, cause = Tier.ERROR if cuts_off else Tier.CAUSE, _cause_of_death(call, survey)
     fault = at_call(survey, call, "dead", tier, text, cause, 1.0, MOSTLY_DEAD)
-    return fault if cuts_off else replace(fault, harm=USELESS)
+    return replace(fault, harm=USELESS)
 
 
 def _dying(survey: Survey, call: CallStats) -> Fault | None:
@@ -115,4 +115,5 @@ def _saturated(survey: Survey, call: CallStats) -> Fault | None:
         text = f"is saturated: {share:.0%} of its rows are one-hot"
     text += f", above {MOSTLY_SATURATED:.0%}"
     tier = Tier.CAUSE if share > 0.9 else Tier.SYMPTOM
-    return at_call(survey, call, "saturated", tier, text, cause, share, MOSTLY_SATURATED)
+    fault = at_call(survey, call, "saturated", tier, text, cause, share, MOSTLY_SATURATED)
+    return replace(fault, harm=1)  # the weights that saturate it come first

@@ -53,6 +53,11 @@ def test_a_detached_layer_comes_before_a_spare_parameter_nearer_to_the_output():
     assert [path for _, _, path in found(model, X)] == ["a", "b"]
 
 
+def test_a_plain_mistake_comes_before_a_size_that_is_off():
+    model = nn.Sequential(mlp(1), nn.LayerNorm(32), mlp(1, std=3))
+    assert [each[1] for each in found(model, X * 200)][:2] == ["input_scale", "gain"]
+
+
 # ---- The cause ----
 
 
@@ -230,9 +235,10 @@ def test_a_token_with_next_to_no_share_in_the_output_is_no_vanishing_gradient():
 def test_the_faults_of_a_part_that_does_not_run_come_last():
     model = Net(lambda m, x: m.text(x), vision=mlp(1, std=1e-10), text=mlp(3, std=0.25))
     model.text[0].weight.data *= 20
-    assert [each[1:] for each in found(model, X)][:3] == [
+    assert [each[1:] for each in found(model, X)] == [
         ("gain", "text.0"),
         ("no_gradient", "vision.0"),
+        ("unobserved", "vision.0"),
         ("gain", "vision.0"),
     ]
 
