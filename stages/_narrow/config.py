@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,7 +25,7 @@ from trainprep.stages._narrow.surgery import set_dotted
 
 #: New values by dotted attribute, starting with `config`.
 Values = dict[str, Any]
-_MOST_BUILDS = 32
+_MOST_BUILDS = 24
 
 
 def with_true_config(prover: Prover) -> tuple[list[SizeEdit], list[Finding]]:
@@ -34,7 +35,7 @@ def with_true_config(prover: Prover) -> tuple[list[SizeEdit], list[Finding]]:
         return [], []
     edits = proved.sizes.edits(proved.settings)
     for holder in dict.fromkeys(guess.node for guess in proved.sizes.config_guesses):
-        guesses = [guess for guess in proved.sizes.config_guesses if guess.node is holder]
+        guesses = [g for g in proved.sizes.config_guesses if g.node is holder and g.may_be_width]
         with prover.sliced(proved):
             wanted = _shapes(holder.value)
         search = _Search(holder, wanted)
@@ -78,9 +79,16 @@ def _with_sizes_of(
     return [edit for edit in by_place.values() if edit.new != edit.old]
 
 
+class _Tried(NamedTuple):
+    values: Values
+    #: How many axes the constructor gets wrong with them, and that in words.
+    wrong: float
+    fault: str
+
+
 class _Search:
     def __init__(self, holder: Node, wanted: dict[str, torch.Size]) -> None:
-        self._holder, self._wanted, self._builds = holder, wanted, 0
+        self._holder, self._wanted, self._size = holder, wanted, len(wanted)
         #: Why the best values do not describe the model; or else the model that they construct.
         self.fault = ""
         self.built: nn.Module | None = None
@@ -88,50 +96,56 @@ class _Search:
 
     def best(self, guesses: list[Guess]) -> Values | None:
         """None if the config does not construct the model, even as it was before."""
-        values = {guess.attribute: guess.likeliest for guess in guesses}
-        wrong, fault = self._errors(values)
-        if not wrong:
+        values = {g.attribute: g.likeliest for g in guesses if g.likeliest != g.old}
+        if not (first := self._tried(values)).wrong:
             return values
         unchanged = self._built({})
         if not isinstance(unchanged, nn.Module):
             return None
         # What an earlier stage changed is not for this one to mend.
-        stale = {p for p, shape in _shapes(unchanged).items() if self._before.get(p) != shape}
-        self._wanted = {path: shape for path, shape in self._wanted.items() if path not in stale}
-        wrong, fault = self._errors(values)
-        if (plain := self._errors({}))[0] < wrong:
-            values, (wrong, _), refusal = {}, plain, fault
-            fault = refusal if wrong else ""
-        improved = True
-        while wrong and improved:
-            improved = False
-            for guess in guesses:
-                for option in guess.options:
-                    is_new = option != values.get(guess.attribute, guess.old)
-                    if wrong and is_new and self._builds < _MOST_BUILDS:
-                        found = self._errors(trial := values | {guess.attribute: option})
-                        if found[0] < wrong:
-                            values, (wrong, _), improved = trial, found, True
-        self.fault = fault if wrong else ""
-        return values
+        shapes = _shapes(unchanged)
+        self._wanted = {p: s for p, s in self._wanted.items() if shapes.get(p) == self._before[p]}
+        self._size = len(shapes)
+        best = self._improved(self._tried(values), guesses)
+        if best.wrong:
+            best = min(best, self._improved(self._tried({}), guesses), key=lambda each: each.wrong)
+        if best.wrong:
+            self.built, self.fault = None, first.fault if first.wrong == inf else best.fault
+        return best.values
 
-    def _errors(self, values: Values) -> tuple[float, str]:
-        """How many axes come out wrong, and that in words."""
+    def _improved(self, best: _Tried, guesses: list[Guess]) -> _Tried:
+        """Change one value at a time, for as long as that helps."""
+        moves = [(guess, option) for guess in guesses for option in guess.options]
+        builds, start = 0, None
+        while best is not start:
+            start = best
+            for guess, option in moves:
+                is_new = option != best.values.get(guess.attribute, guess.old)
+                if best.wrong and is_new and (builds := builds + 1) <= _MOST_BUILDS:
+                    values = {k: v for k, v in best.values.items() if k != guess.attribute}
+                    values |= {} if option == guess.old else {guess.attribute: option}
+                    best = min(best, self._tried(values), key=lambda each: each.wrong)
+        return best
+
+    def _tried(self, values: Values) -> _Tried:
         built = self._built(values)
         if not isinstance(built, nn.Module):
-            return float("inf"), f"the constructor refuses these sizes ({built})"
+            return _Tried(values, inf, f"the constructor refuses these sizes ({built})")
         shapes = _shapes(built)
+        if len(shapes) != self._size or not shapes.keys() >= self._wanted.keys():
+            return _Tried(values, inf, "the constructor builds other layers with these sizes")
         wrong = {
             path: sum(a != b for a, b in zip(shape, shapes[path], strict=False))
             for path, shape in self._wanted.items()
-            if shapes.get(path, shape) != shape
+            if shapes[path] != shape
         }
-        self.built = None if wrong else built
+        self.built = built
         names = listing((join(self._holder.path, path) for path in wrong), 2)
-        return sum(wrong.values()), f"it has no number that gives {names} their new shapes"
+        return _Tried(
+            values, sum(wrong.values()), f"none of its numbers gives {names} the new shape"
+        )
 
     def _built(self, values: Values) -> nn.Module | str:
-        self._builds += 1
         edited = SimpleNamespace(config=copy.deepcopy(self._holder.value.config))
         for attribute, value in values.items():
             set_dotted(edited, attribute, value)

@@ -167,8 +167,10 @@ def written_through(step: Step, view: Tensor, base: Tensor, maps: Maps) -> Maps:
     places = {place: dim for dim, place in enumerate(zip(base.shape, base.stride(), strict=True))}
     moved = []
     for labels in maps:
-        dims = [places.get((view.shape[d], view.stride(d)), -1) for d in varying(labels)]
-        if -1 not in dims and dims == sorted(dims):
+        whole = [places.get(place) for place in zip(view.shape, view.stride(), strict=True)]
+        labels = step.links.fold(labels, [dim for dim, place in enumerate(whole) if place is None])
+        dims = [place for dim in varying(labels) if (place := whole[dim]) is not None]
+        if dims and dims == sorted(dims):
             moved.append(labels.reshape([n if d in dims else 1 for d, n in enumerate(base.shape)]))
         elif not step.maps(base):
             step.pin([labels], "which writes them into a part of another tensor")

@@ -164,8 +164,14 @@ def attention(step: Step) -> Maps:
     return step.merged(step.alive(maps), ndim)
 
 
+def _matrices(step: Step) -> Maps:
+    maps = (labels for tensor in step.tensors for labels in step.maps(tensor))
+    return step.merged(step.folded(maps, [-2, -1]), step.output.ndim)
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(PRODUCTS, _product),
+    **dict.fromkeys(("linalg_solve_triangular", "linalg_inv_ex"), _matrices),
     "convolution": _convolution,
     "embedding": _embedding,
     "embedding_bag": _embedding,

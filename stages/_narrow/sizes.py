@@ -28,7 +28,7 @@ _WIDTH = re.compile(
     r"|^d_|_size$|^normalized_shape$|^(num_|n_)?groups$"
 )
 _NO_WIDTH = re.compile(
-    r"max|min|window|kernel|patch|im(a?ge?)_|vocab|chunk|block|pos|seq|len|grid|pool|batch|layers?$"
+    r"max|min|window|kernel|patch|im(a?ge?)_|vocab|chunk|block|pos|seq|len|grid|pool|batch|layers?$|_id$"
     r"|stride|bucket|expert.?$|cache|state|rot|rope|conv_size|group_size|codebook|sample|frame"
 )
 _INNER = re.compile(r"inner|inter|all_head|split|attn|attention|kv|qk|key|val|query|mid|ff|mlp")
@@ -53,6 +53,10 @@ class Guess(NamedTuple):
     @property
     def knob(self) -> Knob:
         return (None if "." in self.attribute else type(self.node.value)), self.attribute
+
+    @property
+    def may_be_width(self) -> bool:
+        return not _NO_WIDTH.search(self.attribute.rpartition(".")[2].lower())
 
     def edit(self, new: Any) -> SizeEdit:
         return SizeEdit(module=self.node.path, attribute=self.attribute, old=self.old, new=new)
@@ -135,12 +139,15 @@ class Sizes:
         holder = self._holder_of(config, node)
         for name, old in vars(config).items():
             yield from self._of_config(node, f"{way}.{name}", vars(config), seen)
+            if old is None and _INNER.search(name) and _WIDTH.search(name):
+                # Unset, it is a multiple of the stream's width.
+                inner = (r for r in self._requests[holder] if r.group.kind == "inner")
+                if sizes := sorted({request.count * request.group.counted for request in inner}):
+                    yield Guess(node, f"{way}.{name}", None, [None, *sizes[:3]])
             if len(options := self._options(holder, name, old)) > 1:
                 others = [option for option in options if option != _plain(old)]
                 yield Guess(node, f"{way}.{name}", _plain(old), [_plain(old), *others], options[0])
-        if getattr(config, "head_dim", None) is None and (
-            widths := self._head_widths(holder, config)
-        ):
+        if vars(config).get("head_dim") is None and (widths := self._head_widths(holder, config)):
             # Unset, it is the stream's width over the number of heads, which may no longer hold.
             yield Guess(node, f"{way}.head_dim", None, [None, *sorted(widths)])
 
@@ -148,7 +155,7 @@ class Sizes:
         heads = (r.group for r in self._requests[holder] if r.group.kind == "heads")
         if widths := {group.channels // group.counted for group in heads}:
             return widths
-        width, count = (getattr(config, n, None) for n in ("hidden_size", "num_attention_heads"))
+        width, count = (vars(config).get(n) for n in ("hidden_size", "num_attention_heads"))
         return {width // count} if type(width) is int and type(count) is int and count else set()
 
     def _holder_of(self, config: object, top: Node) -> Node:
@@ -168,7 +175,11 @@ class Sizes:
             each = [self._numbers(node, name, number) for number in old]
             ranks = range(max(map(len, each)))
             rows = [[own[min(rank, len(own) - 1)] for own in each] for rank in ranks]
-            return rows if list(old) in rows else [*rows, list(old)]
+            for at, own in enumerate(
+                each if len(old) <= 5 else ()
+            ):  # a shape, with one width in it
+                rows += [[*old[:at], number, *old[at + 1 :]] for number in own]
+            return [list(row) for row in dict.fromkeys(map(tuple, [*rows, old]))]
         return []
 
     def _numbers(self, node: Node, name: str, old: int) -> list[int]:
