@@ -11,8 +11,18 @@ from trainprep._protocol.plan import PlanPart
 _FLOAT = "$float"
 
 
+def _is_indices(data: Any) -> bool:
+    """A plan may list a million indices, which need no look one by one."""
+    return type(data) is list and {int}.issuperset(map(type, data))
+
+
 def map_leaves(data: Any, fn: Callable[[Any], Any]) -> Any:
-    """A copy of nested mappings and sequences, as dicts and lists, with `fn` on each leaf."""
+    """A copy of nested mappings and sequences, as dicts and lists, with `fn` on each leaf.
+
+    A list that holds only integers is copied as it is.
+    """
+    if _is_indices(data):
+        return data.copy()
     data = data.stored() if isinstance(data, PlanPart) else data
     if isinstance(data, Mapping):
         return {key: map_leaves(value, fn) for key, value in data.items()}
@@ -45,6 +55,8 @@ def _non_finite(value: Any) -> bool:
 
 def strict(data: Any) -> Any:
     """Plain data that strict JSON can hold: infinities and NaN become "inf" and "nan"."""
+    if _is_indices(data):
+        return data.copy()
     data = data.stored() if isinstance(data, PlanPart) else data
     if isinstance(data, Mapping):
         return {str(key): strict(value) for key, value in data.items()}
@@ -64,6 +76,8 @@ def decoded(data: Any) -> Any:
         if data.keys() == {_FLOAT}:
             return float(data[_FLOAT])
         return {key: decoded(value) for key, value in data.items()}
+    if _is_indices(data):
+        return data.copy()
     return [decoded(value) for value in data] if isinstance(data, list) else data
 
 

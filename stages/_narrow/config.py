@@ -7,8 +7,8 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from math import inf
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
