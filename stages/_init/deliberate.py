@@ -151,10 +151,12 @@ class Deliberate:
         if constant == 0:
             return False
         bias, layer = slot.tensor, slot.layer.value
-        weights = [node.value for node in Tree(layer).parameters]
-        weights = [weight for weight in weights if self._is_legible(weight) and weight.ndim > 1]
+        weights = [node.value for node in Tree(layer).parameters if node.value is not bias]
+        weights = [w for w in weights if self._is_legible(w) and (w.ndim > 1 or slot.in_norm)]
         if constant is not None and bias.numel() > 1:  # a layer filled all over holds no prior
             return all(self._constant(weight) != constant for weight in weights)
+        if slot.in_norm:
+            return False
         if not weights or not any(c.__module__.startswith("torch.nn") for c in _classes(layer)):
             return False
         values = bias if self._deferred is None else self._deferred.edited_values(bias)

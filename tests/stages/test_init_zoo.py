@@ -84,7 +84,9 @@ def test_distributions_activations_and_the_dry_plan(name):
     }
     result = trainprep.prepare(recipe, inputs=ZOO[name].batch())
     model, stage = result.model, record(result.manifest, "init")
-    assert not stage["findings"]
+    frozen = [path for path, each in model.named_parameters() if not each.requires_grad]
+    expected = [("frozen", frozen)] if frozen else []  # Whisper's table of sinusoids
+    assert [(each["check"], each.get("paths")) for each in stage["findings"]] == expected
     chosen = {c["path"]: c["activation"] for c in stage["changes"] if "activation" in c}
     for pattern in CONSUMERS[name]:
         assert any(re.search(pattern, path) for path in chosen), pattern
