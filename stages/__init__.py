@@ -11,6 +11,7 @@ _KINDS = {
     "replace": "Replace",
     "prune": "Prune",
     "narrow": "Narrow",
+    "sparsify": "Sparsify",
     "head": "Head",
     "verify": "Verify",
     "guard": "Guard",

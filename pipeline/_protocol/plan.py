@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 Severity = Literal["error", "warning"]
+#: A plan's key for what only the first `apply` needs. Every rank gets it, and nothing keeps it.
+UNSTORED = "$unstored"
 
 
 @with_config(ConfigDict(extra="allow"))

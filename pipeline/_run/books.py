@@ -16,6 +16,7 @@ from trainprep._run.manifest import Record
 from trainprep._run.optimizer import OptimizerBooks
 from trainprep.core._cut import follow_moves
 from trainprep.core._modes import guard_pins, is_pinned, pin
+from trainprep.core._sparse import held_weights, hold_zeros
 from trainprep.core._walk import Node, Tree, join
 
 
@@ -27,6 +28,7 @@ class Books:
         self._loaded_paths = set(context.loaded)
         tensors = self._before.tensors
         self._loaded = {node for node in tensors if not context.loaded.isdisjoint(node.aliases)}
+        self._held = held_weights(self._before)
         optimizer = context.optimizer
         self._optimizer = None if optimizer is None else OptimizerBooks(optimizer, self._before)
         self.lineage = Lineage(tensors, self._loaded)
@@ -53,6 +55,7 @@ class Books:
         self._count_losses(after, sources)
         self._follow_loaded(after, sources)
         self._follow_pins(after, paths)
+        self._follow_zeros(after, sources)
         guard_pins(after)
         if self._optimizer is not None:
             self._optimizer.update(after, paths, sources)
@@ -110,6 +113,16 @@ class Books:
             or not added.isdisjoint(node.aliases)
             for alias in node.aliases
         }
+
+    def _follow_zeros(self, after: Tree, sources: dict[Node, Node | None]) -> None:
+        """A weight that stands for a sparse one, or takes its place, has its zeros held."""
+        if not self._held:
+            return
+        held = held_weights(after)
+        for node in after.parameters:
+            old = self._before.find(node.value) or sources[node] or self._before.get(node.path)
+            if old in self._held and not nn.parameter.is_lazy(node.value) and node.value.ndim > 1:
+                hold_zeros(node, held.get(node, self._held[old]))
 
     def _follow_pins(self, after: Tree, paths: dict[Node, str]) -> None:
         """New layers that take the place of a pinned one are pinned."""

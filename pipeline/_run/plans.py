@@ -8,6 +8,7 @@ from torch import nn
 from trainprep._compat.torch import eager
 from trainprep._protocol import Context, Plan, Stage, finding
 from trainprep._protocol.plain import decoded, plain
+from trainprep._protocol.plan import UNSTORED
 from trainprep._recipe.secrets import unredacted
 from trainprep._run.books import Books
 from trainprep._run.manifest import Record
@@ -21,6 +22,11 @@ def plain_plan(stage: Stage, model: nn.Module, context: Context) -> Any:
     except TypeError as error:
         hint = "Refer to layers and tensors by path, so that the plan can be stored."
         raise TrainprepError(problem(stage.key, f"in its plan, {error}.", hint)) from None
+
+
+def lasting(plan: Any) -> Any:
+    """The part of a plan that is recorded and stored."""
+    return {k: v for k, v in plan.items() if k != UNSTORED} if isinstance(plan, dict) else plan
 
 
 def typed_plan(stage: Stage, plan: Any) -> Any:

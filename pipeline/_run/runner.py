@@ -38,9 +38,10 @@ from trainprep._run.manifest import (
 from trainprep._run.network import network_as_forward
 from trainprep._run.order import suggest_reordering
 from trainprep._run.placements import Placement, first_that_works, tried_in_each
-from trainprep._run.plans import apply_plan, plain_plan, stored_plan, typed_plan
+from trainprep._run.plans import apply_plan, lasting, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Ranks
 from trainprep._run.shards import is_flattened, refuse_without_values
+from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._walk import Tree, unwrap
@@ -164,14 +165,14 @@ class Run:
             self.context.read, loaded = None, set(self.context.loaded)
             self.context.remedies = []
             plan, placement = self._agreed_plan(stage, model)
-            add_to_record(record, plan)
+            add_to_record(record, lasting(plan))
             if step.kind == "verify" and record["findings"]:
                 self._find_fixes(step, model)
             if step.kind == "verify":
                 record["findings"] += stage.options.judged(self._stale_verify(step))
             raise_findings(record)
             if step.effect in REPLAYED:
-                record["plan"] = encoded(plan)
+                record["plan"] = encoded(lasting(plan))
             if not self.context.dry or step.effect in REPLAYED or step.kind == "build":
                 with (
                     self._costed(step, model, record, loaded) as lost,
@@ -217,8 +218,10 @@ class Run:
         if books.losses:
             record["lost"] = totals(books.losses)
 
+        filled = lost_zeros(model) if stage.effect != "check" else []
+
         def measure() -> list[dict[str, Any]]:
-            lost = {"findings": lost_weights(stage, books.before, books.losses)}
+            lost = {"findings": lost_weights(stage, books.before, books.losses) + filled}
             return [lost, attributes.report(record) if attributes else {}]
 
         for measured in self.ranks.from_first(measure):
@@ -297,6 +300,9 @@ class Run:
     def finish(self) -> Manifest:
         self.context.settle()
         self._meter.forget()
+        if self.context.trains or self.context.optimizer is not None:
+            build = self.records[self.recipe.steps[0].name]
+            build["findings"] = build["findings"] + unheld_zeros(self.network, self.context.loaded)
         self._manifest["status"] = "passed"
         self.count()
         self._remember_changes()
