@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import trainprep
 from benchmarks._harness import Row
-from benchmarks.verify import gpt2, resnet50, with_debugger
+from benchmarks.verify import gpt2, loss_of, resnet50, with_debugger
 
 #: The guard's default: one step in so many is measured.
 EVERY = 50
@@ -31,9 +31,7 @@ class Module(pl.LightningModule):
         self.net = net
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
-        output = self.net(batch)
-        logits = getattr(output, "logits", output).flatten(0, -2)
-        return nn.functional.cross_entropy(logits, torch.arange(len(logits)) % logits.shape[1])
+        return loss_of(self.net(batch))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), 1e-5)

@@ -1,4 +1,4 @@
-"""Verify's forward checks against a plain forward and two other tools, and its memory."""
+"""Verify against a plain forward, two other tools and a training step; its memory."""
 
 import copy
 import subprocess
@@ -26,14 +26,29 @@ def gpt2() -> tuple[nn.Module, torch.Tensor]:
     return GPT2LMHeadModel(GPT2Config()).train(), torch.randint(0, 50257, (4, 128))
 
 
-def verify(model: nn.Module, example: torch.Tensor, batches: int) -> None:
-    """The whole stage, through `prepare`, but for the backward probe."""
+def verify(model: nn.Module, example: torch.Tensor, **options: object) -> None:
+    """The stage, through `prepare`."""
     spec = {"shape": list(example.shape)}
     if not example.is_floating_point():
         spec |= {"dtype": "int64", "high": 50257}
     inputs = {"x" if example.is_floating_point() else "input_ids": spec}
-    stages = {"verify": {"batches": batches, "backward": False}}
-    trainprep.prepare({"seed": 0, "inputs": inputs, "stages": stages}, model)
+    trainprep.prepare({"seed": 0, "inputs": inputs, "stages": {"verify": options}}, model)
+
+
+def training_step(model: nn.Module, example: torch.Tensor) -> Callable[[], object]:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+
+    def step() -> None:
+        loss_of(model(example)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def loss_of(output: torch.Tensor) -> torch.Tensor:
+    logits = getattr(output, "logits", output).flatten(0, -2)
+    return nn.functional.cross_entropy(logits, torch.arange(len(logits)) % logits.shape[1])
 
 
 def forward(model: nn.Module, example: torch.Tensor) -> Callable[[], object]:
@@ -66,17 +81,22 @@ def with_observers(model: nn.Module) -> nn.Module:
 def speed(name: str, model: nn.Module, example: torch.Tensor) -> Iterator[Row]:
     plain, ours, debugger, observers = median_seconds(
         forward(model, example),
-        lambda: verify(model, example, BATCHES),
+        lambda: verify(model, example, batches=BATCHES, backward=False),
         forward(with_debugger(copy.deepcopy(model)), example),
         forward(with_observers(copy.deepcopy(model)), example),
         rounds=3,
     )
     detail = f"{ours / BATCHES:.2f} s / {plain:.2f} s; the whole stage over {BATCHES} batches"
     yield Row(
-        f"{name}: verify per batch / plain forward", ours / BATCHES / plain, 1.5, None, detail
+        f"{name}: verify per batch / plain forward", ours / BATCHES / plain, 1.25, None, detail
     )
     yield Row(f"{name}: DebugUnderflowOverflow / plain forward", debugger / plain)
     yield Row(f"{name}: torch.ao HistogramObserver / plain forward", observers / plain)
+    step, whole = median_seconds(
+        training_step(copy.deepcopy(model), example), lambda: verify(model, example), rounds=3
+    )
+    detail = f"{whole:.2f} s / {step:.2f} s"
+    yield Row(f"{name}: the whole default verify / a training step", whole / step, 5, None, detail)
 
 
 def peaks(name: str) -> None:
@@ -85,7 +105,7 @@ def peaks(name: str) -> None:
 
     model, example = {"ResNet-50": resnet50, "GPT-2": gpt2}[name]()
     for batches in (2, 8):
-        verify(model, example, batches)
+        verify(model, example, batches=batches, backward=False)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 

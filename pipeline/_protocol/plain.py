@@ -9,6 +9,7 @@ from typing import Any
 from trainprep._protocol.plan import PlanPart
 
 _FLOAT = "$float"
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 def _is_indices(data: Any) -> bool:
@@ -21,6 +22,8 @@ def map_leaves(data: Any, fn: Callable[[Any], Any]) -> Any:
 
     A list that holds only integers is copied as it is.
     """
+    if type(data) in _SCALARS:
+        return fn(data)
     if _is_indices(data):
         return data.copy()
     data = data.stored() if isinstance(data, PlanPart) else data
@@ -32,7 +35,7 @@ def map_leaves(data: Any, fn: Callable[[Any], Any]) -> Any:
 
 
 def _plain_leaf(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) in _SCALARS:
         return value
     if isinstance(value, PurePath):
         return str(value)
@@ -55,6 +58,8 @@ def _non_finite(value: Any) -> bool:
 
 def strict(data: Any) -> Any:
     """Plain data that strict JSON can hold: infinities and NaN become "inf" and "nan"."""
+    if type(data) in _SCALARS and not _non_finite(data):
+        return data
     if _is_indices(data):
         return data.copy()
     data = data.stored() if isinstance(data, PlanPart) else data

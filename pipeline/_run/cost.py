@@ -61,7 +61,7 @@ class Meter:
 
     def before(self, model: nn.Module, ranks: Ranks, placements: list[Placement]) -> Before:
         reading, self._last = self._last or self._reading(model, ranks, placements), None
-        return Before(count_parameters(model)[0], reading)
+        return Before(count_parameters(Tree(model))[0], reading)
 
     def after(
         self,
@@ -81,7 +81,7 @@ class Meter:
         self._last = new
         numbers = {
             "parameters_before": before.parameters,
-            "parameters": count_parameters(model)[0],
+            "parameters": count_parameters(Tree(model))[0],
             "flops_before": old.flops,
             "flops": new.flops,
             "loss_before": old.loss,

@@ -81,7 +81,7 @@ def describe_error(error: BaseException) -> dict[str, str]:
     }
 
 
-def count_parameters(model: nn.Module) -> tuple[int, int]:
+def count_parameters(tree: Tree) -> tuple[int, int]:
     """The number of parameters, and of trainable ones."""
-    sized = [n.value for n in Tree(model).parameters if not nn.parameter.is_lazy(n.value)]
+    sized = [n.value for n in tree.parameters if not nn.parameter.is_lazy(n.value)]
     return sum(p.numel() for p in sized), sum(p.numel() for p in sized if p.requires_grad)

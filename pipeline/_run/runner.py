@@ -383,8 +383,8 @@ class Run:
 
     def count(self) -> None:
         """Note the numbers of parameters, while the model still has them whole."""
-        if self.model is not None and not is_flattened(self.model):
-            total, trainable = count_parameters(self.model)
+        if self.model is not None and not is_flattened(tree := Tree(self.model)):
+            total, trainable = count_parameters(tree)
             counts = self._manifest["parameters"]
             counts.update(before=counts.get("before", total), after=total, trainable=trainable)
             self._manifest["model"] = self._manifest["model"] or type(unwrap(self.model)).__name__

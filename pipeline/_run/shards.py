@@ -9,25 +9,28 @@ from trainprep.core._walk import Tree
 _SHARDED = ("DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel")
 
 
-def is_flattened(model: nn.Module) -> bool:
-    return any(is_flat_shard(node.value) for node in Tree(model).parameters)
+def is_flattened(tree: Tree) -> bool:
+    return any(is_flat_shard(node.value) for node in tree.parameters)
 
 
 def is_sharded(model: nn.Module) -> bool:
-    tree = Tree(model)
+    return _has_shards(Tree(model))
+
+
+def _has_shards(tree: Tree) -> bool:
     classes = {type(node.value) for node in tree.nodes}
     names = {base.__name__ for cls in classes for base in cls.__mro__}
-    return is_flattened(model) or not names.isdisjoint(_SHARDED)
+    return is_flattened(tree) or not names.isdisjoint(_SHARDED)
 
 
 def refuse_without_values(model: nn.Module) -> None:
-    name = type(model).__name__
-    if is_sharded(model):
+    name, tree = type(model).__name__, Tree(model)
+    if _has_shards(tree):
         text = f"{name} is already sharded, and stages need whole tensors."
         hint = "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`."
         other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
         raise RecipeError(problem("model", text, hint, other))
-    if empty := [n.path for n in Tree(model).tensors if n.registered and n.value.is_meta]:
+    if empty := [n.path for n in tree.tensors if n.registered and n.value.is_meta]:
         text = f"{name} has tensors on the meta device, which holds no values: {listing(empty)}."
         hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
         raise RecipeError(problem("model", text, hint))

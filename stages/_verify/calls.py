@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from trainprep.core._layers.activations import Range, traits_of
 from trainprep.stages._verify.flow import Value
 from trainprep.stages._verify.layers import Layer
-from trainprep.stages._verify.statistics import Moments, Reading, numbers
+from trainprep.stages._verify.statistics import FADED, Moments, Reading, numbers
 
 #: The module's path, the function (None for the module's own output), and the call's number.
 Key = tuple[str, str | None, int]
 
 # How near to an end of its range a value is saturated, as a share of the range.
 _MARGIN = 0.005
-# An activation that only nears zero counts as zero below `_FADED` at a mean input below `TAIL`.
-_FADED, TAIL = 0.02, -3.0
+# An activation that only nears zero counts as zero below `FADED` at a mean input below `TAIL`.
+TAIL = -3.0
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class CallStats:
     value: Value | None = None
     #: Whether an earlier call returned this very tensor.
     repeats: bool = False
-    #: Each unit's greatest magnitude; None if the number of units varies.
+    #: Each unit's greatest magnitude, as a `Reading` has it; None if the number of units varies.
     peaks: Tensor | None = None
     #: After `count_units`: the channels or features, and the share that was zero in every batch.
     units: int = 0
@@ -101,7 +101,7 @@ def count_units(calls: list[CallStats]) -> None:
     for call in calls:
         if call.peaks is not None:
             fades = call.activation == "custom" or traits_of(call.activation).fades
-            counts[call] = (call.peaks <= (_FADED if fades and call.input.mean < TAIL else 0)).sum()
+            counts[call] = (call.peaks <= (FADED if fades and call.input.mean < TAIL else 0)).sum()
             call.units, call.peaks = call.peaks.numel(), None
     for call, count in zip(counts, numbers(list(counts.values())), strict=True):
         call.dead = count / call.units

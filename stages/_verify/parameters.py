@@ -61,9 +61,9 @@ def _is_stale(values: list[float]) -> bool:
 
     Decayed weights may be denormal too, but have no such neighbours.
     """
-    has_denormal = any(0 < abs(value) < _TINY for value in values)
-    is_wild = not all(abs(value) < _WILD for value in values)
-    return has_denormal and (is_wild or values.count(0) >= len(values) / 4)
+    if not any(0 < size < _TINY for size in map(abs, values)):
+        return False
+    return not all(abs(value) < _WILD for value in values) or values.count(0) >= len(values) / 4
 
 
 def _uninitialised(survey: Survey, node: Node) -> Fault:

@@ -14,7 +14,9 @@ T = TypeVar("T")
 
 # Sums run in float32 over one chunk and in float64 across chunks. Small tensors skip float32.
 _CHUNK, _SMALL = 1 << 20, 1 << 14
-_SAMPLE = 512
+_SAMPLE, _GLIMPSE = 512, 128
+#: A unit that passes this magnitude is alive, also behind an activation that only nears zero.
+FADED = 0.02
 # A mask holds its dtype's minimum, perhaps with scores added to it.
 _MASK_SHARE = 0.99
 
@@ -93,13 +95,11 @@ def _widest(tensor: Tensor) -> torch.dtype:
 
 
 def _sums(flat: Tensor) -> list[Tensor]:
-    if flat.numel() <= _SMALL:
-        flat = flat.to(_widest(flat))
-        return [flat.sum(), flat.dot(flat)]
-    dtype = torch.promote_types(flat.dtype, torch.float32)
-    parts = (part.to(dtype) for part in flat.split(_CHUNK))
-    sums = torch.stack([each for part in parts for each in (part.sum(), part.dot(part))])
-    return list(sums.view(-1, 2).sum(0, dtype=_widest(flat)))
+    """For each chunk, the sum of its values and that of their squares."""
+    size = flat.numel()
+    dtype = _widest(flat) if size <= _SMALL else torch.promote_types(flat.dtype, torch.float32)
+    parts = (part.to(dtype) for part in ([flat] if size <= _CHUNK else flat.split(_CHUNK)))
+    return [each for part in parts for each in (part.sum(), part.dot(part))]
 
 
 def _per_unit(tensor: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -111,6 +111,21 @@ def _per_unit(tensor: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         return grid.amin(0).amin(1), grid.amax(0).amax(1)
     others = [dim for dim in range(tensor.ndim) if dim != axis % tensor.ndim]
     return tensor.amin(others), tensor.amax(others)
+
+
+def _glimpse(tensor: Tensor, axis: int) -> Tensor | None:
+    """Each unit's greatest magnitude among a few of its values, if that shows all to be alive.
+
+    It saves a pass over the tensor. On another device, the look would wait for the queued work.
+    """
+    if not tensor.is_cpu or tensor.ndim < 2 or tensor.numel() <= _SMALL:
+        return None
+    if axis == 1 and tensor.ndim > 2:
+        few = tensor[0].flatten(1)[:, :_GLIMPSE].T
+    else:
+        few = tensor[(0,) * (tensor.ndim - 2)][:_GLIMPSE]
+    peaks = few.abs().amax(0)
+    return peaks if peaks.amin().item() > FADED else None
 
 
 def _sample(flat: Tensor) -> Tensor:
@@ -134,7 +149,7 @@ def _exact_part(part: Tensor, floor: float) -> Tensor:
 class Reading:
     """One tensor's statistics. `read` fills `moments`.
 
-    A quick reading takes four passes, and says if its result `is_unreliable`. An `exact` one
+    A quick reading takes up to four passes, and says if its result `is_unreliable`. An `exact` one
     counts non-finite values, leaves out masks, and sums in float64. Without an `axis`, only the
     mean and the root mean square are measured.
     """
@@ -146,14 +161,19 @@ class Reading:
         self.moments = Moments()
         #: The number of NaN and +inf, which no mask holds.
         self.invalid = 0
-        #: Each unit's greatest magnitude, and some of the values.
+        #: Each unit's greatest magnitude, or a lesser one above `FADED`; some of the values.
         self.peaks: Tensor | None = None
         self.sample: Tensor | None = None
         self._floor = torch.finfo(tensor.dtype).min * _MASK_SHARE
         self.pending = self._exactly(flat) if exact else _sums(flat)
-        if axis is not None:
+        if axis is None:
+            return
+        self.peaks, self.sample = None if exact else _glimpse(tensor, axis), _sample(flat)
+        if self.peaks is not None:
+            self.pending += flat.aminmax()
+        else:
             lows, highs = _per_unit(tensor, axis)
-            self.peaks, self.sample = torch.maximum(highs, -lows), _sample(flat)
+            self.peaks = torch.maximum(highs, -lows)
             self.pending += [] if exact else [lows.amin(), highs.amax()]
 
     def _exactly(self, flat: Tensor) -> list[Tensor]:
@@ -168,7 +188,8 @@ class Reading:
             self.moments, self.invalid = Moments(*moments), int(invalid)
             self.moments.non_finite = non_finite
             return
-        self.moments = Moments(self.size, *numbers)
+        sums, ends = (numbers, []) if self.peaks is None else (numbers[:-2], numbers[-2:])
+        self.moments = Moments(self.size, sum(sums[::2]), sum(sums[1::2]), *ends)
         if self.peaks is not None:  # at least one, where an extreme shows it
             self.invalid = int(not self.moments.high < math.inf)
             self.moments.non_finite = int(self.invalid or self.moments.low == -math.inf)

@@ -56,6 +56,18 @@ def test_peaks_are_per_channel(side, layout):
     assert reading(tensor, 1).peaks.equal(tensor.abs().amax((0, 2, 3)))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((4, 8, 32, 32), 1), ((4, 600, 8), -1)])
+@pytest.mark.parametrize("late", [None, 0.0, 90.0])
+def test_a_large_tensor_gives_its_dead_units_and_extremes(shape, axis, late):
+    tensor = torch.randn(shape)
+    if late is not None:  # one unit is silent but for its very last value
+        tensor.select(axis, 7).zero_()
+        tensor.view(-1)[-1] = late
+    seen = reading(tensor, axis)
+    assert (seen.peaks == 0).sum() == (late == 0)
+    assert (seen.moments.low, seen.moments.high) == (tensor.min(), tensor.max())
+
+
 def test_the_sample_visits_every_unit():
     assert len(reading(torch.arange(64.0).repeat(512, 1)).sample.unique()) == 64
 
