@@ -86,7 +86,13 @@ def _follow(links: Links, forwards: Forwards) -> list[Pass]:
         for result in forwards.run(follower, training=training):
             links.pin(follower.maps(result), Pin("are the model's output", expected=True))
 
-    run(training=False)
+    try:
+        run(training=False)
+    except RecipeError:
+        if not forwards.is_half:
+            raise
+        forwards.converts_all = True
+        run(training=False)
     passes = [Pass(training=False, exact=not forwards.dry)]
     in_eval = len(links.used)
     if forwards.has_train_mode:

@@ -115,7 +115,8 @@ class _Search:
 
     def _improved(self, best: _Tried, guesses: list[Guess]) -> _Tried:
         """Change one value at a time, for as long as that helps."""
-        moves = [(guess, option) for guess in guesses for option in guess.options]
+        unset_first = sorted(guesses, key=lambda guess: guess.old is not None)
+        moves = [(guess, option) for guess in unset_first for option in guess.options]
         builds, start = 0, None
         while best is not start:
             start = best

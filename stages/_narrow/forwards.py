@@ -7,8 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import BatchNormBase
-from trainprep.core import Batch, FunctionCall, Listener, Tree, probe, tensors_in, trace
+from trainprep._compat.torch import BatchNormBase, is_mutable, is_plain_operator
+from trainprep.core import (
+    Batch,
+    FunctionCall,
+    Listener,
+    Tree,
+    map_tensors,
+    probe,
+    tensors_in,
+    trace,
+)
 from trainprep.core._layers.code import reads_of
 from trainprep.core._trace.fake import fake_forward
 from trainprep.stages._narrow.step import operator_name
@@ -30,10 +39,31 @@ class _Steady(Listener):
             call.output.fill_(value)
 
 
+class _Widened(Listener):
+    """Computes in float32, a weight at a time. A copy of them all would take twice their memory."""
+
+    def enter_operator(self, call: FunctionCall) -> None:
+        if getattr(call.function, "is_view", False) or not is_plain_operator(call.function):
+            return
+        written = int(is_mutable(call.function))
+        call.args = (*call.args[:written], *map_tensors(_wide, call.args[written:]))
+        call.kwargs = {
+            k: v if k == "out" else map_tensors(_wide, v) for k, v in call.kwargs.items()
+        }
+        if call.kwargs.get("dtype") in _HALVES:
+            call.kwargs["dtype"] = torch.float32
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALVES else tensor
+
+
 class Forwards:
     def __init__(self, model: nn.Module, tree: Tree, batch: Batch, dry: bool) -> None:
         self.model, self.batch, self.dry = model, batch, dry
         self.is_half = any(node.value.dtype in _HALVES for node in tree.parameters)
+        #: Whether half weights are converted all at once, for code that insists on one dtype.
+        self.converts_all = False
         self._zeros = [] if dry else [n.path for n in tree.parameters if _is_zero(n.value)]
         #: Whether code other than that of torch's layers asks for the mode.
         self.has_train_mode = any(
@@ -49,7 +79,12 @@ class Forwards:
         so that no mistake can hide in rounding or behind a zero.
         """
         dtype = torch.float32 if exact and self.is_half and not self.dry else None
-        with self.undone(training, dtype) as tree, ExitStack() as stack:
+        if dtype is not None and not self.converts_all:
+            listeners = (*listeners, _Widened())
+        with (
+            self.undone(training, dtype if self.converts_all else None) as tree,
+            ExitStack() as stack,
+        ):
             batch = self.batch.to(dtype=dtype)
             if self.dry:
                 batch = batch.map(stack.enter_context(fake_forward(self.model)))

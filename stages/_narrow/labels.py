@@ -101,7 +101,7 @@ class Links:
         self.roles: dict[Role, list[Tensor]] = defaultdict(list)
         #: The labels of each weight's outputs, with the layer that was running.
         self.made: list[tuple[Tensor, Node | None]] = []
-        #: The labels of attention's values, with the width of one head.
+        #: The labels of heads, each with a width. The last, from the values, is that of a head.
         self.head_widths: list[tuple[Tensor, int]] = []
         #: The maps that each module's own code had in hand.
         self.seen: dict[Node, dict[int, Tensor]] = defaultdict(dict)

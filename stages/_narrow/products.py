@@ -97,7 +97,7 @@ def _product(step: Step) -> Maps:
     if reading is None and ndim > 2:
         for labels in (*maps[0], *maps[1]):
             if labels.shape[0] > 1:
-                _note_heads(step, labels, labels.shape[-1])
+                _note_heads(step, labels, step.output.shape[-1])
     added = step.maps(step.args[0]) if at else ()
     return step.merged((*maps[0], *maps[1], *added), ndim)
 

@@ -135,7 +135,7 @@ class Prover:
             trial.expected = [self._expected(each, gone) for each in self._passes]
         except (TrainprepError, RuntimeError, IndexError) as error:
             return Failure(Pin(f"cannot be masked for the check ({_told(error)})"))
-        trial.sizes = sizes = Sizes(self._coupling.links.tree, requests, trial.slices)
+        trial.sizes = sizes = Sizes(self._coupling, requests, trial.slices)
         with self.sliced(trial):
             failure = self.failure(trial, sizes.edits(trial.settings))
             while failure is not None:

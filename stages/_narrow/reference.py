@@ -115,7 +115,7 @@ class Masked(Listener):
             self._normalise_again(step, varying(rows[0])[0], self._gone[row].any(0))
 
     def _normalise_again(self, step: Step, dim: int, gone: Tensor) -> None:
-        args = list(step.args)
+        args = list(step.call.args)
         kept, ndim = _indices(gone, args[0]), args[0].ndim
         args[0] = args[0].index_select(dim, kept)
         if step.name == "native_group_norm":

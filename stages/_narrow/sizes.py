@@ -6,15 +6,16 @@ which the check then corrects by trial.
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from trainprep.core import Node, Tree
+from trainprep.core import Node
 from trainprep.core._layers.code import reads_of
 from trainprep.stages._narrow.choice import Request
+from trainprep.stages._narrow.groups import Coupling
 from trainprep.stages._narrow.layers import known_sizes
 from trainprep.stages._narrow.plan import SizeEdit, Slice
 from trainprep.stages._narrow.surgery import is_config
@@ -65,7 +66,8 @@ class Guess(NamedTuple):
 class Sizes:
     """Make it of the model as it is before the `slices`."""
 
-    def __init__(self, tree: Tree, requests: list[Request], slices: list[Slice]) -> None:
+    def __init__(self, coupling: Coupling, requests: list[Request], slices: list[Slice]) -> None:
+        tree, self._groups = coupling.links.tree, coupling.groups
         self._new = {(tree[each.path], each.axis): each.new for each in slices}
         self._tensors: dict[Node, list[Node]] = defaultdict(list)
         self._requests: dict[Node, list[Request]] = defaultdict(list)
@@ -96,11 +98,10 @@ class Sizes:
         """Other settings of the numbers that the code of `suspects` reads, fewest changes first."""
         near = _above(suspects)
         read = {name for node in near for name in reads_of(node.value).attributes}
-        guesses = [
-            guess
-            for guess in sorted(self.guesses, key=lambda guess: -len(guess.node.path))
-            if (guess.node in near or guess.node.owner in suspects) and guess.attribute in read
-        ]
+        guesses = [g for g in self.guesses if g.node in near or g.node.owner in suspects]
+        # A function outside the class may read a number too, as transformers' attention does.
+        guesses = [g for g in guesses if g.attribute in read or g.node in suspects]
+        guesses.sort(key=lambda guess: (guess.attribute not in read, -len(guess.node.path)))
         for guess in self.config_guesses:
             if guess.node in near and f"config.{guess.attribute.rpartition('.')[2]}" in read:
                 guesses.append(guess)
@@ -139,17 +140,22 @@ class Sizes:
         holder = self._holder_of(config, node)
         for name, old in vars(config).items():
             yield from self._of_config(node, f"{way}.{name}", vars(config), seen)
-            if old is None and _INNER.search(name) and _WIDTH.search(name):
-                # Unset, it is a multiple of the stream's width.
-                inner = (r for r in self._requests[holder] if r.group.kind == "inner")
-                if sizes := sorted({request.count * request.group.counted for request in inner}):
-                    yield Guess(node, f"{way}.{name}", None, [None, *sizes[:3]])
+            is_unset = old is None and _INNER.search(name) and _WIDTH.search(name)
+            if is_unset and (sizes := self._inner_widths(holder)):  # a multiple of the stream's
+                yield Guess(node, f"{way}.{name}", None, [None, *sizes[:3]])
             if len(options := self._options(holder, name, old)) > 1:
                 others = [option for option in options if option != _plain(old)]
                 yield Guess(node, f"{way}.{name}", _plain(old), [_plain(old), *others], options[0])
         if vars(config).get("head_dim") is None and (widths := self._head_widths(holder, config)):
             # Unset, it is the stream's width over the number of heads, which may no longer hold.
             yield Guess(node, f"{way}.head_dim", None, [None, *sorted(widths)])
+
+    def _inner_widths(self, holder: Node) -> list[int]:
+        """Those of the MLPs in the module, narrowed or not, the most common first."""
+        counts = {request.group: request.count for request in self._requests[holder]}
+        groups = (g for g in self._groups if g.kind == "inner" and holder in _above(g.layers))
+        widths = Counter(counts.get(group, group.size) * group.counted for group in groups)
+        return [width for width, _ in widths.most_common()]
 
     def _head_widths(self, holder: Node, config: Any) -> set[int]:
         heads = (r.group for r in self._requests[holder] if r.group.kind == "heads")

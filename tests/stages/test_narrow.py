@@ -404,6 +404,15 @@ def test_multihead_attention_says_what_it_needs():
     assert count(model) == before
 
 
+def test_half_precision_hides_no_mistake_and_suits_an_lstm():
+    model = between(lambda h: h * (1 + h.shape[-1] / 1000)).bfloat16()
+    narrow(model, torch.randn(ROWS))
+    assert (model.a.out_features, model.b.out_features) == (8, 6)
+    model = recurrent(nn.LSTM(6, 8), 8).bfloat16()
+    narrow(model, torch.randn(STEPS))
+    assert model.rnn.hidden_size == 6
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_the_dtype_and_the_memory_format_stay(dtype):
     model = nn.Sequential(conv(3, 8), conv(8, 3)).to(dtype, memory_format=torch.channels_last)
