@@ -120,6 +120,7 @@ def by_hand(kind, options, verify):
             model = nn.Sequential(ddp) if nested else ddp
             manifests = [trainprep.prepare(RECIPE, model, x).manifest]
         F.cross_entropy(ddp(x + dist.get_rank())[0], y).backward()
+        dist.barrier()  # torch does not wait for its delayed all-reduce
         if step % 2:
             optimizer.step()
             optimizer.zero_grad()
