@@ -1,4 +1,4 @@
-"""narrow against Torch-Pruning: on the zoo, and in time. Its memory, and a narrowed model's step."""
+"""narrow against Torch-Pruning, on the zoo and in time. Its memory, and the narrowed step."""
 
 import copy
 import gc
