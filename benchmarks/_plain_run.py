@@ -73,7 +73,12 @@ class PlainRun:
         return bool(confirm(finding))
 
     def _no_gradient(self, finding):
-        return not any(map(self.gradients.get, finding["paths"]))
+        """A finding that stands for several lists their layers, not their parameters."""
+        names = (name for name, _ in self.model.named_parameters(remove_duplicate=False))
+        still = {name for name in names if not self.gradients.get(name)}
+        layers = {name.partition(".parametrizations.")[0] for name in still}
+        layers |= {name.rpartition(".")[0] for name in still}
+        return set(finding["paths"]) <= still | layers
 
     def _unobserved(self, finding):
         return self.outputs.keys().isdisjoint(finding["paths"])

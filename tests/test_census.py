@@ -54,6 +54,7 @@ def test_the_plain_run_confirms_only_what_it_sees():
     assert confirms({"check": "no_gradient", "paths": ["spare.weight"]})
     assert confirms({"check": "unobserved", "paths": ["spare"]})
     assert not confirms({"check": "no_gradient", "paths": ["spare.weight", "norm.weight"]})
+    assert not confirms({"check": "no_gradient", "paths": ["spare", "norm"]})
     assert not confirms({"check": "unobserved", "paths": ["spare", "norm"]})
     for check in ("finite", "gain", "vanishing", "gradient_vanishing", "batch_mixing", "dead"):
         assert not confirms({"check": check, "tensor": "layers.0.mlp.up_proj.weight"})

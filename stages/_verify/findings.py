@@ -124,10 +124,12 @@ def _folded(faults: list[Fault]) -> list[Fault]:
     kept: dict[tuple[str, Node, Any], Fault] = {}
     for fault in faults:
         kept.setdefault((fault.check, fault.node, fault.more.get("bound_rule")), fault)
-    warnings: dict[str, list[Fault]] = {}
+    warnings: dict[tuple[str, bool], list[Fault]] = {}
     for fault in kept.values():
         if fault.tier > Tier.ERROR:
-            warnings.setdefault(fault.check, []).append(fault)
+            # Weights that are too small say nothing of others that are too large.
+            is_large = fault.check == "gain" and (fault.value or 0) > 1
+            warnings.setdefault((fault.check, is_large), []).append(fault)
     folded: set[int] = set()
     for alike in warnings.values():
         if rest := alike[_SHOWN:]:

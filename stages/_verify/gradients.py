@@ -168,7 +168,9 @@ def _trend(survey: Survey, sizes: dict[Node, float]) -> Iterator[Fault]:
     last = (main or list(sizes))[-1]
     ratios = {node: size / sizes[last] for node, size in sizes.items()}
     scale = _least_layer_scale(survey)
-    large = [n for n in sizes if ratios[n] > EXPLODES and not _is_blank_token(survey, n, uses[n])]
+    # Where branches follow the main path, its last gradient may be the one that has vanished.
+    most = EXPLODES * max(ratios[list(sizes)[-1]], 1)
+    large = [n for n in sizes if ratios[n] > most and not _is_blank_token(survey, n, uses[n])]
     least = VANISHES_IN_BRANCH
     small = [node for node in sizes if ratios[node] < least and scale == 1]
     # All of the gradient may pass a layer scale, where a class token gathers the signal.

@@ -11,7 +11,7 @@ from trainprep.core._walk import Node
 from trainprep.stages._verify.calls import CallStats
 from trainprep.stages._verify.findings import ALIKE, Fault, Tier, at_call, named, worst_first
 from trainprep.stages._verify.survey import Survey
-from trainprep.stages._verify.weights import scale_of
+from trainprep.stages._verify.weights import bias_of, scale_of
 
 VANISHES, EXPLODES, RUN = 1e-4, 1e4, 3
 FP16_MAX, HEADROOM = 65504.0, 8
@@ -81,8 +81,20 @@ def _trend(survey: Survey, path: list[CallStats]) -> Fault | None:
         run = [*run, call] if beyond else []
         # A small or zero last layer is a common choice, whatever follows it without weights.
         if len(run) >= RUN and (ratio > EXPLODES or _depth(call) > _depth(run[0])):
+            if ratio < 1 and (norm := _restoring_norm(survey, call)):
+                return _trend(survey, [each for each in path if each.place >= norm.place])
             return _trend_fault(survey, start, run[0], path)
     return None
+
+
+def _restoring_norm(survey: Survey, faint: CallStats) -> CallStats | None:
+    """The next norm, if it gets this faint signal, and its epsilon lets it bring that back."""
+    later = survey.judged_calls[faint.place + 1 :]
+    if (norm := next((call for call in later if "norm" in call.layer.families), None)) is None:
+        return None
+    is_same = 0 < norm.input.rms < 10 * faint.output.std
+    is_back = norm.output.std > _FAINT + bias_of(survey, norm.layer.node)
+    return norm if is_same and is_back else None
 
 
 def _off(call: CallStats) -> float:

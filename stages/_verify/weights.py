@@ -47,7 +47,7 @@ def check(survey: Survey, earlier: list[Fault]) -> list[Fault]:
     return list(first.values())
 
 
-def _bias(survey: Survey, layer: Node) -> float:
+def bias_of(survey: Survey, layer: Node) -> float:
     biases = (survey.weights.get(c) for c in survey.tree.children(layer) if c.name == "bias")
     return next((each.rms for each in biases if each is not None), 0.0)
 
@@ -64,7 +64,7 @@ def _measured_gain(survey: Survey, layer: Node) -> tuple[float, float] | None:
     if call is None or not call.layer.multiplies or call.invalid:
         return None
     spread = call.output.std if call.output.count > call.batches else call.output.rms
-    return spread / call.input.rms, _bias(survey, layer) / call.input.rms
+    return spread / call.input.rms, bias_of(survey, layer) / call.input.rms
 
 
 def _is_meant(survey: Survey, matrix: Matrix, last: bool) -> bool:
@@ -72,7 +72,7 @@ def _is_meant(survey: Survey, matrix: Matrix, last: bool) -> bool:
     gain, calls = matrix.gain, survey.calls_of.get(matrix.layer, [])
     seen, from_bias = _measured_gain(survey, matrix.layer) or (gain, 0.0)
     rescales = seen < gain / 10 or seen > 30 * gain + 2 * from_bias
-    open_gate = gain < 1 and _bias(survey, matrix.layer) == 1
+    open_gate = gain < 1 and bias_of(survey, matrix.layer) == 1
     tied_head = last and len(matrix.tensor.links) > 1 and all(c.output.std < 2 for c in calls)
     return rescales or open_gate or (tied_head and gain > 1)
 

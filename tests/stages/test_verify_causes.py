@@ -58,6 +58,13 @@ def test_a_plain_mistake_comes_before_a_size_that_is_off():
     assert [each[1] for each in found(model, X * 200)][:2] == ["input_scale", "gain"]
 
 
+def test_many_tiny_layers_do_not_fold_a_large_one_away():
+    stds = [1e-6] * 4 + [10] + [0.1] * 4
+    blocks = [Net(lambda m, x: x + m.f(x), f=mlp(1, std=std)) for std in stds]
+    paths = [path for _, check, path in found(nn.Sequential(*blocks, mlp(1)), X) if check == "gain"]
+    assert paths == ["0.f.0", "1.f.0", "2.f.0", "4.f.0"]
+
+
 # ---- The cause ----
 
 
@@ -230,6 +237,21 @@ def test_a_token_with_next_to_no_share_in_the_output_is_no_vanishing_gradient():
 
     model = Net(forward, first=mlp(1), token=nn.Parameter(torch.randn(1, 32)), out=mlp(1))
     assert found(model, X) == []
+
+
+def test_a_gradient_does_not_explode_because_another_has_vanished():
+    def forward(m, x):
+        x = m.trunk(x)
+        return x * 1e-9 + m.head(x * 1e-9)
+
+    model = Net(forward, trunk=mlp(1), head=mlp(2))
+    assert "gradient_exploding" not in [check for _, check, _ in found(model, X)]
+
+
+@pytest.mark.parametrize(("eps", "vanishes"), [(1e-20, False), (1e-5, True)])
+def test_a_faint_signal_passes_only_if_a_norm_brings_it_back(eps, vanishes):
+    model = nn.Sequential(mlp(9, std=0.05, bias=False), nn.LayerNorm(32, eps), mlp(1))
+    assert (("error", "vanishing") in [each[:2] for each in found(model, X)]) == vanishes
 
 
 def test_the_faults_of_a_part_that_does_not_run_come_last():
