@@ -25,6 +25,8 @@ from trainprep.core._walk import OWN_PREFIX, Node, Tree
 _HELD = f"{OWN_PREFIX}_zeros"
 # The CPU converts a mask to the weight's dtype first. A piece of this size stays in the cache.
 _PIECE = 1 << 18
+#: Adam's second moments at the zeros are set to this, once in so many steps.
+_TINY, _EVERY = 1e-20, 64
 
 
 def has_filled_in(weight: Tensor, share: float) -> bool:
@@ -39,7 +41,7 @@ class _Mask:
         self.reset(share)
 
     def reset(self, share: float) -> None:
-        self._share, self._is_taken = share, False
+        self._share, self._is_taken, self._steps = share, False, 0
         self._kept: Tensor | None = None
 
     def take(self, weight: Tensor) -> None:
@@ -62,6 +64,14 @@ class _Mask:
                 tensor[start : start + rows].mul_(kept[start : start + rows])
         else:
             tensor.mul_(kept)
+
+    def lift(self, moments: Tensor | None) -> None:
+        """The CPU's square root is several times slower on exact zeros. No update changes."""
+        if self._kept is None or moments is None or not (moments.is_cpu and has_values(moments)):
+            return
+        if self._steps % _EVERY == 0:
+            moments.masked_fill_(self._kept == 0, _TINY)
+        self._steps += 1
 
     def __call__(self, weight: Tensor) -> None:
         if self._kept is not None and self._kept.shape != weight.shape:
@@ -147,6 +157,8 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for weight, mask in _stepped(optimizer):
         mask.apply(weight)
+        if isinstance(optimizer, torch.optim.Adam):
+            mask.lift(optimizer.state.get(weight, {}).get("exp_avg_sq"))
 
 
 def after_loading(layer: nn.Module, *_: Any) -> None:

@@ -133,7 +133,7 @@ def _unseen(targets: list[Target]) -> Finding:
     paths = [target.site.path for target in targets]
     message = (
         f"wanda saw no input of {listing(paths, 3)}, so magnitude decided there. Give data that "
-        "reaches them; for a table or a fused recurrent layer, add a rule with `by: magnitude`."
+        "reaches them; for a table, add a rule with `by: magnitude`."
     )
     return finding("no_inputs", "warning", paths[0], message, paths=paths)
 

@@ -4,6 +4,8 @@ Sums are kept for each view of a weight that enters a product, so a slice of a f
 one expert of a stack, gets its own inputs. They take no more memory as the batches go on.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +46,9 @@ class _Inputs(Listener):
         self._origins = WeakIdKeyDictionary()
         for node in weights:
             self._origins[node.value] = node, node.value.storage_offset()
+
+    def enter_function(self, call: FunctionCall) -> None:
+        """While functions are watched, torch's attention layers leave their fused kernels."""
 
     def leave_operator(self, call: FunctionCall) -> None:
         name, args = call.name.partition(".")[0].strip("_"), call.args
@@ -107,6 +112,18 @@ def _squares(signal: Tensor, axes: list[int]) -> Tensor:
     return signal.float().square().sum(axes, keepdim=True).cpu().double()
 
 
+@contextmanager
+def _unfused(weights: list[Node]) -> Iterator[None]:
+    """These libraries run a whole recurrent layer as one operator, which hides its products."""
+    is_recurrent = any(isinstance(node.parent, nn.RNNBase) for node in weights)
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] if is_recurrent else []
+    with ExitStack() as undo:
+        for backend in backends:
+            undo.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
+        yield
+
+
 def measure_inputs(
     model: nn.Module, weights: list[Node], context: Context, batches: int, key: str
 ) -> tuple[dict[Node, list[Region]], bool]:
@@ -122,7 +139,7 @@ def measure_inputs(
             _add_to(totals, view, each)
 
     drawn = context.batches(model, batches, key)
-    with probe(model, training=False), torch.no_grad():
+    with probe(model, training=False), torch.no_grad(), _unfused(weights):
         inputs = _Inputs(weights)
         for batch in context.progress(drawn, "inputs", batches):
             parts = list(batch.unpadded(model))

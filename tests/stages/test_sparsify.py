@@ -168,6 +168,15 @@ def test_the_slices_of_a_fused_projection_have_their_own_inputs():
     assert zeros[:8, :4].all() and zeros[8:, 4:].all() and zeros.sum() == 96
 
 
+@pytest.mark.parametrize("kind", ["lstm", "encoder"])
+def test_wanda_sees_into_layers_that_torch_fuses(kind):
+    encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.LSTM(8, 8, 2) if kind == "lstm" else encoder, torch.randn(3, 5, 8)
+    x[..., :4] *= 1e-6
+    assert checks(sparsify(model, x, amount=0.5, by="wanda")) == []
+    assert not next(model.parameters())[:, :4].any() and torch.backends.mkldnn.enabled
+
+
 def test_a_tied_head_says_that_the_embedding_is_hit_too():
     model = llama(tie_word_embeddings=True)
     (found,) = findings(sparsify(model, type="linear", amount=0.5))

@@ -13,6 +13,7 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainprep
@@ -92,6 +93,21 @@ def test_the_zeros_hold_against_momentum_from_before():
     optimizer.step()
     trainprep.prepare({"stages": SPARSE}, model, optimizer=optimizer)
     assert_holds(model, optimizer=optimizer)
+
+
+def test_adam_takes_the_steps_that_it_takes_under_torchs_masks(model):
+    theirs, (x, y) = mlp(), dataset().tensors
+    theirs.load_state_dict(model.state_dict())
+    for layer in theirs[::2]:
+        prune.custom_from_mask(layer, "weight", layer.weight != 0)
+    for each in (model, theirs):
+        optimizer = torch.optim.AdamW(each.parameters(), 0.01)
+        for _ in range(4):
+            optimizer.zero_grad()
+            F.cross_entropy(each(x), y).backward()
+            nn.utils.clip_grad_norm_(each.parameters(), 0.01)
+            optimizer.step()
+    torch.testing.assert_close(model(x), theirs(x))
 
 
 def test_a_weight_that_is_masked_in_pieces_holds():
