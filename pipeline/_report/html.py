@@ -10,9 +10,11 @@ import jinja2
 
 from trainprep._report import charts, formats, plots
 from trainprep._report.changes import by_rule, rules_by_path
+from trainprep._report.cost import cost_lines
 from trainprep._report.depth import Depth
 from trainprep._report.fit import Fit
 from trainprep._report.histograms import Histogram
+from trainprep._report.importance import figures_of
 from trainprep._report.layer_ranges import FACTORS
 from trainprep._report.overlay import overlays
 from trainprep._report.step_overlay import StepOverlays
@@ -116,6 +118,8 @@ def _environment() -> jinja2.Environment:
         counted=counted,
         by_rule=by_rule,
         histogram=Histogram,
+        cost_lines=cost_lines,
+        figures=figures_of,
     )
     environment.globals.update(frame=charts, area=plots, factors=FACTORS)
     return environment
