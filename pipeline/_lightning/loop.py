@@ -16,6 +16,7 @@ from trainprep._run.shards import is_sharded
 from trainprep._storage.atomic import replacing
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import RECIPE
+from trainprep.core._trace.snapshot import Snapshot
 
 
 class TrainerLoop:
@@ -38,7 +39,9 @@ class TrainerLoop:
     def exchange(self, value: Any) -> list[Any]:
         return self._run.ranks.exchange(value)
 
-    def rehearse(self, arguments: tuple[Any, ...], backward: Callable[[Tensor], None]) -> None:
+    def rehearse(
+        self, arguments: tuple[Any, ...], backward: Callable[[Tensor], None]
+    ) -> Tensor | None:
         trainer, module = self._trainer, self.module
         with ExitStack() as undo:
             undo.enter_context(wrapped(module, "log", _nothing))
@@ -51,13 +54,15 @@ class TrainerLoop:
                 undo.enter_context(wrapped(module, "clip_gradients", _nothing))
                 for optimizer in (*trainer.optimizers, *optimizer_wrappers(trainer)):
                     undo.enter_context(wrapped(optimizer, "step", _only_closure))
-                for config in trainer.lr_scheduler_configs:
-                    undo.enter_context(wrapped(config.scheduler, "step", _nothing))
+            for config in trainer.lr_scheduler_configs:
+                undo.enter_context(wrapped(config.scheduler, "step", _nothing))
+            undo.enter_context(
+                Snapshot(g for each in trainer.optimizers for g in each.param_groups)
+            )
             with trainer.precision_plugin.train_step_context():
                 output = module.training_step(*arguments)
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            if module.automatic_optimization and loss is not None:
-                backward(loss)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        return loss if module.automatic_optimization else None
 
     def save(self, stage: str, content: dict[str, Any]) -> dict[str, str]:
         root = Path(self._trainer.default_root_dir).absolute()

@@ -7,6 +7,7 @@ So for the length of the fit, the strategy's methods are wrapped.
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +19,7 @@ from trainprep._lightning.divergence import Divergence
 from trainprep._lightning.loop import TrainerLoop
 from trainprep._lightning.session import Session
 from trainprep._protocol import Finding
-from trainprep._protocol.monitor import Monitor, Monitoring
+from trainprep._protocol.monitor import REFUSALS, Monitor, Monitoring
 from trainprep._run.manifest import add_to_record, new_record
 from trainprep._run.runner import Run, raise_findings
 from trainprep.core._errors import CheckFailed, TrainprepError
@@ -62,9 +63,16 @@ class FitWatch:
         return f"{self._session.root}:{name}"
 
     def _wrap(self, name: str, handler: Callable[..., Any]) -> None:
+        watched: Callable[..., Any] = partial(self._unless_tuning, handler)
         if name in ("backward", "optimizer_step"):
-            handler = torch.compiler.disable(handler)  # a compiled manual step calls these two
-        self._patches.enter_context(wrapped(self._trainer.strategy, name, handler))
+            watched = torch.compiler.disable(watched)  # a compiled manual step calls these two
+        self._patches.enter_context(wrapped(self._trainer.strategy, name, watched))
+
+    def _unless_tuning(self, handler: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A search for a rate diverges on purpose. It sets the Trainer's callbacks aside."""
+        if any(getattr(each, "session", None) is self._session for each in self._trainer.callbacks):
+            return handler(method, *args, **kwargs)
+        return method(*args, **kwargs)
 
     def close(self) -> None:
         self._patches.close()
@@ -86,7 +94,20 @@ class FitWatch:
             for monitor in self._monitors.values():
                 monitor.start_batch(arguments)
             self._stop_at_error()
-        return self._explained(training_step, *arguments)
+        return self._explained(self._taking_errors, training_step, *arguments)
+
+    def _taking_errors(self, training_step: Any, *arguments: Any) -> Any:
+        try:
+            return training_step(*arguments)
+        except (TrainprepError, torch.OutOfMemoryError):
+            raise
+        except REFUSALS as error:
+            # Other ranks are on their way to the backward, and would wait for this one.
+            is_free = self._trainer.world_size == 1 and not self._repeats
+            if not (is_free and any(each.takes_error(error) for each in self._monitors.values())):
+                raise
+            self._stop_at_error()
+            return None
 
     def _explained(self, step: Any, *arguments: Any) -> Any:
         """Losses and samplers may raise on the NaN that spoiled weights give them."""
@@ -94,7 +115,7 @@ class FitWatch:
             return step(*arguments)
         except (TrainprepError, _DroppedStep):
             raise
-        except (RuntimeError, ValueError) as error:
+        except REFUSALS as error:
             try:
                 found = self._divergence.in_tensors()
             except RuntimeError:  # after a failed assertion, a GPU can no longer be read
@@ -238,12 +259,11 @@ def _refuse(*args: Any, **kwargs: Any) -> None:
 
 
 def start_watches(trainer: Any, sessions: list[Session], states: dict[str, Any]) -> list[FitWatch]:
-    """The command's fit is always watched, and a user's own if its recipe has a monitor."""
+    """One for each session with a monitor. Without any, one is enough to see a divergence."""
     watches: list[FitWatch] = []
     with ExitStack() as undo:
-        for session in sessions:
-            run = session.training_run
-            if run is not None and (session.given is not None or session.monitored):
+        for session in sorted(sessions, key=lambda each: not each.monitored):
+            if (run := session.training_run) is not None and (session.monitored or not watches):
                 watches.append(FitWatch(trainer, session, run, states))
                 undo.callback(watches[-1].close)
         undo.pop_all()

@@ -10,6 +10,9 @@ from torch.optim import Optimizer
 from trainprep._protocol.plan import Finding
 from trainprep._protocol.stage import Stage
 
+#: What losses, distributions and models raise when they are given NaN.
+REFUSALS = (RuntimeError, ValueError, AssertionError)
+
 
 class Loop(Protocol):
     """What a monitor may ask of the loop."""
@@ -32,8 +35,13 @@ class Loop(Protocol):
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. All ranks must call it together."""
 
-    def rehearse(self, arguments: tuple[Any, ...], backward: Callable[[Tensor], None]) -> None:
-        """Run the training step, with `backward` for its losses. Nothing is logged or stepped."""
+    def rehearse(
+        self, arguments: tuple[Any, ...], backward: Callable[[Tensor], None]
+    ) -> Tensor | None:
+        """Run the training step, without logging or stepping. Gives the loss that it returns.
+
+        A manual step gives none, and has `backward` for its own.
+        """
 
     def save(self, stage: str, content: dict[str, Any]) -> dict[str, str]:
         """Write a new file. Gives its path as `batch`, and the `command` that replays it."""
@@ -57,6 +65,10 @@ class Monitor(ABC):
     @abstractmethod
     def see_loss(self, loss: Tensor) -> None:
         """A backward is about to start from this scalar, before any scaling or division."""
+
+    @abstractmethod
+    def takes_error(self, error: Exception) -> bool:
+        """Whether NaN or inf made the step raise. If so, the step is dropped, or the fit ends."""
 
     @abstractmethod
     def allows_step(self, index: int, optimizer: Optimizer, scale: float | None) -> bool:

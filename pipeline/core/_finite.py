@@ -72,6 +72,7 @@ class Soundness:
     """Knows which of a module's tensors hold NaN or inf on purpose, from how they start.
 
     A mask or an observer's extreme starts infinite, and a buffer may start as NaN to say "unset".
+    A parameter that nothing uses may hold whatever `torch.empty` left in it.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -79,6 +80,7 @@ class Soundness:
         self._shapes = {node.path: node.value.shape for node in nodes if not is_lazy(node.value)}
         at_start = non_finite(node.value for node in nodes)
         self._at_start = {nodes[at].path: what for at, what in at_start.items()}
+        self._counts = {nodes[at].path: _count(nodes[at].value) for at in at_start}
 
     def spoiled(self, nodes: Sequence[Node]) -> list[tuple[Node, str]]:
         """Those of the module's tensors that are non-finite by accident, and what they hold."""
@@ -90,13 +92,18 @@ class Soundness:
     def _is_meant(self, node: Node, tensor: Tensor, what: str) -> bool:
         at_start = self._at_start.get(node.path)
         if node.kind == "parameter":
-            return what == at_start == "inf"
+            return what == at_start and _count(tensor) <= self._counts[node.path]
         if node.parent is not None and in_family(node.parent, "norm"):
             return False
         if what == "NaN":
             return at_start == "NaN"
         is_rebuilt = self._shapes.get(node.path) != tensor.shape  # as a cached mask is
         return at_start is not None or is_rebuilt
+
+
+def _count(tensor: Tensor) -> int:
+    values = local_floats(tensor)
+    return 0 if values is None else int((~values.isfinite()).sum())
 
 
 def current(node: Node) -> Tensor:

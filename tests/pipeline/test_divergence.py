@@ -4,10 +4,13 @@ import functools
 import math
 
 import pytest
+import pytorch_lightning as pl
 import torch
 
+import trainprep
 from tests.helpers import findings
-from tests.pipeline.guard_parts import HERE, is_finite, recipe
+from tests.pipeline.guard_parts import HERE, Batches, Module, is_finite, recipe
+from tests.pipeline.lightning_parts import trainer
 from tests.pipeline.training_parts import Result
 
 SAVER = "pytorch_lightning.callbacks.ModelCheckpoint"
@@ -95,6 +98,24 @@ def test_steps_that_a_scaler_skips_harm_nothing(run):
     trainer = {"plugins": [{"_target_": f"{HERE}.scaled", "start": 2.0**22}]}
     result = run(recipe("plain", trainer=trainer, bad=[20], by=1e6))
     assert all(map(math.isfinite, result.metrics.values())) and is_finite(result.weights())
+
+
+def test_a_users_trainer_stops_too(tmp_path):
+    ours = trainprep.callbacks({"stages": {"verify": {}}}, root="net")
+    saver = pl.callbacks.ModelCheckpoint(tmp_path)
+    used = trainer([*ours, saver], max_epochs=3, limit_train_batches=12, enable_checkpointing=True)
+    with pytest.raises(trainprep.CheckFailed, match="holds NaN after 16 steps"):
+        used.fit(Module(), Batches(bad=[15]))
+    assert ours[0].manifest["status"] == "failed"
+    (file,) = tmp_path.glob("*.ckpt")
+    assert torch.load(file)["global_step"] == 12
+
+
+def test_an_unused_parameter_may_keep_the_nan_that_it_started_with():
+    module, ours = Module(), trainprep.callbacks({}, root="net")
+    module.spare = torch.nn.Parameter(torch.tensor([torch.nan, 0.0]))
+    trainer(ours).fit(module, Batches())
+    assert ours[0].manifest["status"] == "passed"
 
 
 @pytest.mark.slow

@@ -5,15 +5,18 @@ import json
 import math
 import random
 import shlex
+import statistics
 import sys
 from collections import Counter, UserDict
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import trainprep
 from tests.helpers import findings, python, record
@@ -21,6 +24,7 @@ from tests.pipeline.guard_parts import (
     Batches,
     Manual,
     Module,
+    binary_loss,
     is_finite,
     plain,
     recipe,
@@ -358,6 +362,116 @@ def test_steps_that_the_guard_cannot_see_or_replay_are_said(fit):
     assert "judged no step" in fit(Raw(), Batches(), {}).found["message"]
     done = fit(Draws(), Batches(bad=[3]), {"on_fail": "skip"})
     assert [f["check"] for f in done.findings] == ["finite", "unwatched"]
+
+
+class Helper:
+    """All that it holds changes with each step, and changes the loss."""
+
+    def __init__(self):
+        self.pool, self.draws, self.total = [], random.Random(0), torch.zeros(())
+        self.counts, self.inner = np.zeros(1), SimpleNamespace(calls=0)
+
+    def __call__(self):
+        self.pool.append(self.draws.random())
+        self.total += 1
+        self.counts += 1
+        self.inner.calls += 1
+        return 1 + (sum(self.pool) + self.total + self.counts[0] + self.inner.calls) / 100
+
+
+def decay(module):
+    module.optimizers().param_groups[0]["lr"] *= 0.9
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("factor", "found"),
+    [(lambda m: m.helper(), []), (decay, []), (lambda m: next(m.extra), ["unwatched"])],
+)
+def test_what_else_a_step_changes_is_not_changed_twice(fit, factor, found):
+    class Busy(Module):
+        def __init__(self):
+            super().__init__()
+            self.helper, self.extra = Helper(), (1 + at / 10 for at in range(99))
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * factor(self)
+
+    bare, guarded = (fit(Busy(), Batches(), guard) for guard in (None, {"every": 2}))
+    assert same(bare.module.state_dict(), guarded.module.state_dict())
+    assert [each["check"] for each in guarded.findings] == found
+
+
+@pytest.mark.parametrize("backward", [Module.manual_backward, lambda _, loss: loss.backward()])
+def test_a_manual_step_that_reads_its_gradients_is_measured_and_replayed(fit, backward):
+    class Reads(Manual):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            backward(self, self.loss(self.net(batch[0]), batch[1]))
+            self.log("norm", self.net.stem.weight.grad.norm())
+            self.optimizers()[0].step()
+
+    assert fit(Reads(), Batches(bad=[5]), {}).found["path"] == "stem"
+
+
+def test_a_nan_that_reaches_only_layers_outside_the_root_is_found_again(fit):
+    class Critic(Module):
+        def __init__(self):
+            super().__init__()
+            self.critic = nn.Linear(4, 1)
+
+        def training_step(self, batch, batch_idx):
+            return self.critic(batch[0]).square().mean()
+
+    assert "of the batch holds NaN" in fit(Critic(), Batches(bad=[5]), {}).found["message"]
+
+
+@pytest.mark.parametrize(
+    ("on_fail", "accumulated"), [("skip", 1), ("skip", 4), ("warn", 1), ("error", 1)]
+)
+def test_a_loss_that_raises_on_nan_is_a_fault_like_any_other(fit, on_fail, accumulated):
+    def once(guard):
+        module = Module(loss=lambda output, y: binary_loss(output.sigmoid(), y))
+        return fit(module, Batches(bad=[5]), guard, accumulate_grad_batches=accumulated)
+
+    done = once({"on_fail": on_fail})
+    assert (done.found["path"], done.found["step"]) == ("stem", 5 // accumulated)
+    assert (done.error is None) == (on_fail == "skip") and is_finite(done.module.state_dict())
+    assert done.record["metrics"]["skipped"] == (on_fail == "skip")
+    assert once({"replay": done.found["batch"]}).found["path"] == "stem"
+
+
+def test_another_error_of_the_step_stays_the_users(fit):
+    class Breaks(Module):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch[0][:, batch_idx:], batch[1]), batch_idx)
+
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fit(Breaks(), Batches(), {"on_fail": "skip"})
+
+
+def test_a_small_last_batch_is_no_spike(fit):
+    x = torch.randn(2049, 4, generator=torch.Generator().manual_seed(0))
+    y = torch.randint(3, (2049,), generator=torch.Generator().manual_seed(0))
+    done = fit(Module(plain), DataLoader(TensorDataset(x, y), 256), {})
+    *usual, last = done.curves["gradient_norm"]["max"]
+    assert last > 10 * statistics.median(usual) and done.findings == []
+
+
+def test_a_search_for_a_rate_inside_a_fit_may_diverge(fit):
+    class Again(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, trainer, module):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+
+    finder = Again(1.0, 1e30, 8, early_stop_threshold=None, update_attr=False)
+    module = Module(plain, torch.optim.SGD)
+    done = fit(module, Batches(), {}, callbacks=[finder], max_epochs=3)
+    assert not all(map(math.isfinite, finder.optimal_lr.results["loss"]))
+    assert done.findings == [] and is_finite(module.state_dict())
 
 
 def test_prepare_says_that_the_guard_watches_nothing():

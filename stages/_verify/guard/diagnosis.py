@@ -57,6 +57,8 @@ def explain(
     """The alarm with its culprit. None if the replay shows none. `usual` are the layers' ranges."""
     if alarm.check == "spike" or "tensor" in alarm.more:
         return _jump(alarm, replayed, usual)
+    if replayed.has_raised:
+        return _in_layer(alarm, replayed)
     if all(map(math.isfinite, replayed.gradients.values())):
         return None
     return (

@@ -90,6 +90,13 @@ class Examiner:
             fallback, is_harmless = fallback or fallbacks[likeliest], is_harmless or any(bad_losses)
         return Diagnosis(fallback or alarm, *suspects[0], is_harmless)
 
+    def culprit(self, alarm: Alarm, sample: Sample, rewind: Rewind) -> Alarm | None:
+        """For a step that raised: the alarm with the NaN or inf that came first, if one did."""
+        replayed = self._replay(sample, rewind, None)
+        if replayed is None or not replayed.has_raised:
+            return None
+        return diagnosis.explain(alarm, replayed, sample, self.usual)
+
     def save(self, alarm: Alarm, step: int, sample: Sample, rewind: Rewind) -> dict[str, str]:
         """The keys that tell a finding where its batch is. Empty if it could not be written."""
         if self._loop.is_sharded or sample.arguments is None:
@@ -116,5 +123,5 @@ class Examiner:
         else:
             again = (each for each in self.broken_rules(replayed)[0] if each.check == alarm.check)
             found = next(again, Alarm(alarm.check, "a second run of the batch keeps to the rules"))
-        loss = number(sum(replayed.losses, 0.0))
-        return replace(found, text=f"replayed, with a loss of {loss}; {found.text}"), saved["step"]
+        loss = f", with a loss of {number(sum(replayed.losses))}" if replayed.losses else ""
+        return replace(found, text=f"replayed{loss}; {found.text}"), saved["step"]

@@ -36,6 +36,8 @@ class _Reading(NamedTuple):
     #: For each batch, the sum of its losses; None if it has had no backward for this step.
     losses: list[float | None]
     squares: float
+    #: That of its smallest batch.
+    size: int
     in_buffer: Alarm | None
     broken_rules: list[Alarm]
 
@@ -107,10 +109,22 @@ class GuardMonitor(Monitor):
         if self._samples:
             self._samples[-1].losses.append(loss)
 
+    def takes_error(self, error: Exception) -> bool:
+        if not self._samples or "finite" in self._options.ignore:
+            return False
+        name, line = type(error).__name__, str(error).partition("\n")[0].rstrip(".:")
+        alarm = Alarm("finite", f"the step raised {name} ({line[:200]})", more={"raised": name})
+        sample = self._samples[-1]
+        if (full := self._examiner.culprit(alarm, sample, self._buffers.restore)) is None:
+            return False
+        self._has_stepped |= self._loop.accumulation == 1  # a manual step gets no further
+        self._act(alarm, Diagnosis(full, self._loop.rank, sample), 1)
+        return True
+
     def allows_step(self, index: int, optimizer: Optimizer, scale: float | None) -> bool:
+        self._has_stepped = bool(self._samples)
         if self._drops or not self._samples:  # one batch has one fault, whatever else it steps
             return not self._drops
-        self._has_stepped = True
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         readings: list[_Reading] = self._loop.exchange(self._read(parameters))
         losses = [loss for each in readings for loss in each.losses if loss is not None]
@@ -130,7 +144,8 @@ class GuardMonitor(Monitor):
             self._history(f"{index}", "loss"): max(filter(math.isfinite, losses), default=math.nan)
         }
         values[self._history(f"{index}/{training}", "gradient norm")] = norm
-        alarm = self._non_finite(readings, losses, norm, scale) or self._spike(values)
+        factor = self._options.spike * self._noise(min(each.size for each in readings))
+        alarm = self._non_finite(readings, losses, norm, scale) or self._spike(values, factor)
         if not self._has_fault:
             if alarm is not None and alarm.check not in self._options.ignore:
                 self._on_alarm(alarm, readings, scale)
@@ -154,7 +169,8 @@ class GuardMonitor(Monitor):
             (node, what), network = spoiled[0], Tree(self._loop.network)
             buffer = in_buffer((network.find(node.value) or node).path, what, network)
         broken, self._broken_rules = self._broken_rules, []
-        return _Reading(losses, sum(numbers), buffer, broken)
+        size = min(sample.size for sample in self._samples)
+        return _Reading(losses, sum(numbers), size, buffer, broken)
 
     def _history(self, owner: str, name: str) -> str:
         key = f"{name} of {owner}"
@@ -186,10 +202,16 @@ class GuardMonitor(Monitor):
         self._counts[what] += 1
         self._curves.add_event(self._loop.step, "finite", what)
 
-    def _spike(self, values: dict[str, float]) -> Alarm | None:
+    def _noise(self, size: int) -> float:
+        """How much more a mean varies over this batch, such as an epoch's last, than is usual."""
+        sizes = self._series[self._history("batches", "size")]
+        sizes.add(size)
+        return math.sqrt(max(sizes.median / size, 1))
+
+    def _spike(self, values: dict[str, float], factor: float) -> Alarm | None:
         for key, value in values.items():
             series = self._series[key]
-            limit = series.limit(self._options.spike)
+            limit = series.limit(factor)
             if limit is not None and limit < value < math.inf:
                 text = f"the {series.name} is {number(value)}, after about {number(series.median)}"
                 return Alarm("spike", text, more={"value": value, "bound": limit})
@@ -232,7 +254,8 @@ class GuardMonitor(Monitor):
     def _action(self, alarm: Alarm) -> str:
         options = self._options
         is_past_limit = options.on_fail == "skip" and self._skips_in_a_row >= options.max_skips
-        return "error" if is_past_limit or alarm.check in options.fail_on else options.on_fail
+        cannot_go_on = is_past_limit or (options.on_fail == "warn" and "raised" in alarm.more)
+        return "error" if cannot_go_on or alarm.check in options.fail_on else options.on_fail
 
     def _lists(self, alarm: Alarm) -> bool:
         is_new = len(self.findings) < _LISTED and _identity(alarm) not in self._told

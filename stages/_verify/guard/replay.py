@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainprep._compat.torch import hidden_from_ddp, unobserved
-from trainprep._protocol.monitor import Loop
+from trainprep._protocol.monitor import REFUSALS, Loop
 from trainprep.core._finite import fetched, non_finite, squared_norms
 from trainprep.core._random import set_random_state
 from trainprep.core._trace.probe import probe
@@ -21,6 +21,7 @@ from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._verify.calls import Key, count_units
 from trainprep.stages._verify.flow import Flow, results_of
+from trainprep.stages._verify.guard.holdings import kept_holdings
 from trainprep.stages._verify.guard.samples import Sample, copy_of
 from trainprep.stages._verify.layers import Layers
 from trainprep.stages._verify.origins import Origin, Origins
@@ -80,6 +81,8 @@ class Replayed:
     #: The greatest norm that each parameter's gradient had; inf for one that was not finite.
     gradients: dict[Node, float] = field(default_factory=dict)
     needs_exact_pass: set[Key] = field(default_factory=set)
+    #: Whether the step raised an error, after a value had become non-finite.
+    has_raised: bool = False
 
     @property
     def ranges(self) -> dict[str, list[float]]:
@@ -96,6 +99,7 @@ def rewound(loop: Loop, rewind: Callable[[], None]) -> Iterator[None]:
     """A block in which `rewind` has put the module back, and after which all is as before."""
     with (
         probe(loop.module, stay_lazy=True) as tree,
+        kept_holdings(tree),
         hidden_from_ddp(node.value for node in tree.parameters),
     ):
         rewind()
@@ -115,15 +119,16 @@ def replay(loop: Loop, sample: Sample, exact: set[Key] | None) -> Replayed:
     )
     result = Replayed(Survey(tree, layers, {}, flow, batches=1))
 
+    parameters = [tree.find(node.value) or node for node in Tree(loop.module).parameters]
+
     @unobserved()
     def backward(loss: Tensor) -> None:
-        if exact is not None:
-            return
-        result.losses.append(float(loss.detach().mean()))
-        result.loss_origin = result.loss_origin or origins.of(loss)
         if loss.requires_grad:
             loss.backward(torch.ones_like(loss), retain_graph=True)
-            _read_gradients(tree, result.gradients)
+        if exact is None:
+            result.losses.append(float(loss.detach().mean()))
+            result.loss_origin = result.loss_origin or origins.of(loss)
+            _read_gradients(parameters, result.gradients)
 
     listeners = [flow, origins, watch, behind] if exact is None else [flow, watch]
     arguments = copy_of(sample.arguments)
@@ -131,9 +136,16 @@ def replay(loop: Loop, sample: Sample, exact: set[Key] | None) -> Replayed:
     try:
         with torch.enable_grad(), warnings.catch_warnings(), trace(loop.network, *listeners):
             warnings.simplefilter("ignore")  # the step itself has given them
-            loop.rehearse(arguments, backward)
+            if (loss := loop.rehearse(arguments, backward)) is not None and exact is None:
+                backward(loss)
+    except REFUSALS:
+        if origins.fault is None:
+            raise
+        result.has_raised = True
     finally:
         behind.close()
+    if exact is None and not result.losses:  # the step may have called `backward` itself
+        _read_gradients(parameters, result.gradients)
     watch.finish()
     survey = result.survey
     survey.calls, survey.first_invalid, survey.origin = (
@@ -151,8 +163,8 @@ def replay(loop: Loop, sample: Sample, exact: set[Key] | None) -> Replayed:
     return result
 
 
-def _read_gradients(tree: Tree, norms: dict[Node, float]) -> None:
-    for node in tree.parameters:
+def _read_gradients(parameters: list[Node], norms: dict[Node, float]) -> None:
+    for node in parameters:
         if squares := squared_norms([node.value.grad]):
             norm = math.sqrt(sum(fetched(squares)))
             norms[node] = max(norms.get(node, 0.0), math.inf if math.isnan(norm) else norm)

@@ -55,6 +55,11 @@ class Sample:
     #: The losses that were not yet judged.
     losses: list[Tensor] = field(default_factory=list)
 
+    @property
+    def size(self) -> int:
+        """The number of values in the batch's largest tensor."""
+        return max([1, *(each.numel() for each in tensors_in(self.arguments))])
+
     @classmethod
     def of(cls, arguments: tuple[Any, ...]) -> "Sample":
         draws = isinstance(arguments[0], Iterator)
