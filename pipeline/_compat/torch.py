@@ -98,6 +98,20 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
+class BeforeCollectives(EagerDispatchMode):
+    """In its block, calls `announce` before each operator that waits for other processes."""
+
+    def __init__(self, announce: Callable[[], object]) -> None:
+        super().__init__()
+        self._announce = announce
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            with unobserved():
+                self._announce()
+        return func(*args, **(kwargs or {}))
+
+
 def eager() -> AbstractContextManager[Any]:
     """Run compiled code eagerly in the block. Nothing is compiled unless Dynamo is imported."""
     if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():

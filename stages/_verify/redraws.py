@@ -46,10 +46,19 @@ class Redraws:
 
     def of(self, tensors: set[Node], scheme: str) -> Iterator[Remedy]:
         """Corrections of the rules to blame; then, as not all can be tried, a stage of its own."""
+        yield from self.corrections(tensors, scheme)
+        yield self._anew(tensors, scheme)
+
+    def are_from_rules(self, tensors: set[Node]) -> bool:
+        return tensors <= self._writers.keys()
+
+    def corrections(self, tensors: set[Node], scheme: str) -> Iterator[Remedy]:
         drawn = tensors & self._writers.keys()
         rules = dict.fromkeys(rule for node, rule in self._writers.items() if node in drawn)
         # Zeros that are not to blame are worth keeping, as in an adapter's second factor.
-        zeros = (node for node in self._suspects.zeros() - tensors if not self._is_head(node))
+        zeros = (
+            node for node in self._suspects.chosen_zeros() - tensors if not self._is_head(node)
+        )
         if any(self._writers.get(node) in rules for node in zeros):
             rules = {}
         for gentle in (True, False) if rules else ():
@@ -58,7 +67,6 @@ class Redraws:
                 names = listing(".".join(rule) for rule in edits)
                 note = f"corrects the rule{'s' if len(edits) > 1 else ''} {names}"
                 yield Remedy(self._checks, note, edits) + self._anew(tensors - drawn, scheme)
-        yield self._anew(tensors, scheme)
 
     def chosen_heads(self) -> set[Node]:
         """The last layers that have a rule of their own. The signal before them is not theirs."""
@@ -121,6 +129,7 @@ class Redraws:
         remedy, tree = Remedy(self._checks, ""), self._survey.tree
         for role, (name, keys) in _RULES.items():
             chosen = [n for n, its in self._suspects.roles.items() if its == role and n in tensors]
+            chosen = [node for node in chosen if not self._suspects.is_neutral(node)]
             if not chosen:
                 continue
             if not keys:

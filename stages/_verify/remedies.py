@@ -56,6 +56,8 @@ def _drawing(
         yield from redraws.of(named, "kaiming_normal")
         if "gain" in checks:
             yield from redraws.like_the_others(named)
+    elif redraws.are_from_rules(named):
+        yield from redraws.corrections(named, "kaiming_normal")
     if any(_is_zero_gradient(survey, fault) for fault in faults):
         for more in (suspects.zeros(), matrices):
             yield from redraws.of(named | more, "kaiming_normal")

@@ -19,6 +19,8 @@ from trainprep.stages._verify.survey import Survey, is_matrix_name
 _PRODUCTS = ("linear", "conv", "deconv")
 #: Torch's constructors stay below this, so a larger bias before dead or saturated units was chosen.
 _ORDINARY_BIAS = 0.6
+#: Twice the gain of kaiming's scheme. No usual scheme draws a matrix that large.
+_LARGE_GAIN = 2.8
 
 
 class Suspects:
@@ -45,6 +47,15 @@ class Suspects:
         low, high = values.aminmax()
         return bool(low == high)
 
+    def is_neutral(self, tensor: Node) -> bool:
+        """Whether it is a scale of 1 or a bias of 0 already."""
+        neutral = {"scale": 1, "bias": 0}.get(self.roles[tensor])
+        return (
+            neutral is not None
+            and self.is_constant(tensor)
+            and bool(tensor.value.detach().max() == neutral)
+        )
+
     def usual_std(self, tensors: set[Node]) -> float | None:
         """That of the few other matrices that are nearest to these in their number of values."""
         own = statistics.median(node.value.numel() for node in tensors)
@@ -60,12 +71,23 @@ class Suspects:
             biases = {node for node in held if self.roles[node] == "bias"}
             if fault.check in ("gain", "identical"):
                 found |= held - biases
+                found |= self._drawn_like(held) if fault.check == "gain" else set()
             elif fault.check in ("bias", "dead", "saturated"):
                 found |= {node for node in biases if self._rms(node) > _ORDINARY_BIAS}
                 found |= {node for node in held - biases if self._rms(node) == 0}
         if any(fault.check in ("dead", "vanishing", "no_gradient") for fault in self._faults):
             found |= {node for node in self.zeros() if self._is_in_the_way(node)}
         return found
+
+    def _drawn_like(self, tensors: set[Node]) -> set[Node]:
+        """Matrices that are too large by the same std, though they stay within the bound."""
+        stds = [self._rms(node) for node in tensors & self._drawn]
+        return {
+            node
+            for node in self._drawn
+            if self._rms(node) * math.sqrt(node.value.shape[1:].numel()) > _LARGE_GAIN
+            and any(math.isclose(self._rms(node), std, rel_tol=0.1) for std in stds)
+        }
 
     def feeders(self) -> set[Node]:
         """The weights and biases of the layers before dead and saturated units."""
@@ -79,6 +101,11 @@ class Suspects:
     def zeros(self) -> set[Node]:
         multiplying = (node for node, role in self.roles.items() if role not in ("bias", "table"))
         return {node for node in multiplying if self._rms(node) == 0}
+
+    def chosen_zeros(self) -> set[Node]:
+        """Those that may be meant. No model means to start with all of its scales at zero."""
+        zeros, scales = self.zeros(), {n for n, role in self.roles.items() if role == "scale"}
+        return zeros - scales if scales <= zeros else zeros
 
     def stuck(self) -> list[Node]:
         """The zeros that cannot move, in the order of the forward."""

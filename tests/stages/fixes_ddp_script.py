@@ -21,10 +21,10 @@ class Lit(pl.LightningModule):
         nn.init.constant_(self.a.weight, 0.1)
 
     def forward(self, x):
-        if not self.fussy:
-            dist.all_reduce(torch.ones(1))
-        elif dist.get_rank() == 1 and self.a.weight.std() > 0.1:
+        dist.all_reduce(torch.ones(1))
+        if self.fussy and dist.get_rank() == 1 and self.a.weight.std() > 0.1:
             raise ValueError("only this rank fails, and only in a trial")
+        dist.all_reduce(torch.ones(1))
         return self.b(self.a(x).tanh())
 
     def training_step(self, batch, index):

@@ -90,6 +90,11 @@ def mended(tried):
     return run
 
 
+class Skip(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 def only_verify(**options):
     return {"seed": 0, "stages": {"verify": options}}
 
@@ -231,6 +236,35 @@ def test_a_factor_of_zero_gets_its_old_value_or_one(mended):
     assert fix == ["stages.setattr.rules.off.set.scale=0.5"]
     model.scale = 0.0
     assert mended("no_gradient", only_verify(), model, torch.randn(32, 32))[1].scale == 1
+
+
+def test_a_rule_that_zeroes_every_norm_is_corrected_as_a_whole(mended):
+    def blocks():
+        branches = [nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16)) for _ in range(2)]
+        return nn.Sequential(*map(Skip, branches), nn.LayerNorm(16), nn.Linear(16, 4))
+
+    recipe = {
+        "seed": 0,
+        "stages": {"init": init(all={"type": "norm", "scheme": "zeros"}), "verify": {}},
+    }
+    fix, _ = mended("gain", recipe, blocks(), torch.randn(32, 16))
+    assert fix == ["stages.init.rules.all.scheme=ones"]
+
+
+def test_a_rule_for_most_weights_is_corrected_without_drawing_the_rest(mended):
+    most = {"path": [f"linear{at}" for at in range(1, 7)], "scheme": "constant", "value": 0.03}
+    fix, _ = mended("identical", recipe_of(init=init(most=most)))
+    assert all("rules.most." in each for each in fix)
+
+
+def test_all_weights_of_one_wrong_std_are_drawn_anew(mended):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 99}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=2, initializer_range=1.0))
+    _, fixed = mended("gain", only_verify(), model, {"input_ids": torch.randint(99, (4, 16))})
+    assert max(m.weight.std() for m in fixed.modules() if isinstance(m, nn.Linear)) < 0.4
 
 
 def test_two_faults_get_one_fix(mended):
