@@ -258,12 +258,22 @@ def _refuse(*args: Any, **kwargs: Any) -> None:
     """Stands in for whatever would save a fit that has diverged."""
 
 
+def _accepts_non_finite(session: Session) -> bool:
+    """Whether a user's own fit goes on past a check that found NaN or inf, by `on_fail: warn`."""
+    if session.given is not None or session.training_run is None:
+        return False
+    records = session.training_run.records.values()
+    return any(found.get("check") == "finite" for each in records for found in each["findings"])
+
+
 def start_watches(trainer: Any, sessions: list[Session], states: dict[str, Any]) -> list[FitWatch]:
     """One for each session with a monitor. Without any, one is enough to see a divergence."""
     watches: list[FitWatch] = []
     with ExitStack() as undo:
         for session in sorted(sessions, key=lambda each: not each.monitored):
-            if (run := session.training_run) is not None and (session.monitored or not watches):
+            if (run := session.training_run) is None:
+                continue
+            if session.monitored or not (watches or any(map(_accepts_non_finite, sessions))):
                 watches.append(FitWatch(trainer, session, run, states))
                 undo.callback(watches[-1].close)
         undo.pop_all()
