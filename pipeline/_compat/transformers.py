@@ -1,8 +1,10 @@
 """The patches of transformers. Importing it imports no transformers."""
 
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from trainprep._compat.torch import patched
 
@@ -21,3 +23,26 @@ def masks_unread() -> Iterator[None]:
                 if module := sys.modules.get(f"transformers.{name}"):
                     stack.enter_context(patched(module, "is_torchdynamo_compiling", lambda _: True))
         yield
+
+
+def kernels_of(config: Any) -> dict[str, Any]:
+    """The arguments with which a config is opened to run on the same kernels as this one.
+
+    No saved file records them, and other kernels round differently.
+    """
+    kernels = {}
+    for kind in ("attn_implementation", "experts_implementation"):
+        parts = {name: getattr(config, name, None) for name in getattr(config, "sub_configs", ())}
+        chosen = {name: getattr(part, f"_{kind}", None) for name, part in parts.items()}
+        if (own := getattr(config, f"_{kind}", None)) is not None:
+            others = {name: each for name, each in chosen.items() if each not in (None, own)}
+            kernels[kind] = {"": own, **chosen} if others else own
+    return kernels
+
+
+def reopened(config: Any) -> Any:
+    """The config as `from_pretrained` reads it from what `save_pretrained` writes."""
+    getattr(config, "validate", lambda: None)()
+    with tempfile.TemporaryDirectory() as folder:
+        config.to_json_file(f"{folder}/config.json")
+        return type(config).from_pretrained(folder, **kernels_of(config))

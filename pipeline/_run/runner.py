@@ -40,6 +40,7 @@ from trainprep._run.order import suggest_reordering
 from trainprep._run.placements import Placement, first_that_works, tried_in_each
 from trainprep._run.plans import apply_plan, lasting, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Ranks
+from trainprep._run.reload import Reloads
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
@@ -212,6 +213,7 @@ class Run:
         changes_layers = stage.effect != "check" and not stage.handles_deferred
         books = Books(model, self.context)
         attributes = Attributes(stage, books.before) if changes_layers else None
+        reloads = Reloads(stage, books.before) if stage.effect == "structure" else None
         outcome = apply_plan(stage, books, plan, record)
         add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
         raise_findings(record)
@@ -222,7 +224,7 @@ class Run:
 
         def measure() -> list[dict[str, Any]]:
             lost = {"findings": lost_weights(stage, books.before, books.losses) + filled}
-            return [lost, attributes.report(record) if attributes else {}]
+            return [lost, *(each.report(record) for each in (attributes, reloads) if each)]
 
         for measured in self.ranks.from_first(measure):
             add_to_record(record, measured)

@@ -5,20 +5,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
+from trainprep._compat.transformers import kernels_of
 from trainprep._protocol import Context
 from trainprep._recipe import Recipe
+from trainprep._run.manifest import Record
+from trainprep._run.reload import RELOAD_CHECKS, eval_outputs, output_fault
 from trainprep._storage.atomic import replacing, scratch_beside
 from trainprep._storage.secrets import hide_in_files
-from trainprep.core._batch import Batch
+from trainprep.core._configs import dummy_batch, first_line
 from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, listing, problem
-from trainprep.core._trace.compare import difference
-from trainprep.core._trace.probe import placement, probe
-from trainprep.core._values import copied
-from trainprep.core._walk import unwrap
+from trainprep.core._trace.probe import placement
+from trainprep.core._walk import Tree, unwrap
 
 _KEY = "save.format"
 _OTHERWISE = "Leave `save.format` out, and open the run with trainprep.load."
@@ -61,20 +61,45 @@ def _write_checked(
     if needs_runtime(network):
         raise _needs_trainprep("its cut")
     with _quiet_transformers():
+        try:
+            getattr(getattr(network, "config", None), "validate", lambda: None)()
+        except Exception as error:
+            text = "transformers refuses to save the model's config."
+            raise RecipeError(problem(_KEY, text, first_line(error), _OTHERWISE)) from error
         network.save_pretrained(scratch)
         if not (scratch / "config.json").exists():
             text = f"{type(network).__name__} saves no whole model, as with peft's adapters."
             raise RecipeError(problem(_KEY, text, "Merge them into the model first.", _OTHERWISE))
         hide_in_files(scratch.glob("*config.json"), environment)
-        reloaded = _reloaded(network, scratch)
-        if context.has_batches:
-            batch = context.example(network, _KEY)
-        else:
-            batch = Batch(kwargs=network.dummy_inputs).to(*placement(network))
-        reloaded.to(placement(network)[0])
-        if found := difference(_outputs(reloaded, batch), _outputs(network, batch)):
-            text = "a reload computes other outputs: a stage changed what no config records."
-            raise RecipeError(problem(_KEY, text, f"Its output {found}.", _OTHERWISE))
+        try:
+            _check_reload(network, context, scratch)
+        except RecipeError as error:
+            reasons = [f"{record['name']}: {found['message']}" for record, found in _told(context)]
+            explained = (each.with_hints(*reasons, _OTHERWISE) for each in error.problems)
+            raise RecipeError(*explained) from error.__cause__
+
+
+def _told(context: Context) -> Iterator[tuple[Record, dict[str, Any]]]:
+    """What the stages have said against a reload."""
+    for record in context.records:
+        yield from ((record, f) for f in record["findings"] if f.get("check") in RELOAD_CHECKS)
+
+
+def _check_reload(network: Any, context: Context, folder: Path) -> None:
+    reloaded = _reloaded(network, folder).to(placement(network)[0])
+    batch = context.example(network, _KEY) if context.has_batches else dummy_batch(network)
+    if batch is None:
+        text = "needs an example batch, to compare the outputs of a reload."
+        raise RecipeError(problem(_KEY, text, "Add `inputs` or `data`."))
+    if fault := output_fault(reloaded, batch, eval_outputs(network, batch)):
+        raise RecipeError(problem(_KEY, f"{fault}: a stage changed what no config records."))
+    # A setting such as an attention window shows only on inputs longer than the example.
+    trees = Tree(network, tensors=False), Tree(reloaded, tensors=False)
+    for path in (path for _, found in _told(context) for path in found.get("attributes", ())):
+        layer, _, name = path.rpartition(".")
+        ours, theirs = (getattr(getattr(t.get(layer), "value", None), name, None) for t in trees)
+        if ours != theirs:
+            raise RecipeError(problem(_KEY, f"a reload has {theirs!r} for {path}, not {ours!r}."))
 
 
 @contextmanager
@@ -92,12 +117,12 @@ def _quiet_transformers() -> Iterator[None]:
 
 def _reloaded(network: Any, folder: Path) -> Any:
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options |= kernels_of(network.config)
     try:
         reloaded, info = type(network).from_pretrained(folder, dtype=network.dtype, **options)
     except Exception as error:
         text = f"{type(network).__name__}.from_pretrained cannot open what was saved."
-        reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-        raise RecipeError(problem(_KEY, text, reason, _OTHERWISE)) from error
+        raise RecipeError(problem(_KEY, text, first_line(error))) from error
     lines = [
         f"{kind.capitalize()}: {listing(sorted(map(str, keys)))}."
         for kind in ("missing", "unexpected", "mismatched")
@@ -105,10 +130,5 @@ def _reloaded(network: Any, folder: Path) -> Any:
     ]
     if lines:
         text = "the model's config no longer describes its tensors, so it would not reload."
-        raise RecipeError(problem(_KEY, text, *lines, _OTHERWISE))
+        raise RecipeError(problem(_KEY, text, *lines))
     return reloaded
-
-
-def _outputs(model: nn.Module, batch: Batch) -> Any:
-    with probe(model, training=False), torch.no_grad():
-        return copied(batch.to().run(model))

@@ -1,13 +1,13 @@
 """The prune stage: keep what computes the fetched values from the fed ones, and drop the rest."""
 
+from contextlib import nullcontext
+
 from torch import nn
 
 from trainprep._protocol import Context, Stage, finding
 from trainprep.core import RecipeError, Tree
 from trainprep.core._cut.surgery import make_cut
-from trainprep.core._errors import problem
 from trainprep.core._trace.fake import needs_values
-from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.stages._prune.batches import feed_batches
 from trainprep.stages._prune.cutter import Cutter
 from trainprep.stages._prune.features import make_feed_only
@@ -15,8 +15,10 @@ from trainprep.stages._prune.options import PruneOptions
 from trainprep.stages._prune.plan import PrunePlan, Total
 from trainprep.stages._prune.recorder import record
 from trainprep.stages._prune.recording import Request, Sources, named_inputs
-from trainprep.stages._prune.removal import plan_removal, remove
-from trainprep.stages._prune.report import add_totals, describe
+from trainprep.stages._prune.removal import remove, undone
+from trainprep.stages._prune.report import add_totals, describe, sizes
+from trainprep.stages._prune.runs import Runs
+from trainprep.stages._prune.shortening import plan_removal
 
 
 class Prune(Stage):
@@ -27,15 +29,17 @@ class Prune(Stage):
 
     def plan(self, model: nn.Module, context: Context) -> PrunePlan:
         plan = PrunePlan(changes=[], findings=[], summary=[], removal=None, cut=None)
-        tree = Tree(model)
+        tree, first = Tree(model), None
         # The cut is planned on the shortened model.
-        with kept_attributes(node.value for node in tree.modules if self.options.remove):
+        with undone(tree) if self.options.remove else nullcontext():
             if self.options.remove:
+                first = sizes(tree)
                 self._plan_removal(plan, model, context)
-            if self.options.cuts:
-                self._plan_cut(plan, model, context)
-        if plan.unknown is None:
-            add_totals(plan, tree)
+                tree = Tree(model)
+            removed = len(plan.changes)
+            if not self.options.cuts or self._plan_cut(plan, model, context):
+                last = sizes(tree, plan.changes[removed:])
+                add_totals(plan, first or last, last)
         return plan
 
     def apply(self, model: nn.Module, plan: PrunePlan) -> None:
@@ -53,16 +57,13 @@ class Prune(Stage):
     def _plan_removal(self, plan: PrunePlan, model: nn.Module, context: Context) -> None:
         key = f"{self.key}.remove"
         before = _flops(model, context, key)
-        plan_removal(plan, model, self.options.remove, key)
-        try:
-            after = _flops(model, context, key)
-        except RecipeError as error:
-            text = "the model no longer runs without these entries."
-            raise RecipeError(problem(key, text, *error.problems[0].hints[:1])) from error
+        plan_removal(plan, Runs(model, context, key), self.options)
+        after = _flops(model, context, key)
         if before is not None and after is not None:
             plan.flops = Total(before=before, after=after)
 
-    def _plan_cut(self, plan: PrunePlan, model: nn.Module, context: Context) -> None:
+    def _plan_cut(self, plan: PrunePlan, model: nn.Module, context: Context) -> bool:
+        """Returns whether it is known what the cut drops."""
         cutter = Cutter(model, self.options, context, self.name)
         try:
             cutter.observe()
@@ -73,7 +74,7 @@ class Prune(Stage):
             plan.unknown = (
                 "the forward depends on values, so only a real run can tell what the cut drops."
             )
-            return
+            return False
         draft, mismatch = cutter.accepted()
         if self.options.feed_only and not mismatch:
             make_feed_only(cutter, draft)
@@ -89,6 +90,7 @@ class Prune(Stage):
         else:
             plan.cut = draft.cut
             describe(plan, cutter, draft)
+        return True
 
 
 def _flops(model: nn.Module, context: Context, key: str) -> int | None:

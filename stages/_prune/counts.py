@@ -1,146 +1,136 @@
-"""Finding the numbers, in configs and on modules, that count a shortened container's entries."""
+"""Finding the config that describes a shortened model.
+
+Names cannot tell an encoder's count from a decoder's, nor a list of layers from another of the same
+length. So the constructor tries each reading, and the best is that under which no block changes.
+"""
 
 import copy
-import re
-import warnings
+import math
 from collections.abc import Iterator
-from functools import reduce
-from operator import attrgetter
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from trainprep.core import Node
+from trainprep.core._configs import configs_in, first_line
+from trainprep.stages._prune import fields
+from trainprep.stages._prune.fields import Count, Settings
+from trainprep.stages._prune.stacks import Stack, Stacks
+from trainprep.stages._prune.twins import Comparison, Twin, compare
 
-from trainprep._protocol import Finding, finding
-from trainprep.core import Node, Tree
-from trainprep.stages._prune.plan import CountEdit
-
-_COUNT = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|(^|_)(layers|depths?)$")
-#: New values by dotted attribute of a config.
-Settings = dict[str, Any]
+_MOST_BUILDS = 60
 
 
-def is_config(value: Any) -> bool:
-    """Whether this is a transformers config."""
-    return hasattr(value, "to_dict") and hasattr(value, "model_type")
+class Trial(NamedTuple):
+    settings: Settings
+    #: Both None if the constructor raised.
+    twin: Twin | None
+    found: Comparison | None
+
+    @property
+    def faults(self) -> tuple[float, ...]:
+        return (math.inf,) if self.found is None else self.found.faults
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.faults[0] == 0
 
 
-def count_edits(tree: Tree, lengths: dict[str, int]) -> tuple[list[CountEdit], list[Finding]]:
-    """The edits for containers that had these `lengths`, and warnings where none will do."""
-    edits, findings = [], []
-    holders: dict[Node, dict[str, int]] = {}
-    for path, old in lengths.items():
-        node, covered = tree[path], set[int]()
-        if node.owner is not None and _alone(tree, node.owner, old):
-            equal = (name for name, v in vars(node.parent).items() if type(v) is int and v == old)
-            edits += [_edit(node.owner, n, len(node.value)) for n in equal if _COUNT.search(n)]
-        for above in reversed(list(node.ancestors())):
-            config = vars(above.value).get("config")
-            if is_config(config) and id(config) not in covered:
-                covered.update(id(inner) for _, inner in _configs_in(config))
-                holders.setdefault(above, {})[path] = old
-    for holder, own in holders.items():
-        settings, failed = _settings(tree, holder, own)
-        edits += [_edit(holder, f"config.{name}", new) for name, new in settings.items()]
-        for path in failed:
-            message = (
-                f"no layer count in the config builds {path!r} with {len(tree[path].value)} "
-                "entries and the rest as it is, so transformers would reload another model."
-            )
-            findings.append(finding("layer_count", "warning", path, message))
-    return edits, findings
+class Search:
+    """With `wary`, a list is left alone unless its name or the constructor speaks for a change."""
 
-
-def _alone(tree: Tree, module: Node, length: int) -> bool:
-    """Whether no container of the module still has this length."""
-    others = (node.value for node in tree.children(module))
-    return not any(isinstance(other, nn.ModuleList) and len(other) == length for other in others)
-
-
-def _edit(module: Node, attribute: str, new: Any) -> CountEdit:
-    old = attrgetter(attribute)(module.value)
-    return CountEdit(module=module.path, attribute=attribute, old=old, new=new)
-
-
-def set_dotted(start: Any, attribute: str, value: Any) -> None:
-    """Set a dotted attribute. A tuple stays one, though a plan stores it as a list."""
-    *steps, name = attribute.split(".")
-    holder = reduce(getattr, steps, start)
-    setattr(holder, name, tuple(value) if isinstance(getattr(holder, name), tuple) else value)
-
-
-def _configs_in(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    yield prefix, config
-    for name, value in vars(config).items():
-        if is_config(value):
-            yield from _configs_in(value, f"{prefix}{name}.")
-
-
-def _settings(tree: Tree, holder: Node, lengths: dict[str, int]) -> tuple[Settings, list[str]]:
-    """The config's new values, and the containers for which there are none.
-
-    Names cannot tell an encoder's count from a decoder's, so the constructor tries each.
-    """
-    settings: Settings = {}
-    failed: list[str] = []
-    wanted = {n.path: len(n.value) for n in tree.modules if isinstance(n.value, nn.ModuleList)}
-    wanted |= {path: len(tree[path].value) for path in lengths}
-    waiting = set(lengths)
-    for path, old in lengths.items():
-        waiting.remove(path)
-        config = _with(holder.value.config, settings)
-        candidates = list(_candidates(config, old, wanted[path]))
-        if settings:  # one count may serve several containers
-            candidates.insert(0, {})
-        for candidate in candidates:
-            built = _lengths(holder, _with(config, candidate))
-            if built is None:  # its constructor takes more than a config
-                fits = len(candidates) == 1 and isinstance(tree[path].value, nn.ModuleList)
+    def __init__(self, holder: Node, old: Twin, stacks: Stacks, *, wary: bool) -> None:
+        self._holder, self._old, self._wary = holder, old, wary
+        self._stacks, self._waiting = Stacks(), list(stacks)
+        self.best = Trial({}, old, Comparison())
+        #: For each container that no count describes, what is known of the reason.
+        self.failed: dict[str, str] = {}
+        for path, stack in stacks.items():
+            self._waiting.remove(path)
+            self._stacks[path] = stack
+            self._builds, self._reason = 0, ""
+            found = self._best(stack) if old.length(path) == len(stack.names) else None
+            if found is not None and found.has_lengths:
+                self.best = found
             else:
-                checked = built.keys() & wanted.keys() - waiting - set(failed)
-                fits = path in checked and all(built[each] == wanted[each] for each in checked)
-            if fits:
-                settings |= candidate
+                self.failed[path] = self._reason
+                self._waiting.append(self._stacks.pop(path).path)
+
+    def _best(self, stack: Stack) -> Trial:
+        base = self.best.settings
+        if base and (shared := self._trial(base)).has_lengths and not any(shared.faults):
+            return shared  # one count may serve several containers
+        config, best = edited_config(self._holder.value.config, base), Trial(base, None, None)
+        counts = chain(fields.counts(config, stack), fields.other_counts(config, stack))
+        for count in counts:
+            if best.has_lengths or self._builds >= _MOST_BUILDS:
                 break
-        else:
-            failed.append(path)
-    return settings, failed
+            best = self._with_count(count, stack, config)
+        return best
 
-
-def _candidates(config: Any, old: int, new: int) -> Iterator[Settings]:
-    for prefix, inner in _configs_in(config):
-        lists = {k: v for k, v in vars(inner).items() if isinstance(v, (list, tuple))}
-        per_layer = {
-            prefix + name: list(value[:new])
-            for name, value in lists.items()
-            if len(value) == old and "layer" in name
+    def _with_count(self, count: Count, stack: Stack, config: Any) -> Trial:
+        options, start = fields.readings(config, count, stack), self.best.settings | count.settings
+        likeliest = {name: values[0] for name, values in options.items()}
+        doubtful = {
+            name: value
+            for name, value in likeliest.items()
+            if not fields.PER_LAYER.search(name) and value != fields.get_dotted(config, name)
         }
-        for name, value in vars(inner).items():
-            if not _COUNT.search(name):
-                continue
-            if type(value) is int and value == old:
-                yield {prefix + name: new, **per_layer}
-            for place, entry in enumerate(lists.get(name, ())):
-                if type(entry) is int and entry == old:
-                    yield {prefix + name: [*value[:place], new, *value[place + 1 :]]}
+        sure = {name: value for name, value in likeliest.items() if name not in doubtful}
+        best = self._trial(start | (sure if self._wary else likeliest))
+        if any(best.faults) and doubtful:
+            other = self._trial(start | (likeliest if self._wary else sure))
+            best = other if other.faults < best.faults else best
+        if best.twin and best.twin.length(self._stacks.moved(stack.path)) == len(stack.names):
+            return best  # it counts something else
+        best = self._improved(best, options)
+        for name, value in doubtful.items():
+            if best.has_lengths and not self._wary and name not in best.settings:
+                other = self._trial(best.settings | {name: value})
+                best = other if other.faults <= best.faults else best
+        return best
+
+    def _improved(self, best: Trial, options: dict[str, list[Any]]) -> Trial:
+        """Change one field at a time, for as long as that mends something."""
+        while any(best.faults):
+            start = best
+            for name, value in chain(_pairs(options), self._rescaled(best)):
+                if not any(best.faults) or self._builds >= _MOST_BUILDS:
+                    return best
+                if value != best.settings.get(name):
+                    trial = self._trial(best.settings | {name: value})
+                    best = trial if trial.faults < best.faults else best
+            if best is start:
+                break
+        return best
+
+    def _rescaled(self, trial: Trial) -> Iterator[tuple[str, float]]:
+        """A factor that comes from the count, as in `scale / sqrt(layers)`, can be made up for."""
+        settings = trial.found.settings if trial.found else []
+        ratios = {s.old / s.new for s in settings if type(s.old) is type(s.new) is float and s.new}
+        for prefix, config in configs_in(self._holder.value.config) if len(ratios) == 1 else ():
+            for name, value in fields.fields_of(config).items():
+                if type(value) in (int, float) and ("scal" in name or "multiplier" in name):
+                    yield prefix + name, value * min(ratios)
+
+    def _trial(self, settings: Settings) -> Trial:
+        self._builds += 1
+        try:
+            twin = Twin(self._holder, edited_config(self._holder.value.config, settings))
+        except Exception as error:
+            self._reason = self._reason or f"The constructor says: {first_line(error)}."
+            return Trial(settings, None, None)
+        found = compare(self._old, twin, self._stacks, self._waiting)
+        if found.lengths and self._stacks.keys().isdisjoint(found.lengths):
+            self._reason = f"Its count is also that of {', '.join(map(repr, found.lengths))}."
+        return Trial(settings, twin, found)
 
 
-def _with(config: Any, settings: Settings) -> Any:
+def _pairs(options: dict[str, list[Any]]) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name, values in options.items() for value in values)
+
+
+def edited_config(config: Any, settings: Settings) -> Any:
     config = copy.deepcopy(config)
     for attribute, value in settings.items():
-        set_dotted(config, attribute, value)
+        fields.set_dotted(config, attribute, value)
     return config
-
-
-def _lengths(holder: Node, config: Any) -> dict[str, int] | None:
-    """The containers' lengths in a module like `holder`, built from `config` without weights."""
-    try:
-        with torch.device("meta"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            built = Tree(type(holder.value)(config), prefix=holder.path, tensors=False)
-    except Exception:
-        return None
-    containers = (nn.ModuleList, nn.Sequential)
-    return {
-        node.path: len(node.value) for node in built.modules if isinstance(node.value, containers)
-    }

@@ -1,12 +1,13 @@
 """The prune stage's keys."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, model_validator
 
-from trainprep._protocol import Options, PathName, Selectors, one_of
+from trainprep._protocol import Options, PathName, Rule, Selectors, listed, one_of
 
 
 class Values(dict[str, str]):
@@ -58,6 +59,47 @@ _Values = Annotated[
 ]
 
 
+def _count(value: Any) -> int | float:
+    forms = "Give a whole number of blocks, or a share below 1 such as 0.25."
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise ValueError(f"{value!r} is no number of blocks.\n{forms}")
+    if value > 1 and value != int(value):
+        raise ValueError(f"{value!r} is neither a share nor a whole number.\nTry {round(value)}.")
+    return int(value) if value > 1 else value
+
+
+_Count = Annotated[int | float, BeforeValidator(_count)]
+_Batches = Annotated[int, Field(ge=1, strict=True)]
+
+
+class RemoveRule(Rule):
+    count: _Count | None = None
+    """How many of the selected blocks go: a whole number, or a share. Left out, all of them do."""
+    by: Annotated[str, one_of("influence", "span", "even", "last")] = "influence"
+    """Which ones: those of least `influence`, the `span` of neighbours with the least, blocks at
+    `even` distances, or the `last`."""
+    batches: _Batches | None = None
+    """The stage's `batches`, for this rule alone."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.count is None and (given := sorted({"by", "batches"} & self.model_fields_set)):
+            hint = "Say how many of the selected blocks go, as in `count: 2` or `count: 0.25`."
+            raise ValueError(f"has `{given[-1]}`, but no `count`.\n{hint}")
+        return self
+
+
+def _as_rule(value: Any) -> Any:
+    if isinstance(value, Rule):
+        return value.model_dump(exclude_unset=True)
+    return value if isinstance(value, Mapping) else {"path": value}
+
+
+_Remove = Annotated[
+    RemoveRule, BeforeValidator(_as_rule, json_schema_input_type=RemoveRule | str | int)
+]
+
+
 class PruneOptions(Options):
     fetch: _Values = Values()
     """What the model returns: a module's path (`path:N` for call N), a list of them, or
@@ -70,8 +112,10 @@ class PruneOptions(Options):
     """Modules that stay and still run, though no fetch needs them."""
     unseen: Annotated[str, one_of("keep", "drop")] = "keep"
     """What becomes of modules that never ran while recording: `keep` or `drop`."""
-    remove: Selectors = []  # noqa: RUF012
-    """The last entries of a ModuleList or Sequential, to take out altogether."""
+    remove: Annotated[list[_Remove], listed(_Remove)] = []  # noqa: RUF012
+    """Entries of a ModuleList or Sequential to take out altogether, or to choose `count` from."""
+    batches: _Batches = 8
+    """The most batches over which the blocks' influence is summed."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -15,7 +15,7 @@ class Total(TypedDict):
 
 
 class CountEdit(PlanPart):
-    """A new layer count, or per-layer list, at a dotted attribute of a module."""
+    """A new layer count, index or per-layer list, at a dotted attribute of a module."""
 
     module: str
     attribute: str
@@ -23,10 +23,32 @@ class CountEdit(PlanPart):
     new: Any
 
 
+class Rows(PlanPart):
+    """A tensor outside the blocks has a part for each along `axis`. These indices stay."""
+
+    path: str
+    axis: int
+    kept: list[int]
+
+
 class Removal(PlanPart):
+    """The paths in `counts` are those after the renumbering, and all others those before."""
+
     #: By the path of a container, the names of the entries to take out.
     entries: dict[str, list[str]]
     counts: list[CountEdit]
+    #: What a removed first block holds for all the others, and its path in the block after it.
+    handed_on: dict[str, str] = Field(default_factory=dict)
+    rows: list[Rows] = Field(default_factory=list)
+
+
+class Block(PlanPart):
+    """One entry of a container that `remove` chose from, under its path before the stage."""
+
+    path: str
+    #: 1 minus the mean cosine of its input and output. None if it was not measured.
+    influence: float | None
+    kept: bool
 
 
 class PruneChange(Change):
@@ -42,6 +64,7 @@ class PrunePlan(Plan):
     changes: list[PruneChange] = Field(default_factory=list)  # type: ignore[assignment]
     removal: Removal | None
     cut: Cut | None
+    blocks: list[Block] | None = None
     flops: Total | None = None
     needed_inputs: list[str] | None = None
     no_gradient: list[str] | None = None

@@ -2,20 +2,23 @@
 
 import copy
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainprep._compat.torch import child_table, load_pre_hooks
-from trainprep._protocol import Rule
-from trainprep.core import Node, Tree, select_layers
-from trainprep.core._cut.runtime import add_hook
-from trainprep.core._cut.surgery import IgnoreKeys
-from trainprep.core._errors import Problems, listing
+from trainprep.core import Node, Tree
+from trainprep.core._configs import is_config
+from trainprep.core._cut.runtime import add_hook, cuts_of
+from trainprep.core._cut.surgery import IgnoreKeys, follow_moves
+from trainprep.core._trace.snapshot import Snapshot, kept_attributes
 from trainprep.core._walk import join
-from trainprep.stages._prune.counts import count_edits, is_config, set_dotted
-from trainprep.stages._prune.plan import CountEdit, PruneChange, PrunePlan, Removal
-from trainprep.stages._prune.report import change
+from trainprep.stages._prune.fields import set_dotted
+from trainprep.stages._prune.plan import CountEdit, Removal, Rows
+from trainprep.stages._prune.stacks import Stack, Stacks, is_inside
 
 
 class IgnoreEntries(IgnoreKeys):
@@ -31,7 +34,10 @@ class IgnoreEntries(IgnoreKeys):
         return None if self._container is None else self._container()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "IgnoreEntries":
-        return IgnoreEntries(copy.deepcopy(self.module, memo), self.names)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        IgnoreEntries.__init__(twin, copy.deepcopy(self.module, memo), self.names)
+        return twin
 
     def __reduce__(self) -> Any:
         # A pickle of the shortened model must open without trainprep: it gets a hook that takes
@@ -39,43 +45,89 @@ class IgnoreEntries(IgnoreKeys):
         return getattr, ("", "format")
 
 
-def plan_removal(plan: PrunePlan, model: nn.Module, rules: list[Rule], key: str) -> None:
-    """Shorten `model`, which the caller will undo, and add to `plan` how to do so again."""
-    tree = Tree(model)
-    entries = _entries(tree, rules, key)
-    lengths = {path: len(tree[path].value) for path in entries}
-    _shorten(tree, entries)
-    after = Tree(model)
-    gone = [node for node in tree.tensors if node.registered and after.find(node.value) is None]
-    holders = {above for node in gone for above in node.ancestors()}
-    removed = (tree[join(path, name)] for path, names in entries.items() for name in names)
-    weightless = (node for node in removed if node not in holders)
-    plan.changes += [change(node, "remove") for node in (*gone, *weightless)]
-    edits, plan.findings = count_edits(after, lengths)
-    _set_counts(after, edits)
-    for edit in edits:
-        path = join(edit.module, edit.attribute)
-        plan.changes.append(PruneChange(path=path, rule="remove", old=edit.old, new=edit.new))
-    for path, count in lengths.items():
-        plan.summary.append(f"{path or 'the model'}: {count} entries -> {len(tree[path].value)}")
-    plan.removal = Removal(entries=entries, counts=edits)
+class RenumberEntries(IgnoreEntries):
+    """Gives a full checkpoint the new numbers. It is known by a key that the container has lost."""
+
+    def __init__(self, module: nn.Module, keys: list[str], moves: dict[str, str | None]) -> None:
+        super().__init__(module, [])
+        self._moves = moves
+        self._lost = set(keys) - {_moved(key, moves) for key in keys}
+
+    def __call__(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        found = {key for key in self._lost if prefix + key in state}
+        if found and self.module is not None and found - self.module.state_dict().keys():
+            own = {
+                k.removeprefix(prefix): state.pop(k) for k in list(state) if k.startswith(prefix)
+            }
+            moved = ((_moved(key, self._moves), value) for key, value in own.items())
+            state.update({prefix + key: value for key, value in moved if key})
+
+
+def _moved(key: str, moves: dict[str, str | None]) -> str | None:
+    """By the first of `moves` that the key is in. None if that is removed."""
+    for old, new in moves.items():
+        if key == old or is_inside(key, old):
+            return new and new + key.removeprefix(old)
+    return key
+
+
+@contextmanager
+def undone(tree: Tree) -> Iterator[None]:
+    """After the block, the model is as it was before any `rehearse` in it."""
+    modules = [node.value for node in tree.modules]
+    with kept_attributes(modules), Snapshot(vars(cut) for m in modules for cut in cuts_of(m)):
+        yield
+
+
+def rehearse(model: nn.Module, removal: Removal) -> None:
+    """Remove while planning. After `apply` it is the runner that makes earlier cuts follow."""
+    remove(model, removal)
+    follow_moves(model, {})
 
 
 def remove(model: nn.Module, removal: Removal) -> None:
-    _shorten(Tree(model, tensors=False), removal.entries)
+    tree = Tree(model)
+    entries = [(path, name) for path, names in removal.entries.items() for name in names]
+    named = [*(join(*entry) for entry in entries), *removal.handed_on]
+    for path in (*named, *(rows.path for rows in removal.rows)):
+        tree[path]  # a plan for another model must fail before it changes any
+    stacks = Stacks.of(tree, entries)
+    # From the outside in, so that each container sees all the keys of a full checkpoint.
+    for stack in sorted(stacks.values(), key=lambda stack: len(stack.path)):
+        _shorten(tree, stack, removal.handed_on)
+    for rows in removal.rows:
+        _keep_rows(tree[rows.path], rows)
     _set_counts(Tree(model, tensors=False), removal.counts)
 
 
-def _shorten(tree: Tree, entries: dict[str, list[str]]) -> None:
-    for path, names in entries.items():
-        for name in names:
-            tree[join(path, name)]  # a plan for another model must fail before it changes any
-    for path, names in entries.items():
-        container, keys = tree[path].value, list[str]()
-        for name in names:
-            keys += child_table(container)[name].state_dict(prefix=f"{name}.")
-            delattr(container, name)
-        add_hook(load_pre_hooks(container), IgnoreEntries(container, keys))
+def _shorten(tree: Tree, stack: Stack, handed_on: dict[str, str]) -> None:
+    container, stem = tree[stack.path].value, f"{stack.path}." if stack.path else ""
+    keys, moves = list(container.state_dict(keep_vars=True)), dict[str, str | None]()
+    entries = {name: stack.new_names.get(name) for name in stack.names}
+    for old, new in handed_on.items():
+        if old.startswith(stem) and _moved(old.removeprefix(stem), entries) is None:
+            owner, _, name = new.rpartition(".")
+            setattr(tree[owner].value, name, tree[old].value)
+            moves[old.removeprefix(stem)] = _moved(new.removeprefix(stem), entries)
+    moves |= entries
+    table = child_table(container)
+    staying = {new: table[old] for old, new in stack.new_names.items()}
+    table.clear()
+    table.update(staying)
+    if all(_moved(key, moves) in (key, None) for key in keys):
+        hook = IgnoreEntries(container, [key for key in keys if _moved(key, moves) is None])
+    else:
+        hook = RenumberEntries(container, keys, moves)
+    add_hook(load_pre_hooks(container), hook)
+
+
+def _keep_rows(node: Node, rows: Rows) -> None:
+    old = node.value
+    new = old.detach().index_select(rows.axis, torch.tensor(rows.kept, device=old.device))
+    if node.kind == "parameter":
+        new = nn.Parameter(new, old.requires_grad)
+    for owner, name in node.links:
+        setattr(owner.value, name, new)
 
 
 def _set_counts(tree: Tree, edits: list[CountEdit]) -> None:
@@ -83,39 +135,9 @@ def _set_counts(tree: Tree, edits: list[CountEdit]) -> None:
         return
     copies: dict[int, Any] = {}
     for node in tree.modules:  # another model may have been built from the same configs
-        if is_config(config := vars(node.value).get("config")):
-            vars(node.value)["config"] = copy.deepcopy(config, copies)
+        own = vars(node.value)
+        for name, value in own.items():
+            if name == "generation_config" or (name.endswith("config") and is_config(value)):
+                own[name] = copy.deepcopy(value, copies)
     for edit in edits:
-        set_dotted(tree[edit.module].value, edit.attribute, edit.new)
-
-
-def _entries(tree: Tree, rules: list[Rule], key: str) -> dict[str, list[str]]:
-    """By container, the names of the entries to take out."""
-    problems, selected = Problems(), set[Node]()
-    for rule in rules:
-        with problems.collect():
-            selected.update(select_layers(tree, rule.selector, key))
-    chosen: dict[Node, set[str]] = {}
-    for node in tree.modules:
-        if node not in selected or not selected.isdisjoint(node.ancestors()):
-            continue
-        if node.owner is None or not isinstance(node.parent, (nn.ModuleList, nn.Sequential)):
-            text = f"{node.path or 'the model'!r} is no entry of a ModuleList or Sequential."
-            hint = "To end the model earlier, use `fetch`; to swap a layer, `replace`."
-            problems.add(key, text, hint)
-        elif len(node.links) > 1:
-            text = f"{node.path!r} is shared: it is also {listing(map(repr, node.aliases[1:]))}."
-            problems.add(key, text, "Cut at one of its calls with `fetch`.")
-        else:
-            chosen.setdefault(node.owner, set()).add(node.name)
-    entries = {}
-    for container, names in chosen.items():
-        order = list(child_table(container.value))
-        entries[container.path] = order[len(order) - len(names) :]
-        if staying := [name for name in entries[container.path] if name not in names]:
-            first = join(container.path, next(name for name in order if name in names))
-            text = f"{first!r} is followed by {join(container.path, staying[0])!r}, which stays."
-            hint = "Only the last entries can go, or the others' keys would change."
-            problems.add(key, text, hint)
-    problems.raise_any()
-    return entries
+        set_dotted(tree[edit.module].value, edit.attribute, copy.deepcopy(edit.new))

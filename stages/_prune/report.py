@@ -1,7 +1,7 @@
 """What a cut tells the manifest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from trainprep._protocol import Finding, finding
 from trainprep.core import Node, Tree
@@ -21,18 +21,26 @@ def change(node: Node, rule: str, shape: list[int] | None = None) -> PruneChange
     return entry
 
 
-def add_totals(plan: PrunePlan, tree: Tree) -> None:
-    """Count the parameters, and the bytes of parameters and buffers, before and after the plan."""
-    gone = {entry.path: entry.shape for entry in plan.changes if entry.shape is not None}
-    plan.parameters, plan.bytes = Total(before=0, after=0), Total(before=0, after=0)
+def sizes(tree: Tree, dropped: Iterable[PruneChange] = ()) -> tuple[Total, Total]:
+    """The parameters, and the bytes of parameters and buffers, with and without the `dropped`."""
+    gone = {entry.path: entry.shape for entry in dropped if entry.shape is not None}
+    parameters, memory = Total(before=0, after=0), Total(before=0, after=0)
     for node in tree.tensors:
         if node.registered:
             count = math.prod(gone.get(node.path, size_of(node.value)))
-            parameters = count if node.kind == "parameter" else 0
-            memory = count * node.value.dtype.itemsize
-            for total, size in ((plan.parameters, parameters), (plan.bytes, memory)):
+            trained = count if node.kind == "parameter" else 0
+            for total, size in ((parameters, trained), (memory, count * node.value.dtype.itemsize)):
                 total["before"] += size
                 total["after"] += 0 if node.path in gone else size
+    return parameters, memory
+
+
+def add_totals(plan: PrunePlan, first: tuple[Total, Total], last: tuple[Total, Total]) -> None:
+    """Report the `sizes` before the stage's first step and after its last."""
+    plan.parameters, plan.bytes = (
+        Total(before=start["before"], after=end["after"])
+        for start, end in zip(first, last, strict=True)
+    )
     totals = {"parameters": plan.parameters, "bytes": plan.bytes, "FLOPs": plan.flops}
     plan.metrics = {name.lower(): total["after"] for name, total in totals.items() if total}
     for name, counts in totals.items():

@@ -36,7 +36,7 @@ def test_remove_leaves_a_plain_model_and_needs_no_batch():
 @pytest.mark.parametrize(
     ("remove", "message"),
     [
-        ("body.2", "'body.2' is followed by 'body.3'"),
+        ("body", r"Its own entries are 'body.\*'"),
         ("a", "no entry of a ModuleList or Sequential"),
         ("body.9", "matches no layer"),
         ("narrow.1", "no longer runs"),
@@ -86,7 +86,10 @@ def test_a_shortened_language_model_trains_generates_and_reloads(name, remove, t
     model, batch = MODELS[name]().eval(), ZOO.get(name, ZOO["llama"]).batch()
     config, settings = model.config, model.config.to_dict()
     record = cut(model, batch, remove=remove)
-    assert not record["findings"] and config.to_dict() == settings
+    # transformers sizes T5's cache by the encoder's depth, in any model that it builds.
+    expected = ["no_cache"] if remove == "encoder.block.2" else []
+    assert [found["check"] for found in record["findings"]] == expected
+    assert config.to_dict() == settings
     assert record["details"]["flops"]["after"] < record["details"]["flops"]["before"]
     model.save_pretrained(tmp_path)
     reloaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
@@ -94,8 +97,6 @@ def test_a_shortened_language_model_trains_generates_and_reloads(name, remove, t
     torch.testing.assert_close(reloaded(**batch).logits, model(**batch).logits)
     if name not in ("distilbert", "whisper"):
         generate = {"inputs": batch["input_ids"], "max_new_tokens": 3, "do_sample": False}
-        # transformers sizes T5's cache by the encoder's depth, in any model that it builds.
-        generate["use_cache"] = remove != "encoder.block.2"
         assert torch.equal(model.generate(**generate), reloaded.generate(**generate))
     model.train()(**batch).logits.square().sum().backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)

@@ -1,0 +1,120 @@
+"""The census's columns for `remove`: take out a middle block, export and reload."""
+
+import copy
+import tempfile
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+from torch import nn
+
+import trainprep
+from benchmarks import _architectures
+from benchmarks._subject import Skip, tensors
+from trainprep._protocol import Context
+from trainprep._storage.pretrained import export
+from trainprep.core import Batch
+
+
+def _deeper(subject):
+    """The census keeps two blocks where it can. Here there are four, to have a middle."""
+    telling = _architectures._telling_layers
+
+    def more(fields, depth):
+        return sorted({*range(min(depth, 4)), *telling(fields, depth)})
+
+    with suppress(Exception), mock.patch.object(_architectures, "_telling_layers", more):
+        torch.manual_seed(0)
+        subject.output(model := subject.make().eval())
+        return model
+    return copy.deepcopy(subject.original)
+
+
+def _middle_block(model):
+    """Of the list of repeated blocks that has the most parameters."""
+    lists = {
+        path: sum(parameter.numel() for parameter in module.parameters())
+        for path, module in model.named_modules()
+        if isinstance(module, (nn.ModuleList, nn.Sequential)) and len(module) > 1
+        if all(type(entry).__module__.startswith("transformers") for entry in module)
+        if len({_widths(entry) for entry in module}) == 1 or "layer" in path.rpartition(".")[2]
+    }
+    if not lists:
+        raise Skip
+    path = max(lists, key=lists.get)
+    return f"{path}.{(len(model.get_submodule(path)) - 1) // 2}"
+
+
+def _widths(entry):
+    return next((parameter.shape[-1:] for parameter in entry.parameters()), None)
+
+
+def _awake(model):
+    """Zero scales and biases would hide a wrong reload."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and parameter.numel() and parameter.abs().max() < 1e-4:
+                parameter.uniform_(0.05, 0.2)
+    return model
+
+
+def _reloads(subject, model, folder):
+    reloaded = type(model).from_pretrained(folder).eval()
+    got, expected = tensors(subject.output(reloaded)), tensors(subject.output(model))
+    for one, other in zip(got, expected, strict=True):
+        scale = float(other.float().nan_to_num(0, 0, 0).abs().max()) if other.numel() else 0
+        torch.testing.assert_close(one, other, rtol=0, atol=1e-4 * scale, equal_nan=True)
+
+
+def _saved_plainly(subject, model):
+    """Whether transformers alone saves and reloads the model."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model.save_pretrained(folder)
+            _reloads(subject, model, folder)
+        except Exception:
+            return False
+    return True
+
+
+@lru_cache(maxsize=1)
+def _refusal(subject):
+    """Why the shortened model is not exported. None if it is, and reloads to the same outputs."""
+    if not isinstance(subject.original, transformers.PreTrainedModel):
+        raise Skip
+    transformers.utils.logging.disable_progress_bar()
+    batch, model = subject.batch, _awake(_deeper(subject))
+    block = _middle_block(model)
+    if not _saved_plainly(subject, model):
+        raise Skip
+    try:
+        result = trainprep.prepare({"stages": {"prune": {"remove": block}}}, model, batch)
+    except trainprep.RecipeError as error:
+        return str(error)
+    records = result.manifest["stages"]
+    findings = {found["check"]: found["message"] for found in records[-1]["findings"]}
+    warned = findings.keys() & {"reload", "layer_count"}
+    context = Context(0, {}, None, records=records, inputs=lambda: [Batch(kwargs=subject.batch)])
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            export(model, context, Path(folder, "pretrained"), {})
+        except trainprep.RecipeError as error:
+            assert warned, f"`prepare` did not warn of this: {error}"
+            return f"{block}: {findings[warned.pop()]}"
+        assert not warned, f"a false alarm: {findings}"
+        _reloads(subject, model, Path(folder, "pretrained"))
+    return findings.get("renumbered") and f"{block}: {findings['renumbered']}"
+
+
+def remove(subject):
+    """The reload has the same outputs; or `prepare` warns, and the export is refused."""
+    _refusal(subject)
+
+
+def remove_exported(subject):
+    """The same, where a refusal or a warning does not count."""
+    assert not (refusal := _refusal(subject)), refusal
