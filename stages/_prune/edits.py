@@ -14,6 +14,7 @@ from trainprep.core._configs import configs_in, is_config, is_pretrained
 from trainprep.stages._prune import fields
 from trainprep.stages._prune.counts import Search
 from trainprep.stages._prune.plan import CountEdit, Removal
+from trainprep.stages._prune.runs import Runs
 from trainprep.stages._prune.stacks import Stack, Stacks, is_inside
 from trainprep.stages._prune.twins import Difference, Twin, is_plain
 
@@ -35,9 +36,10 @@ class Draft:
 class Drafts:
     """The ways to make a model agree with its shortened containers, the likeliest first."""
 
-    def __init__(self, tree: Tree, stacks: Stacks, *, is_checked: bool) -> None:
+    def __init__(self, tree: Tree, stacks: Stacks, runs: Runs, *, is_checked: bool) -> None:
         """`is_checked` tells whether a draft that changes the blocks' outputs would be noticed."""
-        self._tree, self._stacks, self._is_checked = tree, stacks, is_checked
+        self._tree, self._stacks, self._runs = tree, stacks, runs
+        self._tries_flags = is_checked or runs.context.dry
         self._searches: dict[tuple[Node, bool], Search] = {}
 
     def __iter__(self) -> Iterator[Draft]:
@@ -98,7 +100,7 @@ class Drafts:
         assert new is not None and found is not None
         edits = {(holder.path, f"config.{name}"): value for name, value in settings.items()}
         edits |= self._inner_configs(holder, old, new)
-        adopted = found.numbering
+        adopted = [d for d in found.numbering if type(d.new) is not bool or self._is_read(d)]
         gifts = doubt != "gifts" and all(
             map(self._tree.get, [*found.handed_on, *(r.path for r in found.rows)])
         )
@@ -106,11 +108,16 @@ class Drafts:
             draft.removal.handed_on |= found.handed_on
             draft.removal.rows += found.rows
             adopted = [*adopted, *found.along]
-        if self._is_checked and doubt is None and all(map(_is_flag, found.settings)):
-            adopted = [*adopted, *found.settings]
+        drift = [d for d in found.settings if self._is_as_constructed(d) and self._is_read(d)]
+        if self._tries_flags and doubt is None and not found.misfits and all(map(_is_flag, drift)):
+            adopted = [*adopted, *drift]
         else:
-            draft.drift += filter(self._is_as_constructed, found.settings)
+            draft.drift += drift
         return edits | {(d.module, d.name): d.new for d in adopted if self._is_as_constructed(d)}
+
+    def _is_read(self, difference: Difference) -> bool:
+        node = self._tree.get(difference.module)
+        return node is not None and self._runs.may_read(node.value, difference.name)
 
     def _is_as_constructed(self, difference: Difference) -> bool:
         node = self._tree.get(difference.module)

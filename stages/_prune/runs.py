@@ -55,8 +55,12 @@ class Runs:
             raise
         return True
 
-    def reads(self) -> Read | None:
-        """The attributes that a forward reads. None if that cannot be known."""
+    def may_read(self, module: nn.Module, attribute: str) -> bool:
+        """Whether the forward reads it, or that cannot be known. Ask before any change."""
+        return self._read is None or (id(module), attribute) in self._read
+
+    @cached_property
+    def _read(self) -> Read | None:
         if self.batch is not None:
             with suppress(RecipeError), self._scratch(self.batch) as placed, torch.no_grad():
                 with attribute_reads(self.model) as read:

@@ -42,7 +42,7 @@ def plan_removal(plan: PrunePlan, runs: Runs, options: PruneOptions) -> None:
         raise RecipeError(problem(runs.key, text, tried.failure, trials.alternative()))
     plan.removal = tried.draft.removal
     rehearse(runs.model, plan.removal)
-    plan.findings += tried.draft.findings or _drift(runs, stacks, tried.draft)
+    plan.findings += tried.draft.findings + _drift(stacks, tried.draft)
     if tried.mismatch:
         message = (
             f"the blocks that stay compute something else than with the others skipped: "
@@ -66,9 +66,7 @@ class _Trials:
     def best(self, stacks: Stacks) -> _Tried:
         """The first draft that computes what it should; or else the first that runs."""
         expected, tried = self._expected(stacks), []
-        for draft in Drafts(
-            self._tree, stacks, is_checked=bool(expected) or self._runs.context.dry
-        ):
+        for draft in Drafts(self._tree, stacks, self._runs, is_checked=bool(expected)):
             tried.append(self._tried(draft, expected))
             if not (tried[-1].failure or tried[-1].mismatch):
                 break
@@ -139,17 +137,9 @@ class _Trials:
         return ""
 
 
-def _drift(runs: Runs, stacks: Stacks, draft: Draft) -> list[Finding]:
+def _drift(stacks: Stacks, draft: Draft) -> list[Finding]:
     """The example's outputs need not show these: a window matters only on longer inputs."""
-    if not draft.drift:
-        return []
-    tree, read = Tree(runs.model, tensors=False), runs.reads()
-    drift = {
-        join(path, each.name): each
-        for each in draft.drift
-        if (path := stacks.moved(each.module)) is not None
-        if read is None or (id(tree[path].value), each.name) in read
-    }
+    drift = {join(stacks.moved(each.module) or "", each.name): each for each in draft.drift}
     if not drift:
         return []
     path, first = next(iter(drift.items()))

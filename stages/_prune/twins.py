@@ -166,6 +166,8 @@ def is_plain(value: Any) -> bool:
 def _equal(one: Any, other: Any) -> bool:
     if isinstance(one, float) and isinstance(other, float):
         return math.isclose(one, other, rel_tol=1e-12) or (one != one and other != other)
+    if isinstance(one, dict) and isinstance(other, dict):  # a kind of block may be gone
+        return all(key in one and _equal(one[key], value) for key, value in other.items())
     return bool(one == other)
 
 
