@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import torch
 from torch import nn
 
 from trainprep._protocol import Context, Stage
@@ -11,7 +12,7 @@ from trainprep.core._trace.fake import needs_values
 from trainprep.core._trace.probe import placement
 from trainprep.stages._narrow.choice import Choice
 from trainprep.stages._narrow.config import with_true_config
-from trainprep.stages._narrow.follower import Follower
+from trainprep.stages._narrow.follower import Escapes, Follower
 from trainprep.stages._narrow.forwards import Forwards
 from trainprep.stages._narrow.groups import Coupling
 from trainprep.stages._narrow.importance import Importance
@@ -29,6 +30,7 @@ class Narrow(Stage):
     Options = NarrowOptions
     Plan = NarrowPlan
 
+    @torch.inference_mode(False)  # there, operators come whole, and new weights could not train
     def plan(self, model: nn.Module, context: Context) -> NarrowPlan:
         plan = NarrowPlan(changes=[], findings=[], summary=[], sizes=[], groups=[], whole=[])
         tree = Tree(model)
@@ -56,6 +58,7 @@ class Narrow(Stage):
             plan.unknown = "only a real run can tell which units stay, and check their values."
         return plan
 
+    @torch.inference_mode(False)
     def apply(self, model: nn.Module, plan: NarrowPlan) -> None:
         tree = Tree(model, tensors=False)
         for edit in plan.sizes:
@@ -83,7 +86,7 @@ def _follow(links: Links, forwards: Forwards) -> list[Pass]:
 
     def run(training: bool) -> None:
         follower = Follower(links, forwards.dry)
-        for result in forwards.run(follower, training=training):
+        for result in forwards.run(follower, Escapes(follower), training=training):
             links.pin(follower.maps(result), Pin("are the model's output", expected=True))
 
     try:

@@ -79,7 +79,7 @@ class Choice:
         group = stream.group
         if not heads or any(h.pin or self.excludes(stream.name, h) for h in heads):
             return None
-        width = math.lcm(stream.rule.round_to, group.channels, *(h.channels for h in heads))
+        width = math.lcm(_step(group, stream.rule) * group.channels, *(h.channels for h in heads))
         count = _count(group, stream.rule.keep, width // group.channels)
         if count is None:
             problems = Problems()
@@ -111,7 +111,7 @@ def _layers(tree: Tree, rule: Rule, key: str) -> list[Node]:
 
 
 def _step(group: Group, rule: NarrowRule) -> int:
-    return math.lcm(rule.round_to, group.channels) // group.channels
+    return math.lcm(rule.round_to, group.multiple, group.channels) // group.channels
 
 
 def _count(group: Group, keep: float, step: int) -> int | None:

@@ -11,7 +11,7 @@ from trainprep.core import FunctionCall, Listener, ModuleCall, tensors_in
 from trainprep.stages._narrow import moves, pointwise, products
 from trainprep.stages._narrow.labels import Links, Maps
 from trainprep.stages._narrow.recurrent import follow_rnn, is_inside_rnn
-from trainprep.stages._narrow.step import Labelled, Step
+from trainprep.stages._narrow.step import UNFORESEEN, Labelled, Step
 
 _RULES = moves.RULES | products.RULES
 
@@ -39,7 +39,7 @@ class Follower(Listener):
         found = self.find(value)
         return () if found is None else found.maps
 
-    def _real(self) -> AbstractContextManager[Any]:
+    def real(self) -> AbstractContextManager[Any]:
         """Labels have values also where the model's tensors have none."""
         return no_dispatch_modes() if self._dry else nullcontext()
 
@@ -50,23 +50,26 @@ class Follower(Listener):
         step = self.step
         if step is None or not (outputs := tensors_in(call.output)):
             return
-        with self._real():
+        with self.real():
             operands = [self.find(tensor) for tensor in step.tensors]
             if not any(operands):
+                return
+            if any(tensor.is_nested for tensor in (*step.tensors, *outputs)):
+                step.pin(labels for tensor in step.tensors for labels in self.maps(tensor))
                 return
             sized = (f for f, t in zip(operands, step.tensors, strict=True) if t.ndim)
             is_weight = step.name not in products.RULES and all(f and f.is_weight for f in sized)
             for output, maps in zip(outputs, self._results(step, outputs), strict=True):
                 if step.name != "as_strided" and any(output is t for t in step.tensors):
-                    self._write_through(step, output, maps)
+                    with suppress(*UNFORESEEN):
+                        self._write_through(step, output, maps)
                 self._labelled[output] = Labelled(maps, output.shape, is_weight)
 
     def _results(self, step: Step, outputs: list[Tensor]) -> list[Maps]:
         rule = _RULES.get(step.name) or pointwise.rule_for(step)
         if products.is_attention(step.name):
             rule = products.attention
-        # An operator may come in a form that its rule does not foresee. It is then an unknown one.
-        with suppress(RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+        with suppress(*UNFORESEEN):  # it is then an unknown operator
             if rule is not None:
                 result = rule(step)
                 results = result if isinstance(result, list) else [result]
@@ -90,9 +93,9 @@ class Follower(Listener):
     def leave_module(self, call: ModuleCall) -> None:
         if not call.returned:
             return
-        with self._real():
+        with self.real():
             if isinstance(call.module, nn.RNNBase):
-                with suppress(RuntimeError, ValueError):  # a subclass that takes or returns more
+                with suppress(*UNFORESEEN):  # a subclass that takes or returns more
                     for tensor, maps in follow_rnn(call, self.links, self.maps):
                         self._labelled[tensor] = Labelled(maps, tensor.shape, False)
             if not self.links.closed:
@@ -105,6 +108,19 @@ class Follower(Listener):
             if (node := self.links.tree.find(each.module)) is not None:
                 self.links.used.add(node)
                 self.links.seen[node] |= maps
+
+
+class Escapes(Listener):
+    """Pins the channels whose values leave torch, where no operator shows what becomes of them."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+
+    def leave_function(self, call: FunctionCall) -> None:
+        if call.name in ("numpy", "tolist", "__array__"):
+            step = Step(call, self._follower.links, self._follower.find)
+            with self._follower.real():
+                step.pin(step.maps(call.args[0]), "and so leave torch")
 
 
 def _fit(maps: Maps, tensor: Tensor) -> bool:

@@ -32,6 +32,8 @@ class Group:
     channels: int
     counted: int
     pin: Pin | None
+    #: What a kernel needs the channels to be a multiple of.
+    multiple: int = 1
     #: The modules whose own code handles its channels.
     seen: set[Node] = field(default_factory=set)
 
@@ -53,7 +55,9 @@ class Coupling:
         self._pins = self._first_pins()
         self._is_read = self._flags(links.roles["read"])
         self._is_made = self._flags(labels for labels, _ in links.made)
-        self._kinds = {role: self._classes(links.roles[role]) for role in ("head", "stream")}
+        self._kinds = {
+            role: self._classes(links.roles[role]) for role in ("head", "stream", "aligned")
+        }
         self._head_width = torch.ones_like(self.root)
         for labels, width in links.head_widths:
             self._head_width[self.root[labels.flatten()]] = width
@@ -154,10 +158,22 @@ class Coupling:
             pin = Pin("go into no layer with weights", expected=True)
         if pin is None and len(row) == 1:
             pin = Pin("can only go all together", expected=True)
+        # The product of stacked experts takes only rows of a multiple of 16 bytes.
+        multiple = 16 // made[0].node.value.element_size() if self._kinds["aligned"][unit] else 1
         layers = {layer for axis in made for layer in makers[axis]}
         path = makers[min(made, key=self._places.__getitem__)][0].path
         return Group(
-            path, kind, row[None], dict(axes), set(made), read, layers, channels, counted, pin
+            path,
+            kind,
+            row[None],
+            dict(axes),
+            set(made),
+            read,
+            layers,
+            channels,
+            counted,
+            pin,
+            multiple,
         )
 
     def _note_seen(self) -> None:

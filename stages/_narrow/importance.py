@@ -15,6 +15,7 @@ from trainprep.stages._narrow.groups import Coupling, Group
 from trainprep.stages._narrow.labels import Axis
 from trainprep.stages._narrow.products import reading_of
 from trainprep.stages._narrow.recurrent import cells_of, floats_in, row_of
+from trainprep.stages._narrow.step import is_dense
 
 
 class _Energy(Listener):
@@ -24,7 +25,8 @@ class _Energy(Listener):
         self._follower, self.sums = follower, torch.zeros(0)
 
     def _add(self, columns: Tensor, signal: Tensor, dim: int) -> None:
-        self.sums.index_add_(0, columns, _squares(signal, dim))
+        if is_dense(signal) and signal.shape[dim] == len(columns):
+            self.sums.index_add_(0, columns, _squares(signal, dim))
 
     def enter_operator(self, call: FunctionCall) -> None:
         reading = reading_of(step) if (step := self._follower.step) else None
@@ -36,8 +38,7 @@ class _Energy(Listener):
         if call.returned and isinstance(call.module, nn.RNNBase):
             maps, signal = self._follower.maps, floats_in((call.args, call.kwargs))[0]
             cells, outputs = list(cells_of(call.module)), floats_in(call.output)
-            if signal.shape[-1] == call.module.input_size:
-                self._add(row_of(maps, cells[0]["weight_ih"], 1), signal, -1)
+            self._add(row_of(maps, cells[0]["weight_ih"], 1), signal, -1)
             for cell, state in zip(cells, outputs[1] if outputs[1:] else (), strict=False):
                 self._add(row_of(maps, cell["weight_hh"], 1), state, -1)
 

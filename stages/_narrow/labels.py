@@ -16,7 +16,7 @@ from trainprep.core import Node, Tree
 from trainprep.core._trace.fake import is_fake
 
 Maps = tuple[Tensor, ...]
-Role = Literal["read", "head", "stream", "piece"]
+Role = Literal["read", "head", "stream", "piece", "aligned"]
 
 
 class Axis(NamedTuple):

@@ -15,6 +15,7 @@ _SAME = "clone to_copy detach alias lift_fresh copy fill zero where masked_fill 
 _SAME += " bernoulli uniform normal native_dropout prelu_kernel log_sigmoid_forward"
 _SAME += " rrelu_with_noise floor_divide polar complex"
 _REDUCTIONS = "mean sum nansum prod amax amin max min any all logsumexp var std var_mean std_mean"
+_REDUCTIONS += " argmax argmin"
 #: By name, the position of the argument `dim`.
 REDUCTIONS = {**dict.fromkeys(_REDUCTIONS.split(), 1), "linalg_vector_norm": 2, "norm": 2}
 SHARES = [name for name, traits in ACTIVATIONS.items() if traits.normalises] + ["safe_softmax"]
@@ -104,10 +105,11 @@ def _normalised(step: Step) -> Maps:
 
 def _reduction(step: Step) -> list[Maps]:
     dims = statistic_dims(step)
-    maps = [m for m in _normalised(step) if all(m.shape[dim] == 1 for dim in dims)]
+    given = _normalised(step)
+    maps = [m for m in given if all(m.shape[dim] == 1 for dim in dims)]
     outputs = tensors_in(step.call.output)
-    if step.name in ("max", "min") and len(outputs) > 1:  # it also tells the position
-        step.without(step.maps(step.args[0]), dims)
+    if outputs[-1].dtype == torch.long:  # it tells a position
+        step.without(given, dims)
     if outputs[0].ndim < step.args[0].ndim:
         maps = [labels.squeeze(dims) for labels in maps]
     return [tuple(maps)] * len(outputs)

@@ -85,6 +85,8 @@ def _product(step: Step) -> Maps:
     maps = [step.maps(left), step.maps(right)]
     if right.ndim > ndim:  # stacked experts, of which each row of the signal meets one
         maps[1] = tuple(labels[0] for labels in step.without(maps[1], [0]))
+        for labels in maps[1]:
+            step.links.note("aligned", labels)
     reading = reading_of(step)
     if reading is not None:
         _read(step, reading)
@@ -164,6 +166,11 @@ def attention(step: Step) -> Maps:
     return step.merged(step.alive(maps), ndim)
 
 
+def _neighbours(step: Step) -> Maps:
+    """A graph's sparse matrix mixes the rows, and leaves the channels as they are."""
+    return step.folded(step.maps(step.args[2]), [0])
+
+
 def _matrices(step: Step) -> Maps:
     maps = (labels for tensor in step.tensors for labels in step.maps(tensor))
     return step.merged(step.folded(maps, [-2, -1]), step.output.ndim)
@@ -172,6 +179,7 @@ def _matrices(step: Step) -> Maps:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("linalg_solve_triangular", "linalg_inv_ex"), _matrices),
+    "sparse_addmm": _neighbours,
     "convolution": _convolution,
     "embedding": _embedding,
     "embedding_bag": _embedding,

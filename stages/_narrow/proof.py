@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from trainprep.core import Node, TrainprepError
+from trainprep.core import Node
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.stages._narrow.choice import Choice, Request, heads_as_wide_as
 from trainprep.stages._narrow.follower import Follower
@@ -20,6 +20,7 @@ from trainprep.stages._narrow.labels import Links, Pin
 from trainprep.stages._narrow.plan import SizeEdit, Slice
 from trainprep.stages._narrow.reference import Comparison, Differs, Masked, Sample, differs
 from trainprep.stages._narrow.sizes import Settings, Sizes
+from trainprep.stages._narrow.step import UNFORESEEN
 from trainprep.stages._narrow.surgery import set_sizes, slice_tensors
 
 
@@ -75,7 +76,8 @@ class Prover:
                 self._add_stream(asked.pop(stream), heads, asked, choice)
         taken = {request.group for request in self.proved.requests}
         self._bisect([request for group, request in asked.items() if group not in taken])
-        for group in tied & self.failed.keys():
+        only_heads = {request.group for request in requests if "stream" not in request.rule.units}
+        for group in tied & only_heads & self.failed.keys():
             pin = self.failed[group]
             hint = (
                 "Heads that must fill the residual width go only with it: `units: [heads, stream]`"
@@ -133,7 +135,7 @@ class Prover:
         )
         try:
             trial.expected = [self._expected(each, gone) for each in self._passes]
-        except (TrainprepError, RuntimeError, IndexError) as error:
+        except UNFORESEEN as error:
             return Failure(Pin(f"cannot be masked for the check ({_told(error)})"))
         trial.sizes = sizes = Sizes(self._coupling, requests, trial.slices)
         with self.sliced(trial):
@@ -190,7 +192,7 @@ class Prover:
             results = self._forwards.run(seen, training=each.training, exact=each.exact)
         except Differs as error:
             return str(error)
-        except TrainprepError as error:
+        except UNFORESEEN as error:  # the batch's RecipeError is a ValueError
             return f"raises {_told(error)}"
         found = None if expected is None else differs(results, expected.results)
         return None if found is None else f"gives an output that {found}"

@@ -18,7 +18,7 @@ from trainprep.stages._narrow.labels import along, varying
 from trainprep.stages._narrow.pointwise import REDUCTIONS, SHARES, statistic_dims
 from trainprep.stages._narrow.products import is_attention, reading_of
 from trainprep.stages._narrow.recurrent import cells_of, is_inside_rnn, row_of
-from trainprep.stages._narrow.step import Step, operator_name
+from trainprep.stages._narrow.step import Step, is_dense, operator_name
 
 _SAMPLE, _PRIME = 1024, 2_654_435_761
 #: Scores beyond this are a mask's.
@@ -74,11 +74,11 @@ class Masked(Listener):
 
     def _mask_and_sample(self, step: Step) -> None:
         reading = reading_of(step)
-        if reading is None and step.name in PRODUCTS:
-            self.samples.append(None)
-            return
         at = 0 if reading is None else reading.position
         signal = step.args[at]
+        if (reading is None and step.name in PRODUCTS) or not is_dense(signal):
+            self.samples.append(None)
+            return
         maps = step.maps(signal)
         if reading is not None and reading.columns is not None:
             columns = along(reading.columns, reading.dim, signal.ndim)

@@ -26,7 +26,8 @@ _HEAD_WIDTH = re.compile(
 _HEADS = re.compile(r"heads?($|_)|^(nh|h)$")
 _WIDTH = re.compile(
     r"dim|feat|chan|chs|planes|width|hidden|embd|embed|inner|intermediate|units|filters|ffn"
-    r"|^d_|_size$|^normalized_shape$|^(num_|n_)?groups$"
+    r"|^d_|^normalized_shape$|^(num_|n_)?groups$"
+    r"|(^|_)(split|all_head|in|input|out|output|proj|model|mlp|ff|emb|q|kv|unflattened)_size$"
 )
 _NO_WIDTH = re.compile(
     r"max|min|window|kernel|patch|im(a?ge?)_|vocab|chunk|block|pos|seq|len|grid|pool|batch|layers?$|_id$"

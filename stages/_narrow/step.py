@@ -10,6 +10,9 @@ from trainprep.core import FunctionCall, Node, tensors_in
 from trainprep.core._trace.fake import is_fake
 from trainprep.stages._narrow.labels import Links, Maps, Pin, aligned, varying
 
+#: What a rule raises for an operator in a form that it does not foresee.
+UNFORESEEN = (RuntimeError, ValueError, TypeError, LookupError, AttributeError)
+
 
 class Labelled(NamedTuple):
     maps: Maps
@@ -127,8 +130,14 @@ class Step:
         return differs_along(tensor, dim) and len(labels.unique()) == labels.numel()
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def differs_along(tensor: Tensor, dim: int) -> bool:
     """False for zeros and the like, which a forward makes in whatever size it needs."""
     if is_fake(tensor) or not tensor.numel():
         return False
+    if not is_dense(tensor):
+        return True
     return not torch.equal(tensor.narrow(dim, 0, 1).expand_as(tensor), tensor)

@@ -57,6 +57,10 @@ def filled(m, x):
     return m.down(rows)
 
 
+def neighbours(m, x):
+    return m.down(torch.sparse.mm(torch.eye(len(x)).flip(0).to_sparse(), m.up(x.to_sparse())))
+
+
 def stepped(m, x):
     state = None
     for _ in range(3):
@@ -101,6 +105,20 @@ SHRINKS = {
         lambda: Net(halves, up=nn.Linear(6, 32), down=nn.Linear(32, 3)),
         ROWS,
         {"up.out_features": 24},
+    ),
+    "maxout": (
+        lambda: Net(
+            lambda m, x: m.b(m.a(x).unflatten(1, (-1, 2)).max(2)[0]),
+            a=nn.Linear(6, 16),
+            b=nn.Linear(8, 3),
+        ),
+        ROWS,
+        {"a.out_features": 12},
+    ),
+    "graph": (
+        lambda: Net(neighbours, up=nn.Linear(6, 8), down=nn.Linear(8, 3)),
+        ROWS,
+        {"up.out_features": 6},
     ),
     "written in place": (
         lambda: Net(filled, up=nn.Linear(6, 8), down=nn.Linear(8, 3)),
@@ -248,7 +266,7 @@ def between(function):
         (lambda h: h.view(4, 8), "view"),
         (lambda h: h / h.shape[-1], "addmm"),
         (lambda h: h + h.roll(1, -1), None),
-        (lambda h: torch.from_numpy(h.detach().numpy()), None),
+        (lambda h: torch.from_numpy(h.detach().numpy()), "numpy"),
     ],
 )
 def test_what_cannot_be_proved_stays_whole_and_the_rest_shrinks(function, operator):
@@ -336,6 +354,22 @@ def test_an_impossible_request_is_refused_and_the_model_is_untouched(rule, messa
         narrow(model, torch.randn(ROWS), **rule)
     assert repr(model) == before[1]
     torch.testing.assert_close(model.state_dict(), pickle.loads(before[0]), rtol=0, atol=0)
+
+
+def test_a_model_narrowed_in_inference_mode_trains():
+    model, x = mlp(), torch.randn(ROWS)
+    with torch.inference_mode():
+        narrow(model, x)
+    model(x).sum().backward()
+    assert model[0].weight.grad.shape == (12, 6)
+
+
+def test_a_weight_norm_is_taken_over_the_kept_columns():
+    model = mlp()
+    for layer in model[::2]:
+        nn.utils.parametrizations.weight_norm(layer)
+    assert narrow(model, torch.randn(ROWS))["findings"] == []
+    assert model[2].weight.shape == (model[2].out_features, model[2].in_features) == (6, 12)
 
 
 def test_it_needs_a_batch():

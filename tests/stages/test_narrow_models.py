@@ -115,6 +115,12 @@ def test_one_key_head_stays_while_its_query_heads_go(kernel):
     assert (attention.num_key_value_groups, model.config.num_attention_heads) == (2, 2)
 
 
+def test_stacked_experts_keep_a_width_that_their_kernel_takes():
+    model = made("mixtral").bfloat16()
+    narrow(model, ZOO["mixtral"].batch(), keep=0.7)
+    assert model.model.layers[0].mlp.experts.down_proj.shape == (4, 32, 48)
+
+
 def test_without_a_batch_only_weights_can_rank():
     model = made("llama")
     with pytest.raises(RecipeError, match=r"(?s)all.by: `activation` needs a batch.*magnitude"):
