@@ -198,6 +198,7 @@ def size(model, dotted):
     return getattr(model.get_submodule(path), name)
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("name", SHRINKS)
 def test_the_narrowed_model_is_the_original_without_its_dropped_units(name):
     make, shape, sizes = SHRINKS[name]
