@@ -27,6 +27,7 @@ from benchmarks import _architectures
 from benchmarks._alarms import planted_fault, quiet
 from benchmarks._depth import remove, remove_exported
 from benchmarks._harness import Row
+from benchmarks._narrowed import narrow
 from benchmarks._subject import Skip, Subject, tensors
 from benchmarks._weight_uses import weight_uses
 
@@ -180,9 +181,10 @@ def verify(subject):
 
 _STAGES = (build, init, init_drawn, setattr_, replace, prune, head, verify)
 COLUMNS = {column.__name__.rstrip("_"): column for column in (*_STAGES, quiet, planted_fault)}
-COLUMNS |= {"remove": remove, "remove_exported": remove_exported}
+COLUMNS |= {"remove": remove, "remove_exported": remove_exported, "narrow": narrow}
 #: Those that differ from `TARGET`. A column without one is published for comparison.
 TARGETS = {"init_drawn": None, "remove_exported": None, "quiet": 99, "planted_fault": 99}
+TARGETS |= {"narrow": 90}
 
 
 # ---- Running them ----
