@@ -29,14 +29,19 @@ class Row:
         return f"{self.work:<64} {self.ratio:>7.2f} {target:>8} {verdict:<6} {self.detail}"
 
 
-def median_seconds(*works: Callable[[], object], rounds: int, warmup: int = 1) -> list[float]:
+def median_seconds(
+    *works: Callable[[], object],
+    rounds: int,
+    warmup: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """The median time of each work. They take turns, so that drift reaches all alike."""
     times: list[list[float]] = [[] for _ in works]
     for turn in range(warmup + rounds):
         for step in range(len(works)):
             index = (turn + step) % len(works)
             gc.collect()
-            start = time.perf_counter()
+            start = clock()
             works[index]()
-            times[index].append(time.perf_counter() - start)
+            times[index].append(clock() - start)
     return [statistics.median(each[warmup:]) for each in times]

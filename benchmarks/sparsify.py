@@ -1,6 +1,7 @@
 """A sparse model's training step against the dense one, and against torch.nn.utils.prune."""
 
 import copy
+import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -50,6 +51,7 @@ def step(model: nn.Module, example: torch.Tensor) -> Callable[[], None]:
 
 
 def run() -> Iterator[Row]:
+    torch.set_num_threads(1)  # CPU time then resolves a few percent, also on a busy machine
     for name, make, rounds, bound in (
         ("Llama", llama, 15, 1.05),
         ("ResNet-50", resnet50, 7, 1.05),
@@ -59,6 +61,7 @@ def run() -> Iterator[Row]:
         dense, example = make()
         ours = trainprep.prepare(RECIPE, copy.deepcopy(dense)).model
         models = dense, ours, with_torchs_masks(copy.deepcopy(dense))
-        plain, sparse, torchs = median_seconds(*(step(m, example) for m in models), rounds=rounds)
+        steps = (step(model, example) for model in models)
+        plain, sparse, torchs = median_seconds(*steps, rounds=rounds, clock=time.process_time)
         yield Row(f"{name}: a sparse step / dense", sparse / plain, bound, detail=f"{plain:.2f} s")
         yield Row(f"{name}: torch.nn.utils.prune / dense", torchs / plain)

@@ -29,6 +29,8 @@ _LEARNED = 0.8
 class Before(NamedTuple):
     parameters: int
     reading: Reading
+    #: Where the batches came from.
+    sources: object
 
 
 def shrinks(step: Step) -> bool:
@@ -54,6 +56,8 @@ class Meter:
         self._best = math.inf
         #: What the model returns since it lost its output layer.
         self._headless: object = None
+        #: Whether a stage has put other batches in the place of the real ones.
+        self._is_fed = False
 
     def forget(self) -> None:
         """The model has changed unseen, or will be read no more."""
@@ -61,7 +65,7 @@ class Meter:
 
     def before(self, model: nn.Module, ranks: Ranks, placements: list[Placement]) -> Before:
         reading, self._last = self._last or self._reading(model, ranks, placements), None
-        return Before(count_parameters(Tree(model))[0], reading)
+        return Before(count_parameters(Tree(model))[0], reading, self._sources())
 
     def after(
         self,
@@ -73,6 +77,7 @@ class Meter:
         losses: list[Loss],
     ) -> None:
         """Add the cost to the record. What a stage has reported of itself stays."""
+        self._is_fed |= before.sources != self._sources()
         old, new = before.reading, self._reading(model, ranks, placements)
         if self._lost_its_head(old, new):
             self._headless = new.shapes
@@ -99,6 +104,9 @@ class Meter:
             cost["unknown"] = f"the loss{when} was not measured: {gap}."
         add_to_record(record, ranks.from_first(lambda: cost))
 
+    def _sources(self) -> object:
+        return self._context.data, self._context.inputs
+
     def _reading(self, model: nn.Module, ranks: Ranks, placements: list[Placement]) -> Reading:
         context = self._context
         deferred = context.deferred
@@ -118,7 +126,7 @@ class Meter:
         """The batch for the loss, and the example batch, on which all stages count FLOPs."""
         context, scored, example = self._context, None, None
         real = context.data or (context.inputs if self._real_inputs else None)
-        if real is not None and not context.dry:
+        if real is not None and not context.dry and not self._is_fed:
             if real not in self._batches:
                 self._batches[real] = next(context.batches(model, 1, "data"))
             scored = self._batches[real]
@@ -131,7 +139,8 @@ class Meter:
         context, place = self._context, placement(model)
         if scored is None:
             reading = read(model, example.to(*place), context, False) if example else Reading()
-            return replace(reading, gap="" if context.dry else "it needs real `data`")
+            gap = "the model takes other inputs" if self._is_fed else "it needs real `data`"
+            return replace(reading, gap="" if context.dry else gap)
         reading = read(model, scored.to(*place), context, True)
         if example is not None and _shapes(example) != _shapes(scored):
             reading.flops = None

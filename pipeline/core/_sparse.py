@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from trainprep._compat.torch import has_values, parameter_table
+from trainprep._compat.torch import has_values, parameter_table, without_dynamo
 from trainprep.core._walk import OWN_PREFIX, Node, Tree
 
 _HELD = f"{OWN_PREFIX}_zeros"
@@ -131,8 +131,8 @@ class HeldZeros:
 @functools.cache
 def _holders() -> "weakref.WeakSet[HeldZeros]":
     """The first call hooks all optimizers: a plain loop makes its own, which we never see."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(without_dynamo(_before_step))
+    register_optimizer_step_post_hook(without_dynamo(_after_step))
     return weakref.WeakSet()
 
 

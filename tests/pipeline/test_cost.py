@@ -150,6 +150,11 @@ def test_features_have_no_loss_and_prune_keeps_its_own_counts(model):
     assert cut["metrics"]["flops_before"] == cut["details"]["flops"]["before"]
 
 
+def test_the_random_features_of_a_feed_give_no_loss(model):
+    cut = record(run(model, {**LOADED, "prune": {"feed": "2"}}), "prune")
+    assert "other inputs" in cut["unknown"] and "loss_after" not in cut["metrics"]
+
+
 def failing_loss(prediction, target):
     raise ValueError("no such label")
 

@@ -267,3 +267,13 @@ def test_the_zeros_hold_under_ddp_and_sharding_and_no_measure_hangs(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = python("-m", "tests.stages.sparsify_ddp_script", cwd=tmp_path, env=loopback, timeout=120)
     assert done.returncode == 0, done.stdout[-300:] + done.stderr[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_the_zeros_hold_under_a_compiled_step(model):
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.1), zeros(model)
+    torch.compile(model, backend="eager", fullgraph=True)(dataset().tensors[0]).sum().backward()
+    model[0].weight.grad += 1
+    torch.compile(optimizer.step, backend="eager")()
+    assert torch.equal(zeros(model), before)
