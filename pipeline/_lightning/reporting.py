@@ -33,10 +33,21 @@ def log_findings(manifest: Manifest, told: set[str]) -> None:
             more = f"{len(found) - _SHOWN} more findings are in the callback's `manifest`."
             lines.append(f"trainprep: stages.{record['name']}: {more}")
         lines += [f"trainprep: stages.{record['name']}: {advice(f)}" for f in with_new_fix(found)]
+        lines += _unchecked(record)
         for line in lines:
             if line not in told:
                 told.add(line)
                 _LOG.warning("%s", line)
+
+
+def _unchecked(record: Record) -> list[str]:
+    """No summary is printed here, and a user would take it that their step's loss was checked."""
+    details = record["details"]
+    if record["kind"] != "verify" or not details.get("unchecked") or "loss" in record["metrics"]:
+        return []
+    hint = "Verify does not run your training_step: give the callbacks `loss=`, or the recipe a "
+    hint += "`task`, or list these checks in `ignore`."
+    return [f"trainprep: stages.{record['name']}: {details['unchecked']}. {hint}"]
 
 
 def _line(record: Record, found: dict[str, Any]) -> str:

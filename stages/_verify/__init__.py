@@ -17,6 +17,7 @@ from trainprep.stages._verify import (
     report,
     scale,
     stuck,
+    trained,
     units,
 )
 from trainprep.stages._verify import weights as weight_checks
@@ -40,7 +41,7 @@ class Verify(Stage):
         survey = Surveyor(tree, context).run(self.options, self.key)
         faults = [*finite.check(survey), *rules.check(survey), *bounds.own_ranges(survey)]
         faults += units.check(survey)
-        faults += weight_checks.check(survey, faults)
+        faults += trained.without_grown(weight_checks.check(survey, faults), survey, context)
         faults += [*scale.check(survey, faults)]
         faults += [*gradients.check(survey, faults), *coverage.check(survey)]
         faults += [*parameters.check(survey, context), *inputs.check_scale(survey)]
@@ -53,7 +54,8 @@ class Verify(Stage):
         faults += leaks.check(survey, rerun, checks)
         findings = as_findings(faults, survey, context, self.options.on_fail)
         plan = report.plan(survey, rules, self.options.judged(findings))
-        plan.summary += self.options.idle(checks)
+        plan.unchecked = objective.unchecked(survey, checks)
+        plan.summary += filter(None, [plan.unchecked, *self.options.idle(checks)])
         if self.options.fixes:
             remedies.propose(survey, faults, plan.findings, context)
         return plan

@@ -101,12 +101,7 @@ def _per_token(output: Tensor, ids: Tensor) -> Tensor | None:
 
 def next_token_sequence(survey: Survey) -> Sequence | None:
     """Where the model learns to predict its own input, as the labels of its loss show."""
-    batch, output = survey.batch, survey.prediction
-    candidates = [
-        (at, ids)
-        for at, ids in _token_inputs(survey)
-        if output is not None and _per_token(output, ids) is not None
-    ]
+    batch, candidates = survey.batch, per_token_inputs(survey)
     targets = [each for each in (*survey.losses.labels, batch.target) if isinstance(each, Tensor)]
     for at, ids in reversed(candidates):  # a decoder's input follows its encoder's
         for axis, scored in ((a, _scored(ids, t, a)) for t in targets for a in (1, 0)):
@@ -117,6 +112,13 @@ def next_token_sequence(survey: Survey) -> Sequence | None:
         at, ids = candidates[0]
         return _chosen(batch, at, 1, torch.ones_like(ids[:, 1:], dtype=torch.bool), False)
     return None
+
+
+def per_token_inputs(survey: Survey) -> list[tuple[int, Tensor]]:
+    """The inputs of tokens, each of which has an output of its own."""
+    if (output := survey.prediction) is None:
+        return []
+    return [(at, ids) for at, ids in _token_inputs(survey) if _per_token(output, ids) is not None]
 
 
 def _token_inputs(survey: Survey) -> Iterator[tuple[int, Tensor]]:

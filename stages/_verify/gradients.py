@@ -151,6 +151,8 @@ def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Itera
     if still:
         text = f"the gradient of {listing((node.path for node in reversed(still)), 3)} is zero"
         cause = "an operation without a slope after it, such as round, sign or a product with zero"
+        if backward.kind != "surrogate":
+            cause += "; or a loss that picks none of its outputs in this batch, as a detector's may"
         if (use := survey.use_of(still[-1])) is not None and use.empty:
             cause = "a batch that has nothing for this layer, whose input is empty"
         fault = _fault(survey, "no_gradient", Tier.GRADIENT, still[-1], text, cause, 0, 0)

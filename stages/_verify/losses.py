@@ -16,6 +16,8 @@ _DIFFERENCES = frozenset({"sub", "subtract", "__sub__"})
 _NAMES = _OF_CLASSES | _DISTANCES | _DIFFERENCES | {_OF_BITS}
 # So many rows tell probabilities from logits.
 _ROWS = 64
+# As much as log(p + eps) may exceed 0.
+_ROUNDING = 0.01
 
 
 @dataclass
@@ -29,6 +31,8 @@ class ClassLoss:
     #: Whether what it took for logits lay between 0 and 1, and whether each row summed to 1.
     in_unit_range: bool
     sums_to_one: bool
+    #: Whether `nll_loss` was given values above 0, which no logarithm of a probability is.
+    is_unbounded: bool
 
 
 @dataclass
@@ -41,6 +45,8 @@ class Distance:
     shapes: tuple[list[int], list[int]]
     #: The root mean squares of the prediction and of the target.
     sizes: tuple[float, float]
+    #: Whether it is a whole loss. A difference, or one without a reduction, may be a step of one.
+    is_reduced: bool
 
 
 @dataclass
@@ -72,7 +78,9 @@ class Losses(Listener):
             output, target = target, output
         path = "" if call.parent is None else call.parent.path
         shapes = (list(output.shape), list(target.shape))
-        self.distances.append(Distance(call.name, path, shapes, (_rms(output), _rms(target))))
+        is_reduced = call.name in _DISTANCES and call.output.ndim == 0
+        sizes = (_rms(output), _rms(target))
+        self.distances.append(Distance(call.name, path, shapes, sizes, is_reduced))
 
     def _add_classes(self, name: str, given: dict[str, Any], loss: Tensor) -> None:
         logits, target = given["input"].detach(), given["target"].detach()
@@ -93,7 +101,10 @@ class Losses(Listener):
         rows = rows.float()
         in_range = bool(((rows >= 0) & (rows <= 1)).all() & rows.any())
         is_whole = bool(((rows.sum(1) - 1).abs() < 0.02).all() & (rows != rows[:, :1]).any())
-        self.of_classes.append(ClassLoss(name, classes, mean, in_range, in_range and is_whole))
+        # Without a reduction, it also serves to pick each label's score.
+        is_unbounded = name == "nll_loss" and loss.ndim == 0 and bool((rows > _ROUNDING).any())
+        seen = ClassLoss(name, classes, mean, in_range, in_range and is_whole, is_unbounded)
+        self.of_classes.append(seen)
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,14 +1,15 @@
 """A loss that does not fit the model's output, or the target."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
-from trainprep.core._errors import number
+from trainprep.core._errors import listing, number
 from trainprep.core._layers.activations import traits_of
 from trainprep.core._walk import Node
 from trainprep.stages._verify.calls import CallStats
+from trainprep.stages._verify.changes import next_token_sequence, per_token_inputs
 from trainprep.stages._verify.findings import Fault, Tier, at_call
 from trainprep.stages._verify.survey import Survey
 
@@ -24,10 +25,24 @@ def check(survey: Survey) -> Iterator[Fault]:
     yield from _first_loss(survey)
 
 
+def unchecked(survey: Survey, wanted: Collection[str]) -> str | None:
+    """A line for the summary, if checks had no loss to read."""
+    backward, losses = survey.backward, survey.losses
+    if backward is None or backward.kind is None or losses.of_classes or losses.distances:
+        return None
+    names = ["first_loss", "probabilities_as_logits", "target_shape"]
+    if per_token_inputs(survey) and next_token_sequence(survey) is None:
+        names.append("future_leak")
+    if not (names := [name for name in names if name in wanted]):
+        return None
+    why = "there is no loss" if backward.loss is None else "the loss is of no known kind"
+    return f"did not check {listing(names, 4)}: {why}"
+
+
 def _target_shape(survey: Survey) -> Iterator[Fault]:
     for loss in survey.losses.distances:
         output, target = loss.shapes
-        if len(output) == len(target) and not loss.name.endswith("_loss"):
+        if len(output) == len(target) and not loss.is_reduced:
             continue  # a column less a row, written out, is a pairwise loss
         both = list(torch.broadcast_shapes(output, target))
         if math.prod(output) == math.prod(target) < math.prod(both):
@@ -36,7 +51,7 @@ def _target_shape(survey: Survey) -> Iterator[Fault]:
                 f"broadcast to {both}: each prediction is trained towards the mean of all targets"
             )
             cause = "a spare axis of size 1. Give both one shape, as with `output.squeeze(-1)`"
-            tier = Tier.ERROR if loss.name.endswith("_loss") else Tier.CAUSE
+            tier = Tier.ERROR if loss.is_reduced else Tier.CAUSE
             node, more = survey.tree[loss.path], {"shapes": [output, target]}
             yield Fault("target_shape", tier, node, len(survey.calls), text, cause, more=more)
 
@@ -72,6 +87,11 @@ def _first_loss(survey: Survey) -> Iterator[Fault]:
             text = f"the first loss is {number(loss.mean)}, where a guess among {loss.classes:,} "
             text += f"classes gives {number(guess)} (bound {number(bound)})"
             yield _at_the_end(survey, text, cause, loss.mean, bound)
+        elif loss.is_unbounded and not loss.in_unit_range:
+            text = f"the first loss is {number(loss.mean)} and can fall without end: nll_loss "
+            text += "takes log-probabilities, and was given values above 0"
+            missing = "a missing log_softmax. Add it, or use cross_entropy"
+            yield _at_the_end(survey, text, missing, loss.mean, guess)
     for distance in survey.losses.distances:
         output, target = distance.sizes
         bound = _OVERSHOOT * max(target, 1.0)

@@ -53,6 +53,8 @@ class VerifyPlan(Plan):
     layers: list[LayerRow]
     gradients: list[GradientRow]
     unobserved: list[str]
+    #: The summary's line on the checks that had no loss to read.
+    unchecked: str | None = None
 
 
 def plan(survey: Survey, rules: MatchedRules, findings: list[Finding]) -> VerifyPlan:

@@ -163,6 +163,16 @@ def test_probabilities_where_the_loss_wants_logits(x, after, classes, task, is_w
     assert found == [("warning", "probabilities_as_logits", "3")] * is_wrong
 
 
+def test_logits_where_the_loss_wants_their_log_softmax(x):
+    task = {"_target_": "torch.nn.NLLLoss"}
+    found = checked(classifier(), data=loader(x, torch.arange(16) % 3), task=task)
+    assert found == [("warning", "first_loss", "2")]
+
+
+def nearest_target(output, target):
+    return F.l1_loss(output, target[None], reduction="none").amin(1).mean()
+
+
 def squared_error(output, target):
     return (output - target).square().mean()
 
@@ -173,6 +183,7 @@ def squared_error(output, target):
     [
         ("torch.nn.MSELoss", (16,), ["error"]),
         (f"{__name__}.squared_error", (16,), ["warning"]),
+        (f"{__name__}.nearest_target", (16,), []),
         ("torch.nn.MSELoss", (16, 1), []),
         ("trainprep.tasks.Regression", (16,), []),
     ],
@@ -210,3 +221,73 @@ def test_callbacks_see_the_users_optimizer_and_loss_and_leave_no_trace(x):
     assert torch.equal(fit(copy.deepcopy(net), []), fit(net, callbacks))
     checks = {each["check"] for each in findings(callbacks[0].manifest)}
     assert checks == {"lost_updates", "probabilities_as_logits", "batch_mixing"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("loss", "ignore", "told"),
+    [
+        (None, [], "first_loss, probabilities_as_logits, target_shape"),
+        (None, ["first_loss", "target_shape"], "probabilities_as_logits"),
+        (None, ["first_loss", "target_shape", "probabilities_as_logits"], None),
+        (F.cross_entropy, [], None),
+    ],
+)
+def test_callbacks_say_what_they_had_no_loss_for(x, caplog, loss, ignore, told):
+    callbacks = trainprep.callbacks({"stages": {"verify": {"ignore": ignore}}}, "net", loss=loss)
+    trainer = lightning.Trainer(max_steps=1, callbacks=callbacks, accelerator="cpu", barebones=True)
+    dataset = torch.utils.data.TensorDataset(x, torch.arange(16) % 3)
+    trainer.fit(Module(classifier()), torch.utils.data.DataLoader(dataset, 8))
+    lines = [each.getMessage() for each in caplog.records if each.name == "trainprep"]
+    assert len(lines) == bool(told)
+    assert all(f"did not check {told}: there is no loss" in line for line in lines)
+
+
+def test_the_summary_says_what_no_loss_showed(x):
+    def summary(model, inputs=None, **recipe):
+        run = trainprep.prepare({"stages": {"verify": {}}, **recipe}, model, inputs)
+        return run.manifest["stages"][-1]["summary"][-1]
+
+    tokens = nn.Sequential(nn.Embedding(20, 32), nn.Linear(32, 20))
+    assert summary(tokens, torch.randint(20, (4, 8))).endswith("future_leak: there is no loss")
+    task, data = {"_target_": "torch.nn.MultiMarginLoss"}, loader(x, torch.arange(16) % 3)
+    assert summary(classifier(), data=data, task=task).endswith("the loss is of no known kind")
+
+
+def grown(scales):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)) for _ in scales))
+    for block, scale in zip(model, scales, strict=True):
+        nn.init.normal_(block[0].weight, std=scale)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("scales", "loaded", "named"),
+    [
+        ([0.7, 1, 1.5, 2], True, []),
+        ([0.7, 0.7, 1.5, 2], False, ["2.0", "3.0"]),
+        ([0.2, 0.2, 0.2, 4], True, ["3.0"]),
+        ([100, 100, 100], True, ["0.0", "1.0", "2.0"]),
+    ],
+)
+def test_trained_weights_may_be_large_if_their_namesakes_are(x, scales, loaded, named):
+    found = checked(grown(scales), x, stages={"build": {"loaded": loaded}, "verify": {}})
+    assert sorted(path for _, check, path in found if check == "gain") == named
+
+
+@pytest.mark.parametrize("loaded", [True, False])
+def test_a_trained_table_may_be_large(loaded):
+    model = nn.Sequential(nn.Embedding(20, 32), nn.LayerNorm(32), nn.Linear(32, 3))
+    nn.init.normal_(model[0].weight, std=20)
+    stages = {"build": {"loaded": loaded}, "verify": {}}
+    found = checked(model, torch.randint(20, (16,)), stages=stages)
+    assert found == [("warning", "gain", "0")] * (not loaded)
+
+
+def test_a_loss_that_picks_none_of_a_heads_outputs(x):
+    def forward(net, x):
+        return {"loss": torch.cat([net.small(x), net.large(x)], 1)[:, :3].square().mean()}
+
+    model = Net(forward, small=nn.Linear(32, 3), large=nn.Linear(32, 3))
+    (found,) = findings(trainprep.prepare({"stages": {"verify": {}}}, model, x).manifest)
+    assert found["path"] == "large" and "picks none of its outputs" in found["cause"]
