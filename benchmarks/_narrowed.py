@@ -40,8 +40,12 @@ def unblinded(model):
 def results(model, batch):
     """Without the hidden states beside logits, which get narrower."""
     torch.manual_seed(0)
-    with torch.no_grad():
-        output = model(**copy.deepcopy(batch))
+    torch.backends.mha.set_fastpath_enabled(False)  # hooks cannot look into its nested tensors
+    try:
+        with torch.no_grad():
+            output = model(**copy.deepcopy(batch))
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
     if isinstance(output, dict):
         inner = ("past_key", "attentions", *["hidden_state"] * ("logits" in output))
         output = [value for key, value in output.items() if not any(w in key for w in inner)]
@@ -55,20 +59,20 @@ def _masked(original, narrowed, changes, batch):
         if (tensor := parameters.get(change["path"])) is not None:
             gone = sorted(set(range(tensor.shape[change["axis"]])) - set(change["kept"]))
             tensor.data.index_fill_(change["axis"], torch.tensor(gone), 0)
-    shapes, hooks = {}, []
+    ran, hooks = set(), []
     for path, layer in narrowed.named_modules():
         inner = [m for m in layer.modules() if isinstance(m, (nn.Linear, nn.Conv1d, nn.Conv2d))]
         if _TAKES_STATISTICS.search(type(layer).__name__) and inner in ([], [layer]):
 
             def note(_, args, output, path=path):
                 if args and isinstance(output, torch.Tensor):
-                    shapes[path] = args[0].shape, output.shape
+                    ran.add(path)
 
             hooks.append(layer.register_forward_hook(note))
     results(narrowed, batch)
     for hook in hooks:
         hook.remove()
-    for path in shapes:
+    for path in ran:
         own = [change for change in changes if change["path"].startswith(f"{path}.")]
         layer = narrowed.get_submodule(path)
         if (own or not list(layer.parameters())) and not hasattr(layer, "num_batches_tracked"):

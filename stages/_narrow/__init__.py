@@ -7,9 +7,9 @@ from torch import nn
 
 from trainprep._protocol import Context, Stage
 from trainprep.core import Batch, RecipeError, Tree
+from trainprep.core._configs import dummy_batch
 from trainprep.core._errors import problem
 from trainprep.core._trace.fake import needs_values
-from trainprep.core._trace.probe import placement
 from trainprep.stages._narrow.choice import Choice
 from trainprep.stages._narrow.config import with_true_config
 from trainprep.stages._narrow.follower import Escapes, Follower
@@ -71,14 +71,14 @@ class Narrow(Stage):
         if context.has_batches:
             return context.example(model, self.key)
         hint = "Add `data`, or `inputs`, such as `inputs: {x: {shape: [8, 3, 64, 64]}}`."
-        if getattr(model, "main_input_name", None) != "input_ids":
+        if (batch := dummy_batch(model)) is None:
             text = "needs an example batch, to find the channels that go together."
             raise RecipeError(problem(self.key, text, hint))
         for name, rule in self.options.rules.items():
             if rule.by in ("activation", "gradient"):
                 key, other = f"{self.key}.rules.{name}.by", "Or use `by: magnitude`."
                 raise RecipeError(problem(key, f"`{rule.by}` needs a batch.", hint, other))
-        return Batch(kwargs=model.dummy_inputs).to(*placement(model))  # type: ignore[arg-type]
+        return batch
 
 
 def _follow(links: Links, forwards: Forwards) -> list[Pass]:

@@ -4,9 +4,6 @@ Names cannot tell an encoder's width from a decoder's, so the constructor tries 
 """
 
 import copy
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import inf
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,6 +13,7 @@ from torch import nn
 
 from trainprep._protocol import Finding, finding
 from trainprep.core import Node, Tree
+from trainprep.core._configs import constructed, first_line
 from trainprep.core._errors import listing
 from trainprep.core._walk import join
 from trainprep.stages._narrow.plan import SizeEdit
@@ -151,18 +149,10 @@ class _Search:
         for attribute, value in values.items():
             set_dotted(edited, attribute, value)
         try:
-            with _weightless():
-                getattr(edited.config, "validate", lambda: None)()
-                return type(self._holder.value)(edited.config)  # type: ignore[no-any-return]
+            getattr(edited.config, "validate", lambda: None)()
+            return constructed(type(self._holder.value), edited.config)
         except Exception as error:
-            return " ".join(str(error.__cause__ or error).split())[:200].rstrip(".")
-
-
-@contextmanager
-def _weightless() -> Iterator[None]:
-    with torch.device("meta"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+            return first_line(error)
 
 
 def _shapes(module: nn.Module) -> dict[str, torch.Size]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from trainprep.core import Node
+from trainprep.core._configs import first_line
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.stages._narrow.choice import Choice, Request, heads_as_wide_as
 from trainprep.stages._narrow.follower import Follower
@@ -136,7 +137,7 @@ class Prover:
         try:
             trial.expected = [self._expected(each, gone) for each in self._passes]
         except UNFORESEEN as error:
-            return Failure(Pin(f"cannot be masked for the check ({_told(error)})"))
+            return Failure(Pin(f"cannot be masked for the check ({first_line(error)})"))
         trial.sizes = sizes = Sizes(self._coupling, requests, trial.slices)
         with self.sliced(trial):
             failure = self.failure(trial, sizes.edits(trial.settings))
@@ -193,7 +194,7 @@ class Prover:
         except Differs as error:
             return str(error)
         except UNFORESEEN as error:  # the batch's RecipeError is a ValueError
-            return f"raises {_told(error)}"
+            return f"raises {first_line(error)}"
         found = None if expected is None else differs(results, expected.results)
         return None if found is None else f"gives an output that {found}"
 
@@ -208,8 +209,3 @@ def _slices(links: Links, requests: list[Request], gone: Tensor) -> list[Slice]:
             Slice(path=path, rule=rule, axis=axis.axis, kept=kept, old=axis.size, new=len(kept))
         )
     return slices
-
-
-def _told(error: BaseException) -> str:
-    cause = error.__cause__ or error
-    return f"{type(cause).__name__}: {cause}".splitlines()[0][:160].rstrip(". ")

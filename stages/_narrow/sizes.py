@@ -18,7 +18,7 @@ from trainprep.stages._narrow.choice import Request
 from trainprep.stages._narrow.groups import Coupling
 from trainprep.stages._narrow.layers import known_sizes
 from trainprep.stages._narrow.plan import SizeEdit, Slice
-from trainprep.stages._narrow.surgery import is_config
+from trainprep.stages._narrow.surgery import holds_settings
 
 _HEAD_WIDTH = re.compile(
     r"(?<!all_)head_?(dim|size|width)|(dim|size|d)_(per_)?head|d_kv|kv_channels"
@@ -135,7 +135,7 @@ class Sizes:
         self, node: Node, way: str, own: dict[str, Any], seen: set[int]
     ) -> Iterator[Guess]:
         config = own.get(way.rpartition(".")[2])
-        if not is_config(config) or id(config) in seen:
+        if not holds_settings(config) or id(config) in seen:
             return
         seen.add(id(config))
         holder = self._holder_of(config, node)

@@ -109,15 +109,13 @@ class Step:
         return self.links.join(one, other)
 
     def elementwise(self, operands: Sequence[Tensor], ndim: int) -> Maps:
-        """`merged`, without the channels that meet values which cannot shrink with them."""
+        """`merged`, where channels are pinned if they meet values that cannot shrink with them."""
         maps = self.merged((labels for t in operands for labels in self.maps(t)), ndim)
-        kept = []
-        for labels in maps:
-            if any(self._is_fixed(tensor, labels) for tensor in operands):
-                self.pin([labels], "with an input or a constant of their size", expected=True)
-            else:
-                kept.append(labels)
-        return tuple(kept)
+        fixed = [labels for labels in maps if any(self._is_fixed(t, labels) for t in operands)]
+        self.pin(fixed, "with an input or a constant of their size", expected=True)
+        if any(map(self.is_weight, operands)):  # such as a table's positions, which are no channels
+            return tuple(labels for labels in maps if all(labels is not each for each in fixed))
+        return maps
 
     def _is_fixed(self, tensor: Tensor, labels: Tensor) -> bool:
         dims = varying(labels)

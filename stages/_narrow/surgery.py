@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep.core import Node, TrainprepError, Tree
+from trainprep.core._configs import is_config
 from trainprep.core._errors import problem
 from trainprep.core._trace.fake import copy_attributes, substitute
 from trainprep.stages._narrow.labels import memory_key
@@ -71,17 +72,19 @@ def _own_configs(tree: Tree) -> None:
     """Another model may have been built from the same configs."""
     copies: dict[int, Any] = {}
     for node in tree.modules:
-        if is_config(config := vars(node.value).get("config")):
+        if holds_settings(config := vars(node.value).get("config")):
             copy.deepcopy(config, copies)
     for own in (vars(node.value) for node in tree.modules):
-        own.update({k: copies[id(v)] for k, v in own.items() if id(v) in copies and is_config(v)})
+        own.update(
+            {k: copies[id(v)] for k, v in own.items() if id(v) in copies and holds_settings(v)}
+        )
 
 
-def is_config(value: Any) -> bool:
+def holds_settings(value: Any) -> bool:
     """A transformers config, or the dataclass or namespace that a model of one's own has."""
     is_record = hasattr(value, "__dataclass_fields__") or "Namespace" in type(value).__name__
     is_data = hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
-    return is_data and (is_record or (hasattr(value, "to_dict") and hasattr(value, "model_type")))
+    return is_data and (is_record or is_config(value))
 
 
 def set_dotted(start: Any, attribute: str, value: Any) -> None:

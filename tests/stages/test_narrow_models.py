@@ -143,11 +143,11 @@ def test_padding_does_not_change_the_importance(name, by):
     batch = ZOO[name].batch(1)
     if by == "gradient":
         batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    plain, *others = (
+    plain, wider = (
         narrow(made(name), each, by=by)["details"]["groups"]
-        for each in (batch, padded(batch, (0, 3)), padded(batch, (3, 0)))
+        for each in (batch, padded(batch, (2, 1)))
     )
-    assert others == [plain, plain]
+    assert wider == plain
 
 
 def test_the_narrowed_model_needs_nothing_of_trainprep():
