@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST_VENV ?= .venv-oldest
 FAST := -m "not slow and not pretrained"
+# Without bytecode, each process that a test starts would compile the sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-fast test-oldest lint format bench clean
 

@@ -12,6 +12,8 @@ import torch
 from tests.warm import Fork
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests/startup"
+PYTHONPATH = os.pathsep.join(map(str, (ROOT, STARTUP)))
 # Neither macOS's system libraries nor CUDA survive a fork.
 _CAN_FORK = sys.platform == "linux" and not torch.cuda.device_count()
 
@@ -29,7 +31,7 @@ def started(*args, cwd, env=None, fresh=False, interpreter=sys.executable):
     imported, or with an `env` that the interpreter or a library reads as it starts. After the
     block, the process has its output as text in `stdout` and `stderr`.
     """
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **(env or {})}
+    env = {**os.environ, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1", **(env or {})}
     args = list(map(str, args))
     with tempfile.NamedTemporaryFile("a+") as out, tempfile.NamedTemporaryFile("a+") as err:
         if _CAN_FORK and not fresh and args[0] in ("-c", "-m"):

@@ -17,7 +17,7 @@ import torch
 from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
-from tests.helpers import ROOT, command, python, readme_recipe, record
+from tests.helpers import ROOT, STARTUP, command, python, readme_recipe, record
 
 pytestmark = pytest.mark.slow
 PLACES = {"pipeline": "trainprep", "stages": "trainprep/stages", "conf": "trainprep/conf"}
@@ -120,7 +120,7 @@ def with_extras(wheel, tmp_path_factory):
     """Options for a process that has the wheel and the examples' extras, and not the checkout."""
     folder = tmp_path_factory.mktemp("environment")
     scripts = installed(wheel, folder, ["torchvision", "timm", "transformers", "digits"])
-    options = {"interpreter": scripts / "python", "env": {"PYTHONPATH": ""}}
+    options = {"interpreter": scripts / "python", "env": {"PYTHONPATH": str(STARTUP)}}
     done = python("-c", "import trainprep; print(trainprep.__file__)", cwd=folder, **options)
     assert Path(done.stdout).is_relative_to(folder), done.stderr
     return options

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, STARTUP
 from trainprep._cli import main
 from trainprep._cli.arguments import _EPILOG
 from trainprep._recipe import load_recipe
@@ -70,6 +70,7 @@ def test_page(page, tmp_path, monkeypatch, capsys):
             ], link
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(STARTUP))
     module = types.ModuleType(f"manual_{page.stem.replace('-', '_')}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for language, code in BLOCK.findall(text):

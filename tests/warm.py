@@ -6,8 +6,10 @@ multiprocessing's own, and they skip the interpreter's exit. The code under test
 """
 
 import atexit
+import ctypes
 import gc
 import importlib
+import inspect
 import os
 import runpy
 import signal
@@ -17,7 +19,7 @@ import types
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
-LIBRARIES = ("torch", "torch._dynamo", "pytorch_lightning", "hydra", "pydantic", "jinja2")
+LIBRARIES = ("torch", "torch._dynamo", "pytorch_lightning", "hydra", "pydantic.main", "jinja2")
 # What one test sets must not reach the next through the libraries' imports.
 _ENVIRONMENT = dict(os.environ)
 # A server attends one process at a time, and keeps the settings that it started with.
@@ -74,8 +76,12 @@ def _serve(descriptor):
     """Answer each request with a process id, then with its exit status. Only a fork returns."""
     del sys.path[0]
     gc.disable()
+    libraries, at_start = {}, set(sys.modules)
+    atexit.register(_abandon, libraries)  # before the libraries' handlers, so it runs after them
     for name in LIBRARIES:
         importlib.import_module(name)
+    libraries.update({name: sys.modules[name] for name in sys.modules.keys() - at_start})
+    inspect.getmodule(inspect.currentframe())  # fills a table of all modules, which pydantic needs
     gc.freeze()  # a collection would copy every page of the server's objects
     gc.enable()
     with Connection(descriptor) as client:
@@ -89,6 +95,13 @@ def _serve(descriptor):
         except (EOFError, ConnectionError, KeyboardInterrupt):
             os._exit(0)
     _become(*request)
+
+
+def _abandon(modules):
+    """Keep the exit from taking these apart, which copies all their pages. The rest ends as usual."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
+    for name in modules:
+        sys.modules.pop(name, None)
 
 
 def _become(args, cwd, env, stdout, stderr):

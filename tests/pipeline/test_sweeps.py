@@ -9,7 +9,7 @@ import torch
 import yaml
 from hydra.experimental.callback import Callback
 
-from tests.helpers import ROOT, command, python, record, started
+from tests.helpers import PYTHONPATH, command, python, record, started
 from tests.pipeline.test_processes import SPOIL_FORKS
 from tests.pipeline.training_parts import FIT, HERE, Result, same
 from trainprep._cli import main
@@ -31,7 +31,7 @@ LAUNCHERS = {
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     # Earlier tests may have left this process unable to fork, and its jobs would start slowly.
     return functools.partial(Result, tmp_path, apart=True)
 
