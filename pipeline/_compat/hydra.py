@@ -15,7 +15,7 @@ from typing import Any
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource as FileConfigSource
-from hydra._internal.hydra import Hydra as Hydra
+from hydra._internal.hydra import Hydra as _Hydra
 from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
 from hydra._internal.utils import create_config_search_path as create_config_search_path
 from hydra.core import utils
@@ -24,6 +24,7 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader as get_yaml_loader
 from omegaconf.basecontainer import BaseContainer
@@ -34,6 +35,35 @@ from trainprep._compat.python import globals_along
 #: The `# @package` line and its like at the top of a file's text, by key.
 header_of = FileConfigSource._get_header_dict
 _resolvers_lock = threading.RLock()
+
+
+class Hydra(_Hydra):
+    """Composes a single run once, where Hydra's own does so for `get_mode` and again for `run`."""
+
+    def get_mode(self, config_name: str | None, overrides: list[str]) -> Any:
+        loader = self.config_loader
+        try:
+            config = loader.load_configuration(config_name, overrides, RunMode.RUN)
+            mode = config.hydra.mode
+        except Exception:  # a sweep's overrides, or a mistake that the launch will meet again
+            return super().get_mode(config_name, overrides)
+        self._composed = (config_name, list(overrides), RunMode.RUN), config
+        return mode
+
+    def compose_config(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        *args: Any,
+        **kw: Any,
+    ) -> DictConfig:
+        key, config = vars(self).pop("_composed", (None, None))
+        with ExitStack() as undo:
+            if key == (config_name, overrides, run_mode):
+                vars(self.config_loader)["load_configuration"] = lambda **_: config
+                undo.callback(vars(self.config_loader).pop, "load_configuration")
+            return super().compose_config(config_name, overrides, run_mode, *args, **kw)
 
 
 def has_parent(config: DictConfig) -> bool:

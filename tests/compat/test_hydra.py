@@ -48,6 +48,23 @@ def test_the_hydra_objects_methods_take_what_we_pass(method, arguments):
     assert names[: len(arguments.split())] == arguments.split()
 
 
+def test_a_run_takes_the_config_that_was_composed_for_its_mode(loader, monkeypatch):
+    made, load = [], compat.ConfigLoaderImpl.load_configuration
+
+    def noted(*args, **options):
+        made.append(load(*args, **options))
+        return made[-1]
+
+    monkeypatch.setattr(compat.ConfigLoaderImpl, "load_configuration", noted)
+    hydra = compat.Hydra("app", loader)
+    assert hydra.get_mode("compat", ["a=2"]) is None
+    assert hydra.compose_config("compat", ["a=2"], RunMode.RUN) is made[0]
+    assert hydra.compose_config("compat", ["a=2"], RunMode.RUN) is made[1]
+    assert hydra.get_mode("compat", ["hydra.mode=RUN"]) == RunMode.RUN
+    assert hydra.compose_config("compat", ["a=3"], RunMode.RUN).a == 3
+    assert hydra.get_mode("compat", ["a=2,3", "hydra.mode=MULTIRUN"]) == RunMode.MULTIRUN
+
+
 def test_a_file_source_is_found_by_its_scheme_and_reads_headers():
     Plugins.instance()
     source = compat.SourcesRegistry.instance().resolve("file")
