@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest -n 2 $(FAST) $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(FAST) $(ARGS)
 
 # Each `name>=version` of the project becomes `name==version`, so the floors are what is tested.
 test-oldest: | $(OLDEST_VENV)/bin/python

@@ -146,6 +146,13 @@ def doubled(batch):
     return tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, batch)
 
 
+def _can_be_pickled(model):
+    with suppress(Exception):
+        pickled(model)
+        return True
+    return False
+
+
 def judge(original: nn.Module, batches, fetch, feed=None):
     """Cut a copy of `original`, and hold it to every check. Returns the copy and its record."""
     model, original = copy.deepcopy(original), copy.deepcopy(original)
@@ -164,11 +171,10 @@ def judge(original: nn.Module, batches, fetch, feed=None):
     for batch in batches:
         check(model, batch)
     try:
-        pickled(original)
-    except Exception:
-        again = copy.deepcopy(model)
-    else:
         again = pickled(model)
+    except Exception:
+        assert not _can_be_pickled(original), "the cut made the model unfit for pickle"
+        again = copy.deepcopy(model)
     try:
         with torch.no_grad():
             original.double().eval()(**doubled(batches[-1]))

@@ -98,7 +98,7 @@ def _serve(descriptor):
 
 
 def _abandon(modules):
-    """Keep the exit from taking these apart, which copies all their pages. The rest ends as usual."""
+    """Keep the exit from taking these apart, which copies their pages. All else ends as usual."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
     for name in modules:
         sys.modules.pop(name, None)
