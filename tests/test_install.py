@@ -184,3 +184,22 @@ def test_shorten_distilgpt2(trained, tmp_path):
     saved = load_file(tmp_path / "model.safetensors")
     assert all(torch.equal(value, saved[key]) for key, value in model.named_parameters())
     assert model.generate(torch.tensor([[464]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
+
+
+@pytest.mark.pretrained
+def test_shrink_smollm2(trained, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    brief = ["batch.size=1", "trainer.max_steps=1", "trainer.limit_val_batches=1"]
+    manifest = trained(
+        "shrink_smollm2", *brief, "stages.prune.batches=1", "stages.narrow.batches=1"
+    )
+    depth, width = (record(manifest, name)["metrics"] for name in ("prune", "narrow"))
+    assert depth["loss_before"] < depth["loss_after"] == width["loss_before"]
+    assert width["loss_after"] < 0.6 * width["loss_random"]
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "pretrained")
+    assert (model.config.num_hidden_layers, model.config.intermediate_size) == (24, 1152)
+    assert model.num_parameters() == width["parameters"]
+    prompt, length = torch.tensor([[504, 1517]]), {"min_new_tokens": 3, "max_new_tokens": 3}
+    cached, uncached = (model.generate(prompt, use_cache=use, **length) for use in (True, False))
+    assert cached.shape == (1, 5) and torch.equal(cached, uncached)

@@ -35,6 +35,7 @@ class Figure:
     #: The labels of the axis' ends.
     top: str
     bottom: str
+    is_log: bool = False
     #: What to write below each bar, where there is room.
     ticks: Sequence[str] = ()
     is_wide: bool = True
@@ -111,5 +112,4 @@ def _figure(caption: str, note: str, items: list[Item]) -> Figure:
         return Bar(title, round(_STUB + (100 - _STUB) * share, 1), item.kept)
 
     ends = (number(top), number(bottom)) if values else ("", "")
-    note += " (log scale)" if is_log else ""
-    return Figure(caption or "the model", note, _thinned(list(map(bar, items))), *ends)
+    return Figure(caption or "the model", note, _thinned(list(map(bar, items))), *ends, is_log)
