@@ -22,7 +22,7 @@ from benchmarks._subject import tensors
 from tests.zoo import ZOO
 
 #: Of processor time for one model. Torch-Pruning never ends on some.
-SECONDS = 15
+SECONDS = 10
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,6 +24,9 @@ from trainprep.stages._narrow.reference import Comparison, Differs, Masked, Samp
 from trainprep.stages._narrow.sizes import Settings, Sizes
 from trainprep.stages._narrow.step import UNFORESEEN
 from trainprep.stages._narrow.surgery import set_sizes, slice_tensors
+
+#: Of other sizes. Each costs a part of a forward.
+_MOST_FAILED_TRIALS = 48
 
 
 class Pass(NamedTuple):
@@ -63,6 +67,8 @@ class Prover:
         #: The last set of groups that passed the check together.
         self.proved = Proved()
         self.failed: dict[Group, Pin] = {}
+        self._incurable: set[str] = set()
+        self._spare = _MOST_FAILED_TRIALS
 
     def settle(self, requests: list[Request], choice: Choice) -> None:
         """Prove all at once. Only if that fails, find those that are to blame."""
@@ -142,15 +148,26 @@ class Prover:
         with self.sliced(trial):
             failure = self.failure(trial, sizes.edits(trial.settings))
             while failure is not None:
-                for settings in sizes.alternatives(trial.settings, failure.suspects):
-                    found = self.failure(trial, sizes.edits(settings))
-                    if found is None or found.progress > failure.progress:
-                        failure, trial.settings = found, settings
-                        break
-                else:
+                if (better := self._further(trial, sizes, failure)) is failure:
                     return failure
+                failure = better
         self.proved = trial
         return None
+
+    def _further(self, trial: Proved, sizes: Sizes, failure: Failure) -> Failure | None:
+        """Give `trial` other sizes with which it gets further. If none do, return `failure`."""
+        symptom = re.sub(r"\.\d+", "", failure.pin.reason)  # the same in each repeated block
+        if symptom not in self._incurable:
+            for settings in islice(
+                sizes.alternatives(trial.settings, failure.suspects), self._spare
+            ):
+                found = self.failure(trial, sizes.edits(settings))
+                if found is None or found.progress > failure.progress:
+                    trial.settings = settings
+                    return found
+                self._spare -= 1
+            self._incurable.add(symptom)
+        return failure
 
     def _expected(self, each: Pass, gone: Tensor) -> _Expected | None:
         if not each.exact:

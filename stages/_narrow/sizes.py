@@ -35,7 +35,7 @@ _NO_WIDTH = re.compile(
 )
 _INNER = re.compile(r"inner|inter|all_head|split|attn|attention|kv|qk|key|val|query|mid|ff|mlp")
 _KERNEL = ("kernel_size", "stride", "padding", "dilation", "output_padding", "num_layers")
-_MOST_TRIALS = 24
+_MOST_TRIALS = 12
 
 #: A class, or None for a config, with an attribute's name.
 Knob = tuple[type | None, str]
@@ -102,6 +102,7 @@ class Sizes:
         guesses = [g for g in self.guesses if g.node in near or g.node.owner in suspects]
         # A function outside the class may read a number too, as transformers' attention does.
         guesses = [g for g in guesses if g.attribute in read or g.node in suspects]
+        guesses = [g for g in guesses if g.attribute in read or g.may_be_width]
         guesses.sort(key=lambda guess: (guess.attribute not in read, -len(guess.node.path)))
         for guess in self.config_guesses:
             if guess.node in near and f"config.{guess.attribute.rpartition('.')[2]}" in read:
