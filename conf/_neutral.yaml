@@ -24,6 +24,7 @@ save:
   weights: true
   format: safetensors
 batch: {size: null, shuffle: null, workers: null, inputs: null, target: null}
+processor: null
 task: null
 optimizer: {_target_: null, lr: null, weight_decay: null}
 scheduler: null

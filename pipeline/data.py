@@ -1,5 +1,6 @@
-"""Small datasets for trying recipes, and a way to pair training data with validation data."""
+"""Datasets from your own tables and image folders, and small ones for trying recipes."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,15 +8,115 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-__all__ = ["Splits", "digits", "images", "tokens"]
+from trainprep._data.images import read_folders
+from trainprep._data.reading import Dialect
+from trainprep._data.samples import check_fraction, completed
+from trainprep._data.tables import Columns, names_in, read_tables
+from trainprep._data.texts import Texts
+from trainprep._data.tokenizers import give_pad_token, length_limit
+from trainprep.core._errors import RecipeError, problem
+
+__all__ = ["Splits", "digits", "image_folder", "images", "table", "tokens"]
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Training and validation data, each a Dataset or a DataLoader."""
+    """Training, validation and test data, each a Dataset or a DataLoader."""
 
     train: Any
     val: Any = None
+    test: Any = None
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each class index, where the training data has names."""
+        names = getattr(self.train, "classes", None)
+        return [str(name) for name in names] if isinstance(names, (list, tuple)) else None
+
+
+def table(
+    train: Any,
+    val: Any = None,
+    test: Any = None,
+    *,
+    text: str | Sequence[str] | None = None,
+    features: str | Sequence[str] | None = None,
+    label: str | Sequence[str] | None = None,
+    task: str | None = None,
+    classes: Sequence[Any] | None = None,
+    val_fraction: float = 0.1,
+    seed: int = 0,
+    max_length: int | None = None,
+    eos: bool = False,
+    tokenizer: Any = None,
+    delimiter: str | None = None,
+    quote: str | None = None,
+    encoding: str | None = None,
+    decimal: str = ".",
+) -> Splits:
+    """Rows of CSV, TSV, JSON Lines or Parquet files, or of `datasets.Dataset`s.
+
+    Args:
+        text: a column of text, or a pair of them. By default `text`, if there is one.
+        features: columns of numbers. Without a text, all but the label by default.
+        label: the column to predict, `label` by default. A regression may have several.
+        task: `classification`, `regression` or `causal_lm`. A run passes the recipe's.
+        classes: the names of the classes, in the order of their indices.
+        val_fraction: the share of `train` to validate on, where there is no `val`.
+        seed: decides which rows those are.
+        max_length: the most tokens of a row. By default, as many as the model takes.
+        eos: whether each text ends in the tokenizer's end-of-text token.
+        tokenizer: for use outside a recipe. Batch with `collate_fn=splits.train.collate`.
+    """
+    check_fraction(val_fraction)
+    columns = Columns(
+        names_in(text), names_in(features), names_in(label), task, classes, max_length, eos
+    )
+    sources = {"train": train, **_given(val=val, test=test)}
+    parts = read_tables(sources, columns, Dialect(delimiter, quote, encoding, decimal))
+    parts = completed(parts, val_fraction, seed)
+    for part in parts.values():
+        if tokenizer is not None and isinstance(part, Texts):
+            give_pad_token(tokenizer)
+            part.use(tokenizer, length_limit(tokenizer, None))
+    return Splits(**parts)
+
+
+def image_folder(
+    root: Any,
+    val: Any = None,
+    test: Any = None,
+    *,
+    classes: Sequence[Any] | None = None,
+    val_fraction: float = 0.1,
+    seed: int = 0,
+    size: int | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    check: bool = True,
+) -> Splits:
+    """Images in a folder for each class: `root/CLASS/`, or `root/train/CLASS/` beside other splits.
+
+    Args:
+        val, test: folders of classes that lie elsewhere.
+        classes: the names of the classes, in the order of their indices.
+        val_fraction: the share of the images to validate on, where no folder is for that.
+        seed: decides which images those are.
+        size: the height and width for the model, in place of its own.
+        transform: from a PIL image to a tensor, in place of the model's own.
+        check: whether to decode every image first, so that a broken one is found before training.
+    """
+    check_fraction(val_fraction)
+    if size is not None and (type(size) is not int or size < 1 or transform is not None):
+        text = f"should be a number of pixels, and is of no use beside `transform`; got {size!r}."
+        raise RecipeError(problem("data.size", text))
+    parts = read_folders(root, _given(val=val, test=test), classes, check)
+    for part in parts.values():
+        part.size, part.transform = size, transform
+    return Splits(**completed(dict(parts), val_fraction, seed))
+
+
+def _given(**sources: Any) -> dict[str, Any]:
+    return {split: source for split, source in sources.items() if source is not None}
 
 
 def digits(flat: bool = True, val_fraction: float = 0.2) -> Splits:

@@ -20,7 +20,9 @@ FILES = sorted([*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("stages/**/*.py")])
 SOURCES = {dotted(path): ast.parse(path.read_bytes()) for path in FILES}
 
 #: Each may import only those before it.
-LAYERS = "_compat core _protocol stages conf data models schedules tasks _resolvers _recipe _run"
+LAYERS = (
+    "_compat core _protocol stages conf _data data models schedules tasks _resolvers _recipe _run"
+)
 LAYERS = [*LAYERS.split(), "_report", "_storage", "_lightning", "_training", "_cli", "__main__"]
 
 

@@ -70,6 +70,8 @@ class Context:
     trains: bool = field(default=False, kw_only=True)
     #: Where the running check puts remedies for the runner to try. None if it is not asked for any.
     remedies: list[Remedy] | None = field(default=None, kw_only=True)
+    #: The model's tokenizer or image processor from transformers, once build has loaded one.
+    processor: Any = field(default=None, kw_only=True)
     #: Wraps a long loop, `(items, label, total)`, to show progress on a terminal.
     progress: Callable[..., Iterable[Any]] = _silently
 

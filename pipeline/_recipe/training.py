@@ -45,6 +45,24 @@ class Save(Options):
     """`pretrained` also writes a folder that transformers opens alone."""
 
 
+class ProcessorKeys(Options):
+    """The model's own tokenizer or image transform."""
+
+    name: str | None = None
+    """A folder or a hub repository that has another."""
+    add_tokens: list[Annotated[str, Field(min_length=1)]] = []  # noqa: RUF012
+    """Tokens to add to the tokenizer. The embeddings grow if they have no room."""
+
+
+def _processor_keys(value: Any) -> Any:
+    """A name alone stands for `name`, and true or `auto` for the model's own."""
+    if value is False or str(value).lower() == "none":
+        return None
+    if value is True or value == "auto":
+        return {}
+    return {"name": value} if isinstance(value, str) else value
+
+
 class CallKeys(Options):
     """A `_target_`, or a short `name` for one. Other keys are its arguments."""
 
@@ -154,6 +172,11 @@ class TrainerCounts(Options):
 class TrainingKeys(Options):
     batch: BatchLayout = BatchLayout()
     save: Save = Save()
+    processor: Annotated[
+        ProcessorKeys | None,
+        BeforeValidator(_processor_keys, json_schema_input_type=ProcessorKeys | str | bool | None),
+    ] = None
+    """The tokenizer or image transform. Texts and images get the model's own without this key."""
     task: Annotated[TaskKeys | None, blank_is_none(str | dict[str, Any])] = None
     """What `mode=fit` trains for. A LightningModule as `model` needs none."""
     optimizer: Annotated[OptimizerKeys | None, blank_is_none(str | dict[str, Any])] = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from trainprep._data.samples import Samples, TargetApart
 from trainprep._recipe.training import BatchLayout
 from trainprep._run.peek import peek, rewindable
 from trainprep.core._batch import Batch
@@ -29,7 +30,8 @@ def split_batch(raw: Any, layout: BatchLayout) -> Batch:
     if layout.inputs is not None:
         return Batch(kwargs=_pick(raw, layout.inputs, "batch.inputs"), target=target, key="data")
     if isinstance(raw, Mapping):
-        kwargs = {name: value for name, value in raw.items() if name != layout.target}
+        apart = (layout.target, "labels" if isinstance(raw, TargetApart) else None)
+        kwargs = {name: value for name, value in raw.items() if name not in apart}
         return Batch(kwargs=kwargs, target=target, key="data")
     return Batch(
         args=(raw[0] if isinstance(raw, (list, tuple)) else raw,), target=target, key="data"
@@ -84,7 +86,7 @@ def is_dataset(data: Any) -> bool:
 def as_splits(data: Any) -> Splits:
     """The training and validation parts of anything but a DataModule."""
     if isinstance(data, Mapping) and "train" in data:
-        return Splits(data["train"], data.get("val", data.get("validation")))
+        return Splits(data["train"], data.get("val", data.get("validation")), data.get("test"))
     return data if isinstance(data, Splits) else Splits(data)
 
 
@@ -122,7 +124,14 @@ def train_loader(data: Any, layout: BatchLayout) -> Iterable[Any]:
         return rewindable(source)
     # Shuffled as training is: data sorted by class would give a batch of one class.
     shuffle = layout.shuffle and not isinstance(source, IterableDataset) and len(source) > 0
-    return DataLoader(source, batch_size=layout.size, shuffle=shuffle)
+    return DataLoader(
+        source, batch_size=layout.size, shuffle=shuffle, collate_fn=collate_for(source)
+    )
+
+
+def collate_for(dataset: Any) -> Any:
+    """The `collate_fn` that a dataset needs. None is torch's own."""
+    return dataset.collate if isinstance(dataset, Samples) else None
 
 
 def loader_batches(loader: Iterable[Any], layout: BatchLayout) -> Iterator[Batch]:

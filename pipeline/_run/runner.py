@@ -21,6 +21,7 @@ from trainprep._run.advice import advice, with_new_fix
 from trainprep._run.attributes import Attributes
 from trainprep._run.books import Books
 from trainprep._run.cost import Meter, shrinks
+from trainprep._run.feed import Feed
 from trainprep._run.fixes import Search
 from trainprep._run.lock import exclusive
 from trainprep._run.losses import Loss, lost_weights, size_of, totals
@@ -42,6 +43,7 @@ from trainprep._run.plans import apply_plan, lasting, plain_plan, stored_plan, t
 from trainprep._run.ranks import Ranks
 from trainprep._run.reload import Reloads
 from trainprep._run.shards import is_flattened, refuse_without_values
+from trainprep._run.sources import make_data
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -98,6 +100,7 @@ class Run:
             self.context.inputs = lambda: random_batches(recipe.inputs, seed)
         if recipe.settings.data is not None:
             self.context.data = lambda: batches.loader_batches(self.loader, recipe.settings.batch)
+        self.feed = Feed(self.recipe, self.context, self._manifest, lambda: self.data)
         self._meter = Meter(self.context, real_inputs=inputs is not None)
         #: Whether all parameters of the handed-in model are trained ones.
         self.started_trained = False
@@ -122,13 +125,14 @@ class Run:
     @functools.cached_property
     def data(self) -> Any:
         """What the recipe's `data` constructs, made on first use."""
-        assert self.recipe.settings.data is not None
         with self.recipe.imports(), isolated_rng(derive_seed(self.context.seed, "data")):
-            return instantiate(self.recipe.settings.data, "data")
+            return make_data(self.recipe)
 
     @functools.cached_property
     def loader(self) -> Any:
         """The training batches of `data`, from which example batches are read."""
+        if self.model is not None:
+            self.feed.join(unwrap(self.model))
         return batches.train_loader(self.data, self.recipe.settings.batch)
 
     @property
@@ -163,6 +167,9 @@ class Run:
             if step.effect == "structure" and self.started_trained:
                 self.context.loaded |= self._trained
                 self._trained = set()
+            later = self.recipe.steps[self.recipe.steps.index(step) :]
+            if all(each.effect == "check" for each in later):
+                self.feed.check_head(model)
             self.context.read, loaded = None, set(self.context.loaded)
             self.context.remedies = []
             plan, placement = self._agreed_plan(stage, model)
@@ -293,6 +300,8 @@ class Run:
     def skip(self, step: Step, reason: str) -> Record:
         record = self.records[step.name]
         record.update(new_record(step.name, step.kind, step.effect), summary=[reason])
+        if step.kind == "build" and self.model is not None:
+            self.feed.equip(unwrap(self.model))
         return record
 
     def warn(self, step: Step, check: str, message: str) -> None:
@@ -301,6 +310,9 @@ class Run:
 
     def finish(self) -> Manifest:
         self.context.settle()
+        if self.model is not None:
+            self.feed.check_head(unwrap(self.model))
+        self.feed.report(self.records[self.recipe.steps[0].name])
         self._meter.forget()
         if self.context.trains or self.context.optimizer is not None:
             build = self.records[self.recipe.steps[0].name]
@@ -341,6 +353,7 @@ class Run:
 
     def fail(self, error: BaseException) -> None:
         """Record the error that ends the run, and give the manifest to it."""
+        self.feed.report(self.records[self.recipe.steps[0].name])
         failed = isinstance(error, CheckFailed)
         self._manifest["status"] = "failed" if failed else "error"
         if isinstance(error, RecipeError) and error.manifest is None:
@@ -367,6 +380,8 @@ class Run:
                     self.model = stage.construct(context)  # type: ignore[attr-defined]
                     context.loaded |= history.loaded_paths(Tree(self.model))
                 yield stage, unwrap(self.model), record
+                if step.kind == "build":
+                    self.feed.equip(unwrap(self.model))
             self.ranks.exchange()
         except BaseException as error:
             suggest_reordering(error, step, list(self.recipe.steps))

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from trainprep._compat.hydra import only_resolvers
+from trainprep._data.tokenizers import restore
 from trainprep._protocol.plain import escaped
 from trainprep._recipe import Recipe, load_recipe
 from trainprep._recipe.compose import as_config
@@ -114,6 +115,10 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
         run.construct()
         with isolated_rng(run.context.seed):
             _build_layers(run.model)
+    if "processor" in saved["manifest"] or "data" in saved["manifest"]:
+        run.context.settle()
+        with isolated_rng(run.context.seed):
+            restore(unwrap(run.network), saved["manifest"])
     for step in recipe.steps[1:]:
         run.replay(step, records[step.name])
     run.context.settle()

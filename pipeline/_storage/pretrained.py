@@ -70,6 +70,8 @@ def _write_checked(
         if not (scratch / "config.json").exists():
             text = f"{type(network).__name__} saves no whole model, as with peft's adapters."
             raise RecipeError(problem(_KEY, text, "Merge them into the model first.", _OTHERWISE))
+        if context.processor is not None:
+            context.processor.save_pretrained(scratch)
         hide_in_files(scratch.glob("*config.json"), environment)
         try:
             _check_reload(network, context, scratch)

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from trainprep._compat.lightning import overrides
 from trainprep._recipe.training import BatchLayout
-from trainprep._run.batches import as_splits, is_dataset
+from trainprep._run.batches import as_splits, collate_for, is_dataset
 from trainprep._run.runner import Run
 from trainprep._training.packages import LightningDataModule, bound, package_of
 from trainprep.core._errors import RecipeError, problem
@@ -25,15 +25,19 @@ def datamodule_for(data: Any, run: Run, package: str) -> Any:
     for key, part in (("training", train), ("validation", splits.val)):
         if is_dataset(part) and not isinstance(part, IterableDataset) and not len(part):
             raise RecipeError(problem("data", f"has no {key} samples."))
-    return bound(Loaders, package)(train, splits.val, run.recipe.settings.batch, run.context.seed)
+    layout = run.recipe.settings.batch
+    return bound(Loaders, package)(train, splits.val, layout, run.context.seed, splits.test)
 
 
 class Loaders(LightningDataModule):
     """Batches Datasets, in an order that depends on the seed and the epoch alone."""
 
-    def __init__(self, train: Any, val: Any, layout: BatchLayout, seed: int) -> None:
+    def __init__(
+        self, train: Any, val: Any, layout: BatchLayout, seed: int, test: Any = None
+    ) -> None:
         super().__init__()
         self.train, self.val, self.layout, self.seed = train, val, layout, seed
+        self.test = test
         #: The step's batch as the loader gave it.
         self.on_host: Any = None
 
@@ -57,9 +61,15 @@ class Loaders(LightningDataModule):
         return self._batched(self.train, sampler=sampler, drop_last=lone)
 
     def val_dataloader(self) -> Any:
-        if self.val is None:
+        return self._in_order(self.val)
+
+    def test_dataloader(self) -> Any:
+        return self._in_order(self.test)
+
+    def _in_order(self, part: Any) -> Any:
+        if part is None:
             return []
-        return self._batched(self.val) if is_dataset(self.val) else self.val
+        return self._batched(part) if is_dataset(part) else part
 
     def _batched(self, dataset: Any, **options: Any) -> DataLoader[Any]:
         assert self.trainer is not None
@@ -70,6 +80,7 @@ class Loaders(LightningDataModule):
         return DataLoader(
             dataset,
             batch_size=self.layout.size,
+            collate_fn=collate_for(dataset),
             num_workers=self.layout.workers,
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
             generator=torch.Generator().manual_seed(seed),

@@ -1,0 +1,141 @@
+"""A run's data: joined with its model, checked against its head, and described in its manifest."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from trainprep._data import tokenizers
+from trainprep._data.images import is_image_folder
+from trainprep._data.reading import folded
+from trainprep._data.samples import Notes, Samples
+from trainprep._data.texts import Texts
+from trainprep._protocol import Context, finding
+from trainprep._recipe import Recipe
+from trainprep._run import widths
+from trainprep._run.manifest import Manifest, Record
+from trainprep._run.processing import Processing
+from trainprep._run.shards import is_sharded
+from trainprep._run.sources import parts_of, reads_files, task_name
+from trainprep.core._errors import RecipeError, counted, listing, problem
+
+
+class Feed:
+    """Call `equip` once the model is built, and `check_head` once no stage will reshape it."""
+
+    def __init__(
+        self, recipe: Recipe, context: Context, manifest: Manifest, data: Callable[[], Any]
+    ) -> None:
+        self._recipe, self._context, self._manifest, self._data = recipe, context, manifest, data
+        self._notes = Notes()
+        self._processing: Processing | None = None
+        self._is_joined = self._is_checked = False
+        #: The classes of the checkpoint that is restored, whose numbering the data must keep.
+        self.saved_classes: list[str] | None = None
+
+    def equip(self, model: nn.Module) -> None:
+        """Do what the recipe is known to need. Other data is not constructed unless it is read."""
+        settings = self._recipe.settings
+        if settings.mode == "inspect":
+            return
+        if settings.processor is not None:
+            self._processor_of(model)
+        is_needed = settings.mode == "fit" or settings.processor or reads_files(self._recipe)
+        if settings.data is not None and is_needed:
+            self.join(model)
+
+    def _processor_of(self, model: nn.Module) -> Processing:
+        if self._processing is None:
+            self._processing = Processing(self._recipe, self._context, model, self._notes)
+            if self._recipe.settings.processor is not None:
+                self._processing.load()
+        if self._processing.record:
+            self._manifest["processor"] = self._processing.record
+        return self._processing
+
+    def join(self, model: nn.Module) -> None:
+        """Make the data ready to give this model its batches."""
+        if self._is_joined:
+            return
+        parts = parts_of(self._data())
+        if isinstance(train := parts.get("train"), Samples) or is_image_folder(train):
+            self._processor_of(model).join(parts)
+            self._renumber(parts, self._processor_of(model).transformer)
+            self._describe(parts)
+        self._is_joined = True
+
+    def _renumber(self, parts: dict[str, Any], transformer: Any) -> None:
+        """Keep the numbers that a trained head has for these classes."""
+        train, saved = parts["train"], self.saved_classes
+        if not train.classes:
+            return
+        is_free = isinstance(train, Samples) and not train.is_ordered
+        if saved and (set(train.classes) - set(saved) or not (is_free or saved == train.classes)):
+            text = f"has the classes {listing(train.classes, 10)}, but the checkpoint was "
+            text += f"trained on {listing(saved, 10)}."
+            hint = "To train its weights on other classes, name it in `stages.build.weights`."
+            raise RecipeError(problem("data", text, hint))
+        known = getattr(getattr(transformer, "config", None), "id2label", None) or {}
+        ours = {folded(name): name for name in train.classes}
+        theirs = [folded(str(known[index])) for index in sorted(known)]
+        is_same = sorted(theirs) == sorted(ours) and len(ours) == len(train.classes)
+        order = saved or ([ours[name] for name in theirs] if is_same else None)
+        if is_free and order:
+            for part in parts.values():
+                if isinstance(part, Samples) and part.classes:
+                    part.renumber(order)
+
+    def _describe(self, parts: dict[str, Any]) -> None:
+        parts = {split: part for split, part in parts.items() if hasattr(part, "classes")}
+        record: dict[str, Any] = {"rows": {split: len(part) for split, part in parts.items()}}
+        text = "data: " + ", ".join(f"{n:,} {split}" for split, n in record["rows"].items())
+        if classes := parts["train"].classes:
+            record["classes"] = list(classes)
+            text += f"; {len(classes):,} classes: {listing(classes)}"
+        self._notes.summary.append(text)
+        if texts := {split: part for split, part in parts.items() if isinstance(part, Texts)}:
+            record["max_length"] = limit = next(iter(texts.values())).source.max_length
+            record["truncated"] = {split: part.truncated for split, part in texts.items()}
+            count, total = sum(record["truncated"].values()), sum(map(len, texts.values()))
+            if limit:
+                text = f"{count:,} of {counted(total, 'row')} truncated to {limit:,} tokens"
+                self._notes.summary.append(text)
+        for part in parts.values():
+            if isinstance(part, Samples):
+                self._notes.summary += part.notes.summary
+                self._notes.warnings |= part.notes.warnings
+        self._manifest["data"] = record
+
+    def check_head(self, model: nn.Module) -> None:
+        """Compare the model's outputs with the classes, and give a config their names."""
+        classes = self._manifest.get("data", {}).get("classes")
+        if self._is_checked or not classes or self._context.dry or is_sharded(model):
+            return
+        self._is_checked = True
+        task, keys = task_name(self._recipe), self._recipe.settings.task
+        if keys is not None and task != "classification":
+            return
+        self._context.settle()
+        width = widths.width_of(model, self._context, keys and keys.arguments.get("output"))
+        transformer = tokenizers.transformer_in(model)
+        has_config = transformer is not None and transformer.config.num_labels == width
+        if width is None or (width, len(classes), has_config) == (1, 2, False):
+            return  # one logit stands for two classes, except to transformers' pipeline
+        if width != len(classes):
+            text = f"the data has {len(classes):,} classes ({listing(classes)}), but the model "
+            text += f"gives {counted(width, 'output')}."
+            with self._recipe.imports():
+                fix = widths.mend(self._recipe, model, width, len(classes), self._context.handed_in)
+            if width < len(classes) and task:
+                raise RecipeError(problem("model", text, fix))
+            self._notes.warnings["head_width"] = f"{text} {fix}"
+        if has_config and width >= len(classes):
+            names = [*classes, *(f"LABEL_{index}" for index in range(len(classes), width))]
+            tokenizers.set_class_names(transformer, names)
+            self._manifest["data"]["id2label"] = names
+
+    def report(self, build: Record) -> None:
+        """Add what there is to say to the record of the build stage, once."""
+        found = [finding(name, "warning", "", text) for name, text in self._notes.warnings.items()]
+        for key, items in (("summary", self._notes.summary), ("findings", found)):
+            build[key] = [*build[key], *(each for each in items if each not in build[key])]
