@@ -39,13 +39,14 @@ class Fit:
         values = extremes(group)
         scale = linear_scale([0, *values]) if group[0].is_rate else fitting_scale(values)
         validation = next((each for each in group if each.name.startswith("val")), None)
-        lines = []
+        lines, optimizers = [], sum(not each.is_logged for each in group)
         for at, series in enumerate(sorted(group, key=lambda each: each is validation)):
             colour = 1 if series is validation else _COLOURS[at % len(_COLOURS)]
             name = series.name
             if not series.is_logged:
                 index = name.rpartition("_")[2]
-                name = f"optimizer {index}" if index.isdigit() else "each step"
+                first = "optimizer 0" if optimizers > 1 else "each step"
+                name = f"optimizer {index}" if index.isdigit() else first
             lines.append(Line(series, f"c{colour}", name))
         return Plot(title, self.steps, scale, lines)
 

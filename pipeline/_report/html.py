@@ -19,6 +19,7 @@ from trainprep._report.layer_ranges import FACTORS
 from trainprep._report.overlay import overlays
 from trainprep._report.step_overlay import StepOverlays
 from trainprep._report.sweep import JobResult, Sweep
+from trainprep._report.sweep_tables import shown_metrics
 from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest
 from trainprep.core._errors import counted
@@ -72,7 +73,7 @@ def render_summary(sweep: Sweep) -> str:
         overlays=along_depth,
         over_steps=over_steps.plots(),
         left_out=over_steps.left_out,
-        leading=[name for name in sweep.metrics if name == sweep.metric or "/" not in name][:4],
+        leading=shown_metrics(sweep),
         colours=colours,
         link=functools.partial(_link, sweep),
     )

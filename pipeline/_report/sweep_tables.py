@@ -61,7 +61,7 @@ def show(sweep: Sweep) -> None:
         out.width = _PIPE_WIDTH
     out.soft_wrap = False
     out.print()
-    names, unbounded = _shown_metrics(sweep), out.options.update_width(_PIPE_WIDTH)
+    names, unbounded = shown_metrics(sweep), out.options.update_width(_PIPE_WIDTH)
     while (
         len(names) > 1 and out.measure(_jobs(sweep, names), options=unbounded).maximum > out.width
     ):
@@ -113,7 +113,7 @@ def _table(*columns: Sequence[str]) -> Table:
     return table
 
 
-def _shown_metrics(sweep: Sweep) -> list[str]:
+def shown_metrics(sweep: Sweep) -> list[str]:
     """The objective; then training's metrics or, without any, the stages' that differ by job."""
     names = [name for name in sweep.metrics if "/" not in name and name != "step_loss"]
     names.sort(key=lambda name: not name.startswith("val"))

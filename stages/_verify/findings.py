@@ -92,7 +92,8 @@ def as_findings(
         setters = list(dict.fromkeys(rules[each] for each in tensors if each in rules))
         message = f"{fault.text}. Likely cause: {fault.cause}."
         if setters:
-            whose = "Its weights" if source is fault.node else f"The weights of {named(source)}"
+            is_own = fault.node in (source, source if source.kind == "module" else source.owner)
+            whose = "Its weights" if is_own else f"The weights of {named(source)}"
             message += f" {whose} were set by {' and '.join(setters)}."
         failed = fault.tier <= Tier.ERROR
         severity: Severity = "error" if failed and on_fail == "error" else "warning"

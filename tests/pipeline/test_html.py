@@ -14,6 +14,7 @@ from tests.pipeline.guard_parts import recipe
 from tests.pipeline.training_parts import Result
 from trainprep._recipe.objective import Objective
 from trainprep._report.charts import Chart, log_scale, signed_scale
+from trainprep._report.fit import Fit
 from trainprep._report.formats import folded, number
 from trainprep._report.html import render_report, render_summary
 from trainprep._report.series import series_of
@@ -238,6 +239,23 @@ def test_the_summary_ranks_overlays_and_links(show, tmp_path):
     page.click("#jobs .j2 a")
     assert page.inner_text("h1").startswith("Failed")
     assert page.url.endswith("report.html")
+
+
+def test_a_sweeps_page_leads_with_the_metrics_that_the_terminal_shows(tmp_path):
+    names = ["step_loss", "train_loss", "train_accuracy", "val_loss", "val_accuracy"]
+    manifest = {**manifest_of({"verify": {}}), "metrics": dict.fromkeys(names, 1.0)}
+    html = render_summary(sweep_of(tmp_path, [manifest], [{"seed": "0"}]))
+    places = [html.index(f">{name}<") for name in ("val_accuracy", "first finding", "step_loss")]
+    assert places == sorted(places)
+
+
+def test_the_legend_tells_two_optimizers_apart():
+    curves, manifest = Curves(), manifest_of({"verify": {}})
+    for name in ("loss", "loss_1", "lr"):
+        curves.add(name, 0, 1.0)
+    plots = Fit({**manifest, "training": {"curves": curves.series()}}).plots
+    titles = [[line.title for line in plot.lines] for plot in plots]
+    assert titles == [["optimizer 0", "optimizer 1"], ["each step"]]
 
 
 def test_a_large_sweep_stays_small(tmp_path):

@@ -291,3 +291,9 @@ def test_a_loss_that_picks_none_of_a_heads_outputs(x):
     model = Net(forward, small=nn.Linear(32, 3), large=nn.Linear(32, 3))
     (found,) = findings(trainprep.prepare({"stages": {"verify": {}}}, model, x).manifest)
     assert found["path"] == "large" and "picks none of its outputs" in found["cause"]
+
+
+def test_a_finding_names_the_rule_that_set_its_own_layer(x):
+    init = {"rules": {"wide": {"path": "0", "scheme": "normal", "std": 4}}}
+    run = trainprep.prepare({"stages": {"init": init, "verify": {}}}, classifier(), x)
+    assert findings(run.manifest)[0]["message"].endswith("Its weights were set by init.wide.")
