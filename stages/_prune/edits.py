@@ -67,7 +67,11 @@ class Drafts:
                 del unexplained[path]
         for stack in unexplained.values():
             edits |= self._own_counts(stack, lists=doubt == "module lists")
-            edits |= {} if doubt == "indices" else self._indices(stack)
+            indices = self._indices(stack)
+            if doubt != "indices":
+                edits |= indices
+            elif indices:
+                draft.findings.append(_unnumbered(stack, next(iter(indices))[1]))
         for (path, attribute), new in edits.items():
             old, new = _listed(fields.get_dotted(self._tree[path].value, attribute)), _listed(new)
             if old != new and (moved := self._stacks.moved(path)) is not None:
@@ -108,7 +112,12 @@ class Drafts:
             draft.removal.handed_on |= found.handed_on
             draft.removal.rows += found.rows
             adopted = [*adopted, *found.along]
-        drift = [d for d in found.settings if self._is_as_constructed(d) and self._is_read(d)]
+        drift = found.settings
+        if doubt == "indices":  # a number made from the index may be a factor in the forward
+            inside = (d for d in adopted if self._stacks.hold(d.module))
+            derived = [d for d in inside if not _INDEX.search(d.name)]
+            adopted, drift = [d for d in adopted if d not in derived], [*drift, *derived]
+        drift = [d for d in drift if self._is_as_constructed(d) and self._is_read(d)]
         if self._tries_flags and doubt is None and not found.misfits and all(map(_is_flag, drift)):
             adopted = [*adopted, *drift]
         else:
@@ -205,6 +214,14 @@ def _uncounted(stack: Stack, reason: str) -> Finding:
         f"the rest as it is, so transformers would reload another model. {reason}"
     )
     return finding("layer_count", "warning", stack.path, message.rstrip())
+
+
+def _unnumbered(stack: Stack, name: str) -> Finding:
+    message = (
+        f"the blocks keep their old `{name}`, as their outputs depend on it. A cache that is "
+        "indexed by it needs as many places as before."
+    )
+    return finding("renumbered", "warning", stack.path, message)
 
 
 def _listed(value: Any) -> Any:

@@ -39,7 +39,8 @@ def plan_removal(plan: PrunePlan, runs: Runs, options: PruneOptions) -> None:
     tried = trials.best(stacks)
     if tried.failure:
         text = f"the model no longer runs without {listing(stacks.removed)}."
-        raise RecipeError(problem(runs.key, text, tried.failure, trials.alternative()))
+        told = (found["message"] for found in tried.draft.findings)
+        raise RecipeError(problem(runs.key, text, tried.failure, *told, trials.alternative()))
     plan.removal = tried.draft.removal
     rehearse(runs.model, plan.removal)
     plan.findings += tried.draft.findings + _drift(stacks, tried.draft)

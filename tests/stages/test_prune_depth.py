@@ -202,6 +202,10 @@ def test_a_list_that_the_forward_indexes_follows():
 def test_a_forward_that_depends_on_a_blocks_place_is_reported():
     model = Tower(lambda m, index, block, x: block(x) if index % 2 else x)
     assert checks(cut(model, X, remove="blocks.1")) == ["renumbered"]
+    model = Tower(lambda m, index, block, x: block(x) if block.layer_idx % 2 else x)
+    expected = without(model, 1)
+    assert checks(cut(model, X, remove="blocks.1")) == ["renumbered"]
+    assert torch.equal(model(X), expected)
 
 
 @pytest.mark.parametrize("copy_of", [lambda model: model, copy.deepcopy])
@@ -271,6 +275,7 @@ FIT = {
 }
 
 
+@pytest.mark.slow
 def test_load_and_a_resume_repeat_the_stored_choice(tmp_path):
     fit = ("mode=fit", "optimizer=adamw", "save.format=pretrained")
     first = run(tmp_path, FIT, *fit, "+trainer.max_epochs=1")

@@ -181,6 +181,30 @@ def test_what_no_config_describes_is_a_finding_and_is_refused_before_training(
     assert model.generate(**IDS, max_new_tokens=2).shape == (2, 10)
 
 
+def test_a_factor_that_is_named_like_an_index_keeps_its_value():
+    class Scaled(transformers.LlamaModel):
+        def __init__(self, config):
+            super().__init__(config)
+            for index, block in enumerate(self.layers):
+                block.mlp.add_idx = 2 * index + 1
+                block.mlp.register_forward_hook(lambda mlp, args, output: output / mlp.add_idx)
+
+    model = Scaled(transformers.LlamaConfig(**LLAMA)).eval()
+    expected = skipping(model, "layers.1", IDS)
+    assert checks(cut(model, IDS, remove="layers.1")) == ["reload"]
+    assert torch.equal(model(**IDS)[0], expected)
+
+
+def test_a_narrowed_gemma_whose_embedding_scale_comes_from_the_width_is_reported():
+    rule = {"path": "model", "keep": 0.75, "units": "stream"}
+    model = build("GemmaForCausalLM", **LLAMA)
+    result = trainprep.prepare({"stages": {"narrow": {"rules": {"width": rule}}}}, model, IDS)
+    again = type(model)(model.config).eval()
+    again.load_state_dict(model.state_dict())
+    differs = not torch.allclose(again(**IDS).logits, model(**IDS).logits, atol=1e-5)
+    assert differs == bool({"reload", "config"} & {*checks(result.manifest["stages"][-1])})
+
+
 def test_attention_keeps_the_scale_of_its_old_index():
     expected = skipping(model := scaled_gpt2(), "transformer.h.1", IDS)
     cut(model, IDS, remove="transformer.h.1")
