@@ -69,7 +69,7 @@ class Node:
     def links(self) -> list[tuple["Node", str]]:
         """Each module that holds the value, with the name that it holds it under."""
         first = [] if self.owner is None else [(self.owner, self.name)]
-        return first + (self._links or [])
+        return first + self._links if self._links else first
 
     @property
     def dropped(self) -> str | None:
