@@ -42,8 +42,8 @@ def log_findings(manifest: Manifest, told: set[str]) -> None:
 
 def _unchecked(record: Record) -> list[str]:
     """No summary is printed here, and a user would take it that their step's loss was checked."""
-    details = record["details"]
-    if record["kind"] != "verify" or not details.get("unchecked") or "loss" in record["metrics"]:
+    details = record["details"] if record.get("kind") == "verify" else {}
+    if not details.get("unchecked") or "loss" in record["metrics"]:
         return []
     hint = "Verify does not run your training_step: give the callbacks `loss=`, or the recipe a "
     hint += "`task`, or list these checks in `ignore`."
