@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from trainprep._data.images import read_folders
 from trainprep._data.reading import Dialect
-from trainprep._data.samples import check_fraction, completed
+from trainprep._data.samples import VAL_FRACTION, check_fraction, completed
 from trainprep._data.tables import Columns, names_in, read_tables
 from trainprep._data.texts import Texts
 from trainprep._data.tokenizers import give_pad_token, length_limit
@@ -44,7 +44,7 @@ def table(
     label: str | Sequence[str] | None = None,
     task: str | None = None,
     classes: Sequence[Any] | None = None,
-    val_fraction: float = 0.1,
+    val_fraction: float = VAL_FRACTION,
     seed: int = 0,
     max_length: int | None = None,
     eos: bool = False,
@@ -88,7 +88,7 @@ def image_folder(
     test: Any = None,
     *,
     classes: Sequence[Any] | None = None,
-    val_fraction: float = 0.1,
+    val_fraction: float = VAL_FRACTION,
     seed: int = 0,
     size: int | None = None,
     transform: Callable[[Any], Any] | None = None,

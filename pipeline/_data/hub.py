@@ -1,7 +1,11 @@
 """A `datasets.Dataset` that is given as `data`."""
 
-from typing import Any
+import io
+from typing import IO, Any
 
+import torch
+
+from trainprep._data.images import Images
 from trainprep._data.samples import Samples
 from trainprep._data.texts import Padding
 from trainprep.core._errors import RecipeError, listing, problem
@@ -41,6 +45,28 @@ def text_columns(dataset: Any) -> list[str]:
     text = f"has several columns of text: {listing(texts)}."
     hint = "Pick them: `{_target_: trainprep.data.table, train: {_target_: ...}, text: [a, b]}`."
     raise RecipeError(problem("data", text, hint))
+
+
+def image_column(dataset: Any) -> str | None:
+    """The one column of images, in a dataset whose label is a ClassLabel."""
+    found = [name for name, kind in dataset.features.items() if type(kind).__name__ == "Image"]
+    has_classes = hasattr(dataset.features.get(label_of(dataset)), "names")
+    return found[0] if len(found) == 1 and has_classes and not dataset.format["type"] else None
+
+
+class StoredImages(Images):
+    """A dataset's images, decoded as those of a folder are."""
+
+    def __init__(self, dataset: Any, column: str) -> None:
+        label = label_of(dataset)
+        super().__init__([], torch.tensor(dataset.select_columns(label)[:][label]))
+        undecoded = type(dataset.features[column])(decode=False)
+        self.dataset = dataset.select_columns(column).cast_column(column, undecoded)
+        self.classes, self.is_ordered = class_names(dataset), True
+
+    def file(self, row: int) -> str | IO[bytes]:
+        (stored,) = self.dataset[row].values()
+        return io.BytesIO(stored["bytes"]) if stored["bytes"] else str(stored["path"])
 
 
 class Tokenized(Samples):

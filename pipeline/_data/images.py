@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from torch import Tensor
@@ -23,11 +23,11 @@ SPLIT_NAMES = {
 _CHUNK = 256
 
 
-def upright(path: str, mode: str = "RGB") -> Any:
+def upright(file: str | IO[bytes], mode: str) -> Any:
     """An image as a viewer shows it, with 8 bits to a channel."""
     from PIL import Image, ImageOps
 
-    with Image.open(path) as opened:
+    with Image.open(file) as opened:
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I"):  # `convert` would turn all above 255 white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
@@ -40,7 +40,7 @@ class Images(Samples):
     """Pairs of an image and its class."""
 
     def __init__(self, paths: list[str], labels: Tensor) -> None:
-        super().__init__(len(paths), labels)
+        super().__init__(len(labels), labels)
         self.paths = paths
         #: From a PIL image to a tensor. A run fills in the model's.
         self.transform: Callable[[Any], Any] | None = None
@@ -53,7 +53,10 @@ class Images(Samples):
         assert self.labels is not None
         if self.transform is None:
             self.transform = plain_transform(self.size or self.shape, self.mode)
-        return self.transform(upright(self.paths[row], self.mode)), self.labels[row]
+        return self.transform(upright(self.file(row), self.mode)), self.labels[row]
+
+    def file(self, row: int) -> str | IO[bytes]:
+        return self.paths[row]
 
 
 def plain_transform(size: int | tuple[int, int] | None, mode: str) -> Any:

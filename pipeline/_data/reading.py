@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,8 +43,8 @@ def is_hub_dataset(data: Any) -> bool:
 
 
 def folded(name: str) -> str:
-    """What is left of a name without its letter case and its extra spaces."""
-    return " ".join(name.lstrip("\ufeff").split()).casefold()
+    """What is left of a name without its letter case, its extra spaces and its Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).lstrip("\ufeff").split()).casefold()
 
 
 @contextmanager
@@ -132,8 +133,9 @@ class Table:
         given |= {"escape": quote, "encoding": dialect.encoding}
         options = {name: value for name, value in given.items() if value is not None}
         self.reading_hint = (
-            "Save it as CSV in UTF-8, or name its `data.encoding` (utf-16, latin-1) or "
-            "`data.delimiter`. If a cell opens a quote and does not close it, write `quote: ''`."
+            "Save it as CSV in UTF-8 with one kind of line end, or name its `data.encoding` "
+            "(utf-16, latin-1) or `data.delimiter`. If a cell opens a quote and does not close "
+            "it, write `quote: ''`."
         )
         self._store(
             "read_csv(?, all_varchar = true, header = false, comment = '', null_padding = true, "

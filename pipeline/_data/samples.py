@@ -11,6 +11,8 @@ from torch.utils.data import Dataset, default_collate
 
 from trainprep.core._errors import RecipeError, listing, problem
 
+VAL_FRACTION = 0.1
+
 
 class TargetApart(dict[str, Any]):
     """A batch whose `labels` are for the task alone, so that forward need not take them."""

@@ -6,6 +6,7 @@ from typing import Any
 from trainprep._data import hub
 from trainprep._data.images import is_image_folder, matched_by_name
 from trainprep._data.reading import is_hub_dataset
+from trainprep._data.samples import VAL_FRACTION, Samples, completed
 from trainprep._recipe import Recipe
 from trainprep._recipe.targets import instantiate, locate
 from trainprep._run.batches import as_splits
@@ -63,6 +64,9 @@ def _from_datasets(parts: dict[str, Any], task: str, target: str | int | None) -
     train = parts["train"]
     if "input_ids" in train.features and target is None:
         return Splits(**{s: hub.Tokenized(part, task == "causal_lm") for s, part in parts.items()})
+    if target is None and (image := hub.image_column(train)):
+        images: dict[str, Samples] = {s: hub.StoredImages(part, image) for s, part in parts.items()}
+        return Splits(**completed(images, VAL_FRACTION, 0))
     if target is None and (text := hub.text_columns(train)):
         label = None if task == "causal_lm" else hub.label_of(train)
         return table(**parts, text=text, label=label, task=task)

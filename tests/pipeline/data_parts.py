@@ -3,6 +3,7 @@
 import csv
 import random
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -84,6 +85,15 @@ def hub_tokens():
     rows = hub_texts()
     rows = rows.add_column("input_ids", tokenizer()(list(rows["text"]))["input_ids"])
     return datasets.DatasetDict(train=rows, validation=rows.select(range(10)))
+
+
+def hub_images(root):
+    import datasets
+
+    paths = sorted(Path(root).glob("*/*.png"))
+    rows = {"image": list(map(str, paths)), "label": [path.parent.name for path in paths]}
+    rows = datasets.Dataset.from_dict(rows).cast_column("image", datasets.Image())
+    return rows.class_encode_column("label")
 
 
 def fixed_net():

@@ -137,7 +137,10 @@ def test_the_task_decides_what_whole_numbers_are(tmp_path):
     assert Result(tmp_path, recipe | {"task": "regression"}, *faster).metrics["val_mae"] < 0.2
 
 
-def test_an_image_classifier_runs_in_a_pipeline(tmp_path, pictures):
+@pytest.mark.parametrize("source", ["trainprep.data.image_folder", f"{HERE}.hub_images"])
+def test_an_image_classifier_runs_in_a_pipeline(source, tmp_path, pictures):
+    pytest.importorskip("datasets")
+    pictures["_target_"] = source
     model = saved(tmp_path / "m", "vit", "ForImageClassification", num_labels=3)
     run = Result(
         tmp_path, FIT | EXPORT | {"model": model, "data": pictures}, "trainer.max_epochs=10"

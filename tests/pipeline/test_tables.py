@@ -93,6 +93,7 @@ def test_a_lone_quote_swallows_no_row(tmp_path):
         ("text,label\na,x\nb,y\nc\n", {}, ["row 4", "'label' is empty"]),
         ("text,label\na,x\n,y\n", {}, ["row 3", "'text' is empty"]),
         ("text,label\na,spam\nb,ham\nc,Spam\n", {}, ["row 4", "'Spam'", "'spam'", "row 2"]),
+        ("text,label\na,\u00e9\nb,y\nc,e\u0301\n", {}, ["row 4", "row 2"]),
         ("text,label\na,1\nb,0\nc,1.0\n", {}, ["row 4", "'1.0'"]),
         ("text,label\na,x\nb,y\nc,d,y\n", {}, ["row 4", "more cells"]),
         ("text,labels\na,x\n", {}, ["data.label", "Did you mean 'labels'"]),
