@@ -23,6 +23,7 @@ _EXTRAS = {
     "timm": "timm",
     "transformers": "transformers",
     "sklearn": "digits",
+    "datasets": "datasets",
 }
 
 
