@@ -90,6 +90,8 @@ class Value:
         self.layer: Node | None = deepest.layer if deepest else None
         self.axis: int = deepest.axis if deepest else 0
         self.units: int = deepest.units if deepest else 0
+        #: The operation's name, without underscores.
+        self.kind = ""
         #: Whether its own values chose which of them are masked, as a router's top scores do.
         self.selected = False
         #: In a reentrant checkpoint, whether autograd will come back to it. None outside of one.
@@ -199,6 +201,7 @@ class Flow(Listener):
                     self._learned.set(tensor, learned)
             return
         value = self._new(parents, kind in _PRODUCTS)
+        value.kind = kind
         if in_autograd_function():
             self._note_in_checkpoint(value, operands)
         if steered:
@@ -247,7 +250,7 @@ class Flow(Listener):
                 needed.update(value.parents)
         paths = []
         for source in sorted(needed & self._sources, key=lambda value: value.index):
-            reached, path, leap = self._reached(source, ()), set(), end.index
+            reached, path, leap = self.reached(source), set(), end.index
             for value in reversed(self.values):
                 if value in needed and value in reached:
                     if value.index <= leap:  # no edge leaps over it
@@ -256,12 +259,20 @@ class Flow(Listener):
             paths.append({value for value in path if value.depth})
         return paths
 
+    def made_of(self, start: Value) -> set[Value]:
+        """The values that are computed from `start` alone, without further weights."""
+        made = {start}
+        for value in self.values[start.index + 1 :]:
+            if value.parents and made.issuperset(value.parents) and not value.has_weights:
+                made.add(value)
+        return made
+
     def cuts_off(self, value: Value, zeros: Collection[Value]) -> bool:
         """Whether the signal that runs through `value` no longer gets to `end`, given `zeros`."""
-        before, after = self._reached(value, ()), self._reached(value.source, zeros)
+        before, after = self.reached(value), self.reached(value.source, zeros)
         return self.end in before and self.end not in after
 
-    def _reached(self, source: Value, zeros: Collection[Value]) -> set[Value]:
+    def reached(self, source: Value, zeros: Collection[Value] = ()) -> set[Value]:
         reached, zero = {source}, set(zeros)
         for value in self.values[source.index + 1 :]:
             vanished = [parent in zero for parent in value.parents]

@@ -9,19 +9,34 @@ import torch
 from trainprep.core._errors import number
 from trainprep.core._walk import Node
 from trainprep.stages._verify.calls import CallStats
-from trainprep.stages._verify.findings import ALIKE, Fault, Tier, at_call, named, worst_first
+from trainprep.stages._verify.findings import (
+    ALIKE,
+    USELESS,
+    Fault,
+    Tier,
+    at_call,
+    named,
+    worst_first,
+)
+from trainprep.stages._verify.matrices import at_tensor
 from trainprep.stages._verify.survey import Survey
-from trainprep.stages._verify.weights import bias_of, scale_of
+from trainprep.stages._verify.weights import FAINT, bias_of, scale_of, sees_equal_samples
 
 VANISHES, EXPLODES, RUN = 1e-4, 1e4, 3
 FP16_MAX, HEADROOM = 65504.0, 8
-_FAINT = 0.1
+# So few samples can be equal by chance where a model reads only one token of each.
+_FEW = 4
+# A first layer whose gradient is this share of the largest still learns.
+_ALIVE = 1e-3
 
 
 def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
     trends = (_trend(survey, steps(survey, path)) for path in survey.main_paths)
-    if not survey.constant_input and (fault := next(filter(None, trends), None)):
-        yield _blamed(fault, earlier)
+    if trend := None if survey.constant_input else next(filter(None, trends), None):
+        yield _blamed(trend, earlier)
+    scales = _scales_around_zero(survey)
+    if trend is None or all(fault.node is not trend.node for fault in scales):
+        yield from scales
     if crowded := next(filter(_lacks_headroom, survey.judged_calls), None):
         peak, bound = _peak(crowded), FP16_MAX / HEADROOM
         room = "beyond" if peak > FP16_MAX else f"within a factor of {HEADROOM} of"
@@ -71,6 +86,9 @@ def _trend(survey: Survey, path: list[CallStats]) -> Fault | None:
     run: list[CallStats] = []
     for call in path:
         std = call.output.std
+        has_few = call.output.count <= _FEW * call.units * call.batches
+        if has_few and sees_equal_samples(survey, call):
+            return None
         # A norm that brings the signal nearer to 1 does its job, however far that is.
         mends = "norm" in call.layer.families and start and _off(call) < _off(start)
         if std > 0 and (start is None or mends):
@@ -83,7 +101,13 @@ def _trend(survey: Survey, path: list[CallStats]) -> Fault | None:
         if len(run) >= RUN and (ratio > EXPLODES or _depth(call) > _depth(run[0])):
             if ratio < 1 and (norm := _restoring_norm(survey, call)):
                 return _trend(survey, [each for each in path if each.place >= norm.place])
-            return _trend_fault(survey, start, run[0], path)
+            fault = _trend_fault(survey, start, run[0], path)
+            if ratio < 1 and (norm := _late_rescue(survey, path, call)):
+                text = f"{fault.text}. {named(norm.layer.node)} brings it back, so training is slow"
+                # Worse may follow.
+                later = _trend(survey, path[path.index(norm) :])
+                return later or replace(fault, tier=Tier.CAUSE, text=text, harm=USELESS)
+            return fault
     return None
 
 
@@ -93,8 +117,22 @@ def _restoring_norm(survey: Survey, faint: CallStats) -> CallStats | None:
     if (norm := next((call for call in later if "norm" in call.layer.families), None)) is None:
         return None
     is_same = 0 < norm.input.rms < 10 * faint.output.std
-    is_back = norm.output.std > _FAINT + bias_of(survey, norm.layer.node)
-    return norm if is_same and is_back else None
+    return norm if is_same and _is_back(survey, norm) else None
+
+
+def _late_rescue(survey: Survey, path: list[CallStats], faint: CallStats) -> CallStats | None:
+    """A later norm with a sound output, if the gradient shows that it is the input's signal."""
+    sizes = survey.backward.sizes if survey.backward else {}
+    matrices = {node: size for node, size in sizes.items() if size and node.value.ndim > 1}
+    first = [size for node, size in matrices.items() if node.owner is path[0].layer.node]
+    if not first or not max(first) > _ALIVE * max(matrices.values()):
+        return None
+    norms = (call for call in path[path.index(faint) :] if "norm" in call.layer.families)
+    return next((norm for norm in norms if _is_back(survey, norm)), None)
+
+
+def _is_back(survey: Survey, norm: CallStats) -> bool:
+    return norm.output.std > FAINT + bias_of(survey, norm.layer.node)
 
 
 def _off(call: CallStats) -> float:
@@ -137,9 +175,25 @@ def _faint_norms(survey: Survey, end: CallStats) -> dict[Node, float]:
         if "norm" in call.layer.families and call.value in survey.main:
             scale = scale_of(survey, call.layer.node)
             # The output is judged too, as some norms multiply by 1 + weight.
-            if scale < _FAINT and call.output.std < _FAINT:
+            if scale < FAINT and call.output.std < FAINT:
                 faint[call.layer.node] = scale
     return faint
+
+
+def _scales_around_zero(survey: Survey) -> list[Fault]:
+    """Norms that were drawn like matrices. A few faint ones may end branches, so most must be."""
+    norms = [calls[0] for calls in survey.calls_of.values() if "norm" in calls[0].layer.families]
+    faults = []
+    # The output is judged too, as some norms multiply by 1 + weight.
+    for layer in (call.layer.node for call in norms if call.output.std < FAINT):
+        for tensor in survey.tree.children(layer):
+            seen = survey.weights.get(tensor) if tensor.name == "weight" else None
+            if seen is not None and 2 * abs(seen.mean) < seen.rms < FAINT:
+                text = f"gives a gain of {number(seen.rms)} (bound {FAINT:g}), as in most norms"
+                cause = "scales near zero, drawn around 0; set the norms' weights to 1"
+                fault = at_tensor(survey, "gain", tensor, layer, text, cause, seen.rms, FAINT)
+                faults.append(replace(fault, harm=1 / seen.rms))
+    return faults if len(faults) > max(len(norms) / 2, 1) else []
 
 
 def _peak(call: CallStats) -> float:

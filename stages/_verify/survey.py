@@ -237,8 +237,12 @@ class Surveyor:
         else:
             watch.finish()
             self._survey.origin = origins.fault or origins.at_failure
-        if self._survey.origin is None or not watch.calls:
+        if (origin := self._survey.origin) is None:
             raise error
+        if not watch.calls:  # no layer has returned, so the forward that raised stands in
+            call = CallStats(self._survey.layers[id(origin.node.value)], 0, "forward", None, None)
+            call.sample = torch.tensor([math.nan], device="cpu")
+            watch.calls.append(call)
         return watch
 
     def _merge(self, watch: Watch) -> None:

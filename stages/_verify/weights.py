@@ -9,6 +9,7 @@ from trainprep.core._errors import number
 from trainprep.core._families import families_of
 from trainprep.core._walk import Node
 from trainprep.stages._verify import identical
+from trainprep.stages._verify.calls import CallStats
 from trainprep.stages._verify.findings import USELESS, Fault, Tier, at_call
 from trainprep.stages._verify.matrices import (
     OUTLIER,
@@ -23,6 +24,8 @@ from trainprep.stages._verify.survey import Survey
 
 HIGH_GAIN, LOW_GAIN, LOW_LAST_GAIN = 15.0, 0.01, 1e-4
 LARGE_BIAS = 10.0
+#: A norm's scale, or its output, below this holds the signal down.
+FAINT = 0.1
 # nn.Embedding draws from a standard normal, however small the other weights are.
 _USUAL_TABLE = 1.5
 # Up to here a gain is that of a scheme which keeps the variance, whatever other layers use.
@@ -58,6 +61,13 @@ def scale_of(survey: Survey, norm: Node) -> float:
     return next((each.rms for each in scales if each is not None), 1.0)
 
 
+def sees_equal_samples(survey: Survey, call: CallStats) -> bool:
+    """Whether it is a BatchNorm that leaves nothing of its input, though its scale is sound."""
+    shrinks = call.output.std < LOW_GAIN / 10 and call.input.std > 0.01
+    is_sound = "batchnorm" in call.layer.families and scale_of(survey, call.layer.node) > FAINT
+    return shrinks and is_sound
+
+
 def _measured_gain(survey: Survey, layer: Node) -> tuple[float, float] | None:
     """The output's std over the input's root mean square, and the share that a bias may add."""
     call = next((c for c in survey.calls_of.get(layer, []) if c.input.rms > 0), None)
@@ -74,7 +84,25 @@ def _is_meant(survey: Survey, matrix: Matrix, last: bool) -> bool:
     rescales = seen < gain / 10 or seen > 30 * gain + 2 * from_bias
     open_gate = gain < 1 and bias_of(survey, matrix.layer) == 1
     tied_head = last and len(matrix.tensor.links) > 1 and all(c.output.std < 2 for c in calls)
-    return rescales or open_gate or (tied_head and gain > 1)
+    if rescales or open_gate or (tied_head and gain > 1):
+        return True
+    return gain > 1 and matrix.rms <= _USUAL_TABLE and _is_normalised(survey, matrix, last)
+
+
+def _is_normalised(survey: Survey, matrix: Matrix, last: bool) -> bool:
+    """Whether it gives embeddings of length 1, or a router's shares, which `saturated` judges."""
+    if (use := survey.use_of(matrix.tensor)) is None:
+        return False
+    made = survey.flow.made_of(use)
+    if not last and any(value.kind == "softmax" and not value.selected for value in made):
+        return True
+    quotients = (value for value in made if value.kind in ("div", "truediv"))
+    by_own_length = any(len(value.parents) == 2 for value in quotients)
+    if not by_own_length and all(value.kind != "normalize" for value in made):
+        return False
+    # A learned temperature may follow, but no layer that would wait for this one to learn.
+    later = survey.flow.reached(use) - {use}
+    return all(value.kind in ("mul", "rmul") for value in later if value.has_weights)
 
 
 def _highest_gain(survey: Survey, matrix: Matrix, offs: dict[Matrix, float]) -> float:
@@ -130,7 +158,7 @@ def _measured_only(survey: Survey, matrices: list[Matrix]) -> Iterator[Fault]:
         if inner and shrinks and "norm" in call.layer.families:
             text = f"of this norm has a std, and so a gain, of {number(std)} (bound 0.001)"
             cause = "a scale near zero, which suits only the end of a residual branch"
-            if "batchnorm" in call.layer.families and scale_of(survey, call.layer.node) > 0.1:
+            if sees_equal_samples(survey, call):
                 cause = "an input that is the same for all samples, which BatchNorm takes away"
             fault = at_call(survey, call, "gain", Tier.CAUSE, text, cause, std, 0.001)
             yield replace(fault, harm=1 / std if std else USELESS)

@@ -268,3 +268,83 @@ def test_the_faults_of_a_part_that_does_not_run_come_last():
 def test_batchnorm_over_equal_samples_does_not_blame_its_scale():
     model = nn.Sequential(mlp(1), nn.BatchNorm1d(32), nn.ReLU(), mlp(2, bias=False))
     assert "same for all samples" in first(model, X[:1] + 1e-8 * X)["cause"]
+
+
+def with_std_1(layer):
+    nn.init.normal_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("end", "passes"),
+    [
+        (F.normalize, True),
+        (lambda x: x / x.norm(dim=1, keepdim=True), True),
+        (lambda x: x / 2, False),
+    ],
+)
+def test_a_standard_normal_projection_passes_only_if_its_result_is_normalised(end, passes):
+    layers = {"first": nn.Linear(32, 512), "out": with_std_1(nn.Linear(512, 16))}
+    model = Net(lambda m, x: m.heat * end(m.out(m.first(x))), **layers)
+    model.heat = nn.Parameter(torch.tensor(1.0))
+    assert found(model, X) == ([] if passes else [("warning", "gain", "out")])
+    assert found(nn.Sequential(model, nn.Linear(16, 4)), X) == [("warning", "gain", "0.out")]
+    model.out.weight.data *= 10
+    assert found(model, X) == [("warning", "gain", "out")]
+
+
+@pytest.mark.parametrize(("width", "checks"), [(64, []), (4096, ["saturated"])])
+def test_a_standard_normal_router_is_judged_by_its_shares(width, checks):
+    def forward(m, x):
+        return m.out(m.experts(x) * m.router(m.first(x)).softmax(-1))
+
+    layers = {"first": nn.Linear(32, width), "router": with_std_1(nn.Linear(width, 8))}
+    model = Net(forward, experts=nn.Linear(32, 8), out=nn.Linear(8, 4), **layers)
+    assert [each[1] for each in found(model, X)] == checks
+
+
+def test_a_faint_signal_that_later_norms_lift_is_slow_and_not_doomed():
+    model = transformers.MobileViTV2Model(transformers.MobileViTV2Config(width_multiplier=0.25))
+    findings = found(model.train(), torch.randn(2, 3, 64, 64))
+    assert ("warning", "vanishing", "conv_stem.normalization") in findings
+    assert {severity for severity, _, _ in findings} == {"warning"}
+
+
+def test_a_norm_that_lifts_only_a_bias_rescues_nothing():
+    model = nn.Sequential(
+        mlp(12, std=0.02, bias=False), nn.Linear(32, 32), nn.LayerNorm(32), mlp(1)
+    )
+    assert found(model, X)[0][:2] == ("error", "vanishing")
+
+
+@pytest.mark.parametrize(("samples", "severity"), [(2, "warning"), (64, "error")])
+def test_two_samples_may_be_equal_by_chance(samples, severity):
+    model = nn.Sequential(mlp(1), nn.BatchNorm1d(32), nn.ReLU(), mlp(2, bias=False))
+    finding = first(model, X[:1] + 1e-8 * X[:samples])
+    assert finding["severity"] == severity and "same for all samples" in finding["cause"]
+
+
+@pytest.mark.parametrize(("drawn", "warns"), [((0, 1), True), ((1,), False)])
+def test_most_norms_drawn_around_zero_warn_though_the_signal_lives(drawn, warns):
+    def block():
+        norms = [nn.BatchNorm1d(32), nn.BatchNorm1d(32)]
+        for index in drawn:
+            nn.init.normal_(norms[index].weight, std=0.02)
+        branch = nn.Sequential(mlp(1), norms[0], mlp(1), norms[1])
+        return Net(lambda m, x: x + m.f(x), f=branch)
+
+    findings = found(nn.Sequential(mlp(1), block(), block(), mlp(1)), X)
+    assert findings[:1] == [("warning", "gain", "1.f.1")] * warns
+
+
+@pytest.mark.parametrize("broken", ["input", "weight"])
+def test_a_nan_is_named_though_the_forward_asserts_before_any_layer_returns(broken):
+    def forward(m, x):
+        assert (x * m.scale).isfinite().all()
+        return m.out(x)
+
+    model, x = Net(forward, scale=nn.Parameter(torch.ones(32)), out=mlp(1)), X.clone()
+    (x if broken == "input" else model.scale.data)[0] = math.nan
+    (finding,) = verified(model, x)["findings"]
+    assert finding["check"] == "finite"
+    assert ("already holds NaN" if broken == "input" else "scale holds 1") in finding["message"]
