@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
@@ -87,3 +88,17 @@ def numbered_children(
         "`nn.Sequential(*model.children()).load_state_dict(state, strict=False)`. "
         f"For one layer, write {first}.",
     ]
+
+
+def longer_lists(keys: Iterable[str], state: Collection[str]) -> list[str]:
+    """A caution if the file has more blocks: nothing in it tells which ones the model lacks."""
+    held = {each for name in state for each in _starts(name)}
+    for key in keys:
+        for above, entry in pairwise(_starts(key)):
+            if entry not in held and entry[len(above) : -1].isdecimal() and f"{above}0." in held:
+                return [
+                    f"The file has more entries in {above[:-1] or 'the model'!r}, and the first are "
+                    "loaded. If the model has lost others than its last, these are the wrong ones: "
+                    "load the file into the whole model, and shorten that with a prune stage."
+                ]
+    return []

@@ -23,6 +23,7 @@ from trainprep.stages._build.prefixes import (
     common_starts,
     dotted,
     fitting_prefixes,
+    longer_lists,
     numbered_children,
     stated_start,
     uncompiled,
@@ -103,7 +104,9 @@ def plan_weights(
         raise _nothing_fits(layer, checkpoint, state, key, numbered)
     for warning in warnings:
         if warning["check"] == "unexpected_keys":
-            warning["message"] = " ".join([warning["message"], *numbered])
+            left = source.keys if arrivals.unexpected is None else sorted(arrivals.unexpected)
+            causes = numbered or longer_lists(left, state)
+            warning["message"] = " ".join([warning["message"], *causes])
     if warnings and (strict or not found.changes):
         hint = "Without `strict`, this is a warning, and all that fits is loaded."
         hint = hint if found.changes else "Nothing is left to load."

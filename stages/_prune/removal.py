@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,21 +46,23 @@ class IgnoreEntries(IgnoreKeys):
 
 
 class RenumberEntries(IgnoreEntries):
-    """Gives a full checkpoint the new numbers. It is known by a key that the container has lost."""
+    """Gives a full checkpoint the new numbers. It is known by a number that the list has lost."""
 
     def __init__(self, module: nn.Module, keys: list[str], moves: dict[str, str | None]) -> None:
         super().__init__(module, [])
         self._moves = moves
-        self._lost = set(keys) - {_moved(key, moves) for key in keys}
+        self._lost = _entries(keys) - _entries(_moved(key, moves) or "" for key in keys)
 
     def __call__(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        found = {key for key in self._lost if prefix + key in state}
+        own = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+        found = {key for key in own if key.partition(".")[0] in self._lost}
         if found and self.module is not None and found - self.module.state_dict().keys():
-            own = {
-                k.removeprefix(prefix): state.pop(k) for k in list(state) if k.startswith(prefix)
-            }
-            moved = ((_moved(key, self._moves), value) for key, value in own.items())
+            moved = [(_moved(key, self._moves), state.pop(prefix + key)) for key in own]
             state.update({prefix + key: value for key, value in moved if key})
+
+
+def _entries(keys: Iterable[str]) -> set[str]:
+    return {key.partition(".")[0] for key in keys}
 
 
 def _moved(key: str, moves: dict[str, str | None]) -> str | None:

@@ -11,7 +11,7 @@ import yaml
 from torch import nn
 
 import trainprep
-from tests.cuts import cut
+from tests.cuts import cut, pickled
 from tests.helpers import command
 from tests.helpers import record as record_of
 from tests.pipeline.test_storage import language_model, run
@@ -220,6 +220,31 @@ def test_full_and_shortened_checkpoints_both_load(copy_of):
             nn.init.zeros_(parameter)
         model.load_state_dict(state)
         assert torch.equal(model(X), without(Tower(), 1, 3))
+
+
+def built_from(state, model, folder):
+    torch.save(state, folder / "weights.pt")
+    recipe = {"stages": {"build": {"weights": str(folder / "weights.pt")}}}
+    return trainprep.prepare(recipe, model).manifest["stages"][0]["findings"]
+
+
+def test_build_renumbers_a_full_file_also_for_layers_added_after_the_removal(tmp_path):
+    cut(model := Tower(), None, remove="blocks.1")
+    for block in model.blocks:
+        block.adapter = nn.Linear(1, 1, bias=False)
+    state = {f"blocks.{i}.adapter.weight": torch.full((1, 1), float(i)) for i in range(6)}
+    for extra, expected in (({}, ["missing_keys"]), (Tower().state_dict(), [])):
+        assert [found["check"] for found in built_from(state | extra, model, tmp_path)] == expected
+        assert [block.adapter.weight.item() for block in model.blocks] == [0, 2, 3, 4, 5]
+
+
+def test_build_cautions_a_model_that_has_forgotten_which_blocks_it_lost(tmp_path):
+    full = (model := nn.Sequential(nn.Sequential(*map(Block, range(3))))).state_dict()
+    cut(model, None, remove="0.1")
+    (found,) = built_from(full, pickled(model), tmp_path)
+    assert "more entries in '0'" in found["message"] and "the wrong ones" in found["message"]
+    (found,) = built_from(model.state_dict() | {"0.1.extra": X}, model, tmp_path)
+    assert "more entries" not in found["message"]
 
 
 def test_later_stages_loaded_marks_and_the_optimizer_follow(tmp_path):
