@@ -6,7 +6,14 @@ from torch import Tensor, nn
 from trainprep._compat.torch import buffer_table, has_values
 from trainprep._protocol import Finding, finding
 from trainprep.core._errors import counted, listing
-from trainprep.core._sparse import has_filled_in, held_weights, hold_zeros
+from trainprep.core._sparse import (
+    Sparsity,
+    has_filled_in,
+    has_pattern,
+    held_weights,
+    hold_zeros,
+    release_zeros,
+)
 from trainprep.core._walk import Node, Tree
 
 #: A matrix is sparse from this share of zeros on, in a sample of about so many values.
@@ -16,18 +23,36 @@ _SMALLEST = 64
 
 
 def lost_zeros(model: nn.Module) -> list[Finding]:
-    """A warning for the held weights that a stage has just filled in, which are then let go."""
-    held = held_weights(Tree(model)).items()
-    lost = [n for n, share in held if has_values(n.value) and has_filled_in(n.value, share)]
-    for node in lost:
-        hold_zeros(node, 0.0)
-    if not (paths := [node.path for node in lost]):
-        return []
-    message = (
-        f"the stage wrote over the zeros of {listing(paths, 3)}, which will train as dense "
-        "weights. Put `sparsify` after this stage."
-    )
-    return [finding("zeros_lost", "warning", paths[0], message, paths=paths)]
+    """Warnings, given once, for the zeros and the patterns that a stage has just undone."""
+    filled, broken = [], []
+    for node, (share, block) in held_weights(Tree(model)).items():
+        if not has_values(node.value):
+            continue
+        if has_filled_in(node.value, share) or _has_emptied(node.value, share):
+            filled.append(node.path)
+            release_zeros(node)
+        elif block and not has_pattern(node.value, block):
+            broken.append(node.path)
+            hold_zeros(node, Sparsity(share))
+    found = []
+    if filled:
+        message = (
+            f"the stage wrote over the zeros of {listing(filled, 3)}, which will train as dense "
+            "weights. Put `sparsify` after this stage."
+        )
+        found.append(finding("zeros_lost", "warning", filled[0], message, paths=filled))
+    if broken:
+        message = (
+            f"the zeros of {listing(broken, 3)} are held, but have lost their N:M pattern. Put "
+            "`sparsify` after the stage that changes these weights."
+        )
+        found.append(finding("pattern_lost", "warning", broken[0], message, paths=broken))
+    return found
+
+
+def _has_emptied(weight: Tensor, share: float) -> bool:
+    """Whether most of the kept values are gone, as after an init to zeros or to the identity."""
+    return int(weight.count_nonzero()) < (1 - share) * weight.numel() / 4
 
 
 def unheld_zeros(model: nn.Module, loaded: set[str]) -> list[Finding]:

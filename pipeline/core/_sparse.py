@@ -10,7 +10,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,23 @@ _PIECE = 1 << 18
 _TINY, _EVERY = 1e-20, 64
 
 
+class Sparsity(NamedTuple):
+    """The zeros that a weight was given. Pickled models have it, under this name."""
+
+    #: About how many.
+    share: float
+    #: The N and M of their pattern.
+    block: tuple[int, int] | None = None
+
+
+def has_pattern(weight: Tensor, block: tuple[int, int]) -> bool:
+    """Whether, along one of its axes, at most N of every M values are not zero."""
+    kept, size = block
+    rows = (weight.detach().movedim(axis, -1) for axis in reversed(range(weight.ndim)))
+    groups = (each.ne(0).reshape(-1, size) for each in rows if not each.shape[-1] % size)
+    return any(bool((each.sum(1, dtype=torch.int16) <= kept).all()) for each in groups)
+
+
 def has_filled_in(weight: Tensor, share: float) -> bool:
     """Whether most of the zeros are gone from a weight that had this share of them."""
     return 1 - int(weight.count_nonzero()) / max(weight.numel(), 1) < share / 2
@@ -43,6 +60,9 @@ class _Mask:
     def reset(self, share: float) -> None:
         self._share, self._is_taken, self._steps = share, False, 0
         self._kept: Tensor | None = None
+
+    def release(self) -> None:
+        self._is_taken, self._kept = True, None
 
     def take(self, weight: Tensor) -> None:
         if self._is_taken:
@@ -86,25 +106,25 @@ class HeldZeros:
     def __init__(self, layer: nn.Module) -> None:
         # A cycle would keep the whole model in memory until the garbage collector runs.
         self._layer = weakref.ref(layer)
-        #: By the weight's name, the share of zeros that it was given.
-        self.shares: dict[str, float] = {}
+        #: By the weight's name.
+        self.given: dict[str, Sparsity] = {}
         self.masks: dict[str, tuple[Tensor, _Mask]] = {}
         _holders().add(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layer": self._layer(), "shares": self.shares, "weights": dict(self._weights())}
+        return {"layer": self._layer(), "given": self.given, "weights": dict(self._weights())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The layer is still empty at this point, which is why the state has its weights."""
         HeldZeros.__init__(self, state["layer"])
-        self.shares = state["shares"]
+        self.given = state["given"]
         for name, weight in state["weights"].items():
             self._hook(name, weight)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         layer = self._layer()
         table = {} if layer is None else parameter_table(layer)
-        return ((name, weight) for name in self.shares if (weight := table.get(name)) is not None)
+        return ((name, weight) for name in self.given if (weight := table.get(name)) is not None)
 
     def refresh(self) -> Iterator[tuple[Tensor, _Mask]]:
         """Hook the weights that are new, as after sharding. Yields those, with their masks."""
@@ -113,7 +133,7 @@ class HeldZeros:
                 yield weight, self._hook(name, weight)
 
     def _hook(self, name: str, weight: Tensor) -> _Mask:
-        mask, trains = _Mask(self.shares[name]), weight.requires_grad
+        mask, trains = _Mask(self.given[name].share), weight.requires_grad
         self.masks[name] = weight, mask
         if weight.is_floating_point() and not weight.is_inference():
             # The hook of a frozen weight waits for it to thaw.
@@ -125,7 +145,7 @@ class HeldZeros:
         """The weights may have other values, or be other tensors."""
         list(self.refresh())
         for name, (_, mask) in self.masks.items():
-            mask.reset(self.shares[name])
+            mask.reset(self.given[name].share)
 
 
 @functools.cache
@@ -166,24 +186,32 @@ def after_loading(layer: nn.Module, *_: Any) -> None:
     vars(layer)[_HELD].restart()
 
 
-def hold_zeros(weight: Node, share: float) -> None:
-    """Keep the zeros that this parameter has when it starts to train. `share` is about how many."""
+def hold_zeros(weight: Node, given: Sparsity) -> None:
+    """Keep the zeros that this parameter has when it starts to train."""
     assert weight.parent is not None
     if _HELD not in vars(weight.parent):
         vars(weight.parent)[_HELD] = HeldZeros(weight.parent)
         nn.Module.register_load_state_dict_post_hook(weight.parent, after_loading)
     holder: HeldZeros = vars(weight.parent)[_HELD]
-    holder.shares[weight.name] = share
+    holder.given[weight.name] = given
     holder.restart()
 
 
-def held_weights(tree: Tree) -> dict[Node, float]:
-    """The parameters whose zeros are held, each with the share of zeros that it was given."""
+def release_zeros(weight: Node) -> None:
+    """Let all the values of a held parameter train."""
+    for layer, name in weight.links:
+        holder: HeldZeros | None = vars(layer.value).get(_HELD)
+        if holder is not None and holder.given.pop(name, None) is not None:
+            holder.masks.pop(name)[1].release()
+
+
+def held_weights(tree: Tree) -> dict[Node, Sparsity]:
+    """The parameters whose zeros are held."""
     return {
-        node: share
+        node: given
         for layer in tree.modules
         if _HELD in vars(layer.value)
-        for name, share in vars(layer.value)[_HELD].shares.items()
+        for name, given in vars(layer.value)[_HELD].given.items()
         if (weight := parameter_table(layer.value).get(name)) is not None
         if (node := tree.find(weight)) is not None
     }

@@ -10,7 +10,7 @@ from torch import nn
 from trainprep._protocol import Context, Finding, Stage, finding
 from trainprep.core import Node, RecipeError, Tree
 from trainprep.core._errors import counted, listing, number, problem
-from trainprep.core._sparse import hold_zeros
+from trainprep.core._sparse import Sparsity, hold_zeros
 from trainprep.stages._sparsify.options import SparsifyOptions
 from trainprep.stages._sparsify.plan import Ranking, Region, SparsifyPlan, Zeros
 from trainprep.stages._sparsify.scores import dropped, group_size, scores_of, shared_out
@@ -19,6 +19,8 @@ from trainprep.stages._sparsify.wanda import measure_inputs
 
 #: A layer that a global rule leaves less of than this is as good as cut.
 _NEARLY_NOTHING = 0.01
+#: Earlier zeros are worth a warning once they add this share of a weight to its `amount`.
+_SURPLUS = 0.1
 
 
 class Sparsify(Stage):
@@ -41,7 +43,7 @@ class Sparsify(Stage):
             targets = _with_values(targets, plan)
             plan.rankings = self._rankings(model, targets, plan)
             plan.changes = [self._measured(t, plan.rankings[t.node.path]) for t in targets]
-            plan.findings += _emptied(targets, plan)
+            plan.findings += [*_emptied(targets, plan), *_surplus(targets, plan)]
         _add_totals(plan, tree)
         return plan
 
@@ -53,7 +55,7 @@ class Sparsify(Stage):
                 with torch.no_grad():
                     node.value.masked_fill_(dropped(node.value, ranking), 0)
             if not self.context.dry:
-                hold_zeros(node, change.zeros / change.size)
+                hold_zeros(node, Sparsity(change.zeros / change.size, change.block))
 
     def _rankings(
         self, model: nn.Module, targets: list[Target], plan: SparsifyPlan
@@ -115,7 +117,8 @@ def _pool(targets: list[Target], rankings: list[Ranking]) -> None:
 def _change(target: Target, ranking: Ranking) -> Zeros:
     size = target.node.value.numel()
     zeros = size // group_size(ranking) * ranking.count
-    return Zeros(path=target.node.path, rule=target.name, by=target.by, size=size, zeros=zeros)
+    path, by, block = target.node.path, target.by, target.rule.block
+    return Zeros(path=path, rule=target.name, by=by, size=size, zeros=zeros, block=block)
 
 
 def _with_values(targets: list[Target], plan: SparsifyPlan) -> list[Target]:
@@ -151,6 +154,22 @@ def _emptied(targets: list[Target], plan: SparsifyPlan) -> Iterator[Finding]:
             "a smaller scale than the others'. Use `scope: layer`, or a rule of their own."
         )
         yield finding("emptied", "warning", paths[0], message, paths=paths)
+
+
+def _surplus(targets: list[Target], plan: SparsifyPlan) -> Iterator[Finding]:
+    shares = {
+        change.path: change.zeros / change.size
+        for target, change in zip(targets, plan.changes, strict=True)
+        if target.rule.amount
+        if change.zeros - _change(target, plan.rankings[change.path]).zeros > _SURPLUS * change.size
+    }
+    if paths := list(shares):
+        names = listing((f"{path} ({share:.0%})" for path, share in shares.items()), 3)
+        message = (
+            f"more zeros than `amount` asks for will never train in {names}, as the earlier ones "
+            "are held too. If those are an init, leave the weight out with `exclude`."
+        )
+        yield finding("more_zeros", "warning", paths[0], message, paths=paths)
 
 
 def _add_totals(plan: SparsifyPlan, tree: Tree) -> None:

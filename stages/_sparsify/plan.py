@@ -13,6 +13,8 @@ class Zeros(Change):
     by: str
     size: int
     zeros: int
+    #: The N and M of its pattern.
+    block: tuple[int, int] | None = None
     #: The mean of its values' scores. None in `mode=plan`.
     importance: float | None = None
 

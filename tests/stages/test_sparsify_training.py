@@ -17,7 +17,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainprep
-from tests.helpers import python
+from tests.helpers import findings, python
 from tests.pipeline.lightning_parts import trainer
 from tests.stages.test_sparsify import checks, is_two_of_four, mlp, sparsify
 from trainprep._cli import main
@@ -183,9 +183,43 @@ def test_the_zeros_follow_a_later_stage(kind):
     assert_holds(model, ByHand)
 
 
-def test_a_later_stage_that_fills_the_zeros_in_says_so():
-    init = {"rules": {"one": {"path": "2", "scheme": "kaiming_normal"}}}
-    assert checks(sparsify(mlp(), amount=0.5, later={"init": init})) == ["zeros_lost"]
+@pytest.mark.parametrize("scheme", ["kaiming_normal", "eye", "zeros"])
+def test_a_later_stage_that_writes_over_the_zeros_says_so_and_all_values_train(scheme):
+    model, init = mlp(), {"rules": {"one": {"path": "2", "param": "weight", "scheme": scheme}}}
+    assert checks(sparsify(model, amount=0.5, later={"init": init})) == ["zeros_lost"]
+    for each in (copy.deepcopy(model), model):
+        each(dataset().tensors[0]).sum().backward()
+        Noisy(each.parameters()).step(lambda: None)
+        assert each[2].weight.all() and each[0].weight.count_nonzero() == 64
+
+
+def test_a_kept_value_that_passes_through_zero_trains_on(model):
+    assert_holds(model)
+    held = zeros(model)
+    model[0].weight.data[0] = 0
+    model(dataset().tensors[0]).sum().backward()
+    Noisy(model.parameters()).step(lambda: None)
+    assert torch.equal(zeros(model), held)
+
+
+@pytest.mark.parametrize(("amount", "found"), [(0.3, ["more_zeros"]), (0.9, []), (0, [])])
+def test_earlier_zeros_beyond_the_amount_are_a_warning(amount, found):
+    model = mlp()
+    model[2].weight.data = torch.eye(16)
+    assert checks(sparsify(model, amount=amount)) == found
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_later_stage_that_breaks_a_pattern_says_so_once(apart):
+    torch.manual_seed(0)
+    model, x, later = mlp(), torch.randn(16, 8), {key: LATER[key] for key in ("narrow", "verify")}
+    if apart:
+        model = saved_and_loaded(trainprep.prepare({"stages": SPARSE}, model).model)
+    manifest = trainprep.prepare({"stages": later if apart else SPARSE | later}, model, x).manifest
+    (found,) = findings(manifest)
+    assert found["check"] == "pattern_lost" and found["paths"] == ["2.weight", "4.weight"]
+    assert is_two_of_four(model[0].weight, 1)  # it lost only outputs
+    assert_holds(model)
 
 
 def command(folder, stages, *overrides):
