@@ -81,6 +81,8 @@ class Run:
         self._inherited: dict[str, Record] = {}
         self._repeated: set[str] = set()
         self._examined = False
+        #: After a replay, the weights' values are still to be restored.
+        self._has_replayed = False
         #: What the last check found, on any rank.
         self._findings_of_ranks: list[dict[str, Any]] = []
         #: The history that this run last left on the model.
@@ -227,7 +229,7 @@ class Run:
         if books.losses:
             record["lost"] = totals(books.losses)
 
-        filled = lost_zeros(model) if stage.effect != "check" else []
+        filled = lost_zeros(model) if stage.effect != "check" and not self._has_replayed else []
 
         def measure() -> list[dict[str, Any]]:
             lost = {"findings": lost_weights(stage, books.before, books.losses) + filled}
@@ -279,6 +281,7 @@ class Run:
         with self._running(step) as (stage, model, record):
             record.update(stored, name=step.name)
             self._meter.forget()
+            self._has_replayed = True
             apply_plan(stage, Books(model, self.context), stored_plan(stage, stored), record)
         return record
 

@@ -277,6 +277,13 @@ def test_the_zeros_hold_under_the_callbacks_and_their_resume(tmp_path):
     assert not torch.equal(second[0].weight, first[0].weight) and found == []
 
 
+def test_the_zeros_hold_in_a_resume_with_a_new_setting(tmp_path):
+    first, _ = fit(tmp_path, SPARSE)
+    freeze = {"rules": {"one": {"path": "0", "param": "bias", "set": {"requires_grad": False}}}}
+    second, found = fit(tmp_path, {**SPARSE, "setattr": freeze}, 2, tmp_path / "last.ckpt")
+    assert torch.equal(zeros(second), zeros(first)) and found == ["resume"]
+
+
 def test_sparse_weights_from_a_file_are_held_or_the_fit_warns(model, tmp_path):
     torch.save(model.state_dict(), tmp_path / "sparse.pt")
     build = {"build": {"weights": str(tmp_path / "sparse.pt")}}
