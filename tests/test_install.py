@@ -186,20 +186,21 @@ def test_shorten_distilgpt2(trained, tmp_path):
     assert model.generate(torch.tensor([[464]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
 
 
-@pytest.mark.pretrained
 def test_shrink_smollm2(trained, tmp_path):
-    from transformers import AutoModelForCausalLM
+    """On a small model of its architecture. benchmarks/shrink_smollm2.py has the real weights."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    brief = ["batch.size=1", "trainer.max_steps=1", "trainer.limit_val_batches=1"]
-    manifest = trained(
-        "shrink_smollm2", *brief, "stages.prune.batches=1", "stages.narrow.batches=1"
-    )
+    sizes = {"hidden_size": 36, "intermediate_size": 96, "num_hidden_layers": 10, "vocab_size": 256}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    config = LlamaConfig(**sizes, **heads, tie_word_embeddings=True)
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path / "small")
+    brief = ["trainer.max_steps=2", "trainer.limit_val_batches=1"]
+    manifest = trained("shrink_smollm2", "vars.name=small", "data.tokenizer=null", *brief)
     depth, width = (record(manifest, name)["metrics"] for name in ("prune", "narrow"))
-    assert depth["loss_before"] < depth["loss_after"] == width["loss_before"]
-    assert width["loss_after"] < 0.6 * width["loss_random"]
+    assert depth["loss_before"] != depth["loss_after"] == width["loss_before"]
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "pretrained")
-    assert (model.config.num_hidden_layers, model.config.intermediate_size) == (24, 1152)
+    assert (model.config.num_hidden_layers, model.config.intermediate_size) == (4, 72)
     assert model.num_parameters() == width["parameters"]
-    prompt, length = torch.tensor([[504, 1517]]), {"min_new_tokens": 3, "max_new_tokens": 3}
+    prompt, length = torch.tensor([[84, 104]]), {"min_new_tokens": 3, "max_new_tokens": 3}
     cached, uncached = (model.generate(prompt, use_cache=use, **length) for use in (True, False))
     assert cached.shape == (1, 5) and torch.equal(cached, uncached)
