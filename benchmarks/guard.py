@@ -77,7 +77,7 @@ def step_seconds(make: Make, steps: int, guard: dict[str, Any] | None, tool: str
     return [end - start for start, end in pairwise(ends)]
 
 
-def speed(name: str, make: Make, rounds: int = 3, steps: int = 4) -> Iterator[Row]:
+def speed(name: str, make: Make, rounds: int = 2, steps: int = 3) -> Iterator[Row]:
     """Short fits take turns. The default guard is one measured step, and 49 that are not."""
     ways: dict[str, tuple[dict[str, Any] | None, str]] = {
         "plain": (None, ""),

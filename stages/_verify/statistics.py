@@ -124,7 +124,8 @@ def _glimpse(tensor: Tensor, axis: int) -> Tensor | None:
         few = tensor[0].flatten(1)[:, :_GLIMPSE].T
     else:
         few = tensor[(0,) * (tensor.ndim - 2)][:_GLIMPSE]
-    peaks = few.abs().amax(0)
+    rows = max(16, _CHUNK // 4 // few.shape[1])  # logits have many units
+    peaks = few[:rows].abs().amax(0)
     return peaks if peaks.amin().item() > FADED else None
 
 
