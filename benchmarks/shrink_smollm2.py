@@ -36,6 +36,7 @@ def zeros(by: str) -> dict[str, Any]:
 
 WAYS = [
     ("6 of 30 blocks, by influence", blocks("influence"), 0.9),
+    ("6 neighbouring blocks, by span", blocks("span"), None),
     ("the last 6 blocks", blocks("last"), None),
     ("a quarter of the MLPs, by activation", mlps("activation"), 0.6),
     ("a quarter of the MLPs, by magnitude", mlps("magnitude"), None),
