@@ -73,7 +73,14 @@ def _cause_of_death(call: CallStats, survey: Survey) -> str:
         return "a dropout rate of 1"
     if call.input.rms == 0:
         return f"its input is all zero: weights of zero in {_feeder(call)} or before it"
-    return f"a negative bias in {_feeder(call)}; its input has a mean of {number(call.input.mean)}"
+    what = "a negative bias" if _has_bias(call, survey) else "the weights"
+    return f"{what} in {_feeder(call)}; its input has a mean of {number(call.input.mean)}"
+
+
+def _has_bias(call: CallStats, survey: Survey) -> bool:
+    """Whether the layer that feeds it holds one, under whatever name."""
+    layer = call.value.layer if call.value else None
+    return layer is None or any("bias" in each.name for each in survey.tree.children(layer))
 
 
 def _wholly_dead(survey: Survey, call: CallStats, cuts_off: bool) -> Fault:
@@ -90,8 +97,9 @@ def _dying(survey: Survey, call: CallStats) -> Fault | None:
     # Where the samples look alike, each unit is dead with a chance of one half.
     units, share = call.units, call.dead or 0
     bound = max(MOSTLY_DEAD, 0.5 + 1.6 / math.sqrt(units))
-    # A trained unit fires for few inputs, so a few say little, unless they are far below zero.
-    if call.output.count / units < _EVIDENCE and not call.input.mean < TAIL / 2:
+    # A trained unit fires for few inputs, so a few say little, unless a bias holds them down.
+    is_held_down = call.input.mean < TAIL / 2 and _has_bias(call, survey)
+    if call.output.count / units < _EVIDENCE and not is_held_down:
         bound = max(bound, _NEARLY_ALL)
     if share <= bound:
         return None

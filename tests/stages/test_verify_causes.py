@@ -348,3 +348,11 @@ def test_a_nan_is_named_though_the_forward_asserts_before_any_layer_returns(brok
     (finding,) = verified(model, x)["findings"]
     assert finding["check"] == "finite"
     assert ("already holds NaN" if broken == "input" else "scale holds 1") in finding["message"]
+
+
+def test_sparse_units_without_a_bias_need_many_samples_to_count_as_dead():
+    model = nn.Sequential(nn.Linear(32, 200, bias=False), nn.ReLU(), nn.Linear(200, 4))
+    model[0].weight.data[:170] -= 0.1
+    assert found(model, X[:8] + 3) == []
+    finding = first(model, X + 3)
+    assert finding["check"] == "dead" and "bias" not in finding["cause"]
