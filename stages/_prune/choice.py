@@ -158,7 +158,10 @@ class Choice:
         lists = {node: _repeated_weights(node) for node in self._tree.modules}
         for path, count in Counter(path for path, _ in self.gone).items():
             node = self._tree[path]
-            if count == len(node.value) and 2 * lists[node] > max(lists.values()):
+            if count < len(node.value) or 2 * lists[node] <= max(lists.values()):
+                continue
+            is_most = 2 * lists[node] > _weights(self._tree.root.value)
+            if is_most or any(map(self.survey.keeps_shape.get, node.value)):
                 text = f"would take all {count} blocks of {path or 'the model'!r}."
                 hint = f"Add `count` to choose among them: at most `count: {count - 1}`."
                 raise RecipeError(problem(self._runs.key, text, hint))
@@ -179,10 +182,15 @@ class Choice:
 
 
 def _repeated_weights(node: Node) -> int:
-    """The parameters in a container of several entries of one class; 0 for any other module."""
+    """The parameters in a container of like layers, or of blocks; 0 for any other module."""
     module = node.value
-    if not isinstance(module, _CONTAINERS) or len(module) < 2 or len(set(map(type, module))) > 1:
+    if not isinstance(module, _CONTAINERS) or len(module) < 2:
         return 0
+    are_blocks = all(entry is not None and child_table(entry) for entry in module)
+    return _weights(module) if are_blocks or len(set(map(type, module))) == 1 else 0
+
+
+def _weights(module: nn.Module) -> int:
     return sum(math.prod(size_of(each.value)) for each in Tree(module).parameters)
 
 

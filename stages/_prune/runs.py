@@ -102,12 +102,20 @@ class Survey(Listener):
     #: By container, what an entry gets: the `output` of the one before it, the `sum` of that one's
     #: input and output, or something `else`.
     links: dict[str, set[str]] = field(default_factory=dict)
+    #: By container, the other modules that run between two of its entries.
+    between: dict[str, set[nn.Module]] = field(default_factory=dict)
+    #: By container, those that have run since its latest entry.
+    since: dict[str, set[nn.Module]] = field(default_factory=dict)
     _inputs: dict[nn.Module, Tensor | None] = field(default_factory=dict)
     _last: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def enter_module(self, call: ModuleCall) -> None:
+        for since in self.since.values():
+            since.add(call.module)
         if (container := self.containers.get(call.module)) is None:
             return
+        if (since := self.since.pop(container, set())) and call.number == 0:
+            self.between.setdefault(container, set()).update(since - {call.module})
         given = self._inputs[call.module] = copied(stream_of((call.args, call.kwargs)))
         last = self._last.pop(container, None)
         if given is not None and last and self.has_values and call.number == 0:
@@ -117,6 +125,7 @@ class Survey(Listener):
         if call.module in self.containers:
             given, made = self._inputs.pop(call.module, None), stream_of(call.output)
             self.keeps_shape[call.module] = False
+            self.since[self.containers[call.module]] = set()
             if given is not None and made is not None and not given.is_nested:
                 self.keeps_shape[call.module] = given.shape == made.shape
                 self._last[self.containers[call.module]] = given, made.clone()

@@ -1,9 +1,11 @@
 """Planning `remove`. The blocks that stay must compute as they would with the others skipped."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from trainprep._protocol import Finding, finding
 from trainprep.core import RecipeError, Tree
@@ -17,8 +19,8 @@ from trainprep.stages._prune.options import PruneOptions
 from trainprep.stages._prune.plan import Block, CountEdit, PruneChange, PrunePlan
 from trainprep.stages._prune.removal import rehearse, undone
 from trainprep.stages._prune.report import change
-from trainprep.stages._prune.runs import Runs, Survivors
-from trainprep.stages._prune.stacks import Entry, Stacks
+from trainprep.stages._prune.runs import Runs, Survey, Survivors
+from trainprep.stages._prune.stacks import Entry, Stack, Stacks
 
 _MOST_ALTERNATIVES = 4
 
@@ -29,6 +31,8 @@ class _Tried:
     #: Why the shortened model does not run; or else how its blocks' outputs have changed.
     failure: str | None = None
     mismatch: str | None = None
+    #: The containers whose outputs were compared.
+    checked: Collection[str] = ()
 
 
 def plan_removal(plan: PrunePlan, runs: Runs, options: PruneOptions) -> None:
@@ -42,6 +46,11 @@ def plan_removal(plan: PrunePlan, runs: Runs, options: PruneOptions) -> None:
         told = (found["message"] for found in tried.draft.findings)
         raise RecipeError(problem(runs.key, text, tried.failure, *told, trials.alternative()))
     plan.removal = tried.draft.removal
+    unchecked = [each for each in stacks.values() if each.kept and each.path not in tried.checked]
+    for stack in (stack for stack in unchecked if stack.shifts):
+        plan.findings += _out_of_step(tree, stacks, stack, choice.survey)
+    if unknown := _unknown(unchecked, runs):
+        plan.unknown = unknown
     rehearse(runs.model, plan.removal)
     plan.findings += tried.draft.findings + _drift(stacks, tried.draft)
     if tried.mismatch:
@@ -52,6 +61,32 @@ def plan_removal(plan: PrunePlan, runs: Runs, options: PruneOptions) -> None:
         )
         plan.findings.append(finding("renumbered", "warning", next(iter(stacks)), message))
     _describe(plan, tree, stacks, choice)
+
+
+def _unknown(unchecked: list[Stack], runs: Runs) -> str | None:
+    paths = [stack.path or "the model" for stack in unchecked if stack.shifts or runs.batch is None]
+    if not paths or runs.context.dry:
+        return None
+    reason = "the example does not show what the model would compute with the others skipped"
+    reason = reason if runs.context.has_batches else "that takes a batch in `inputs` or `data`"
+    return f"Whether the blocks that stay in {listing(paths)} compute as before: {reason}."
+
+
+def _out_of_step(tree: Tree, stacks: Stacks, stack: Stack, survey: Survey) -> Iterator[Finding]:
+    """The lists that go with the blocks, as in `zip(convs, norms)`, and lose other entries."""
+    between = survey.between.get(stack.path, set())
+    for node in (node for node in tree.modules if isinstance(node.value, nn.ModuleList)):
+        gone = stacks[node.path].gone if node.path in stacks else frozenset()
+        wanted = {child.name for child in tree.children(node)} & stack.gone
+        is_alike = 0 <= len(stack.names) - len(node.value) <= 1
+        weighty = (entry for entry in node.value if entry in between and entry.state_dict())
+        if is_alike and gone != wanted and next(weighty, None) is not None:
+            paths = [join(node.path, name) for name in stack.names if name in wanted]
+            message = (
+                f"the entries of {node.path!r} run between those of {stack.path!r}, which are "
+                f"renumbered, so they get other neighbours. Remove {listing(paths)} with them."
+            )
+            yield finding("renumbered", "warning", node.path, message)
 
 
 class _Trials:
@@ -73,6 +108,7 @@ class _Trials:
                 break
         best = min(tried, key=lambda each: (bool(each.failure), bool(each.mismatch)))
         best.failure = best.failure or self._generation_failure(best.draft)
+        best.checked = expected.keys()
         return best
 
     def _expected(self, stacks: Stacks) -> dict[str, Any]:
@@ -86,7 +122,8 @@ class _Trials:
             self._runs.run(self._runs.batch, survivors)
         except RecipeError:
             return {}
-        return {path: output for path, output in survivors.outputs.items() if path in stacks}
+        outputs = survivors.outputs.items()
+        return {path: output for path, output in outputs if path in stacks and output is not None}
 
     def _tried(self, draft: Draft, expected: dict[str, Any]) -> _Tried:
         survivors = Survivors(self._choice.survey, set())
@@ -128,6 +165,8 @@ class _Trials:
         for entry in sorted(gone, key=able.__contains__):
             rest = [other for other in gone if other != entry]
             free = (other for other in able if other not in gone and other[0] == entry[0])
+            kind = type(self._choice.module(entry))
+            free = (other for other in free if type(self._choice.module(other)) is kind)
             near = sorted(free, key=lambda other: abs(entries.index(other) - entries.index(entry)))
             requests += [[*rest, other] for other in near[: 1 if rest else None]]
             requests += [rest] if rest else []

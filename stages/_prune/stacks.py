@@ -31,6 +31,11 @@ class Stack:
         staying = (self.names[index] for index in self.kept)
         return {name: str(new) if numbered else name for new, name in enumerate(staying)}
 
+    @property
+    def shifts(self) -> bool:
+        """Whether an entry that stays comes after one that goes."""
+        return self.kept != list(range(len(self.kept)))
+
     def kept_below(self, index: int) -> int:
         return sum(each < index for each in self.kept)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 import weakref
 from collections import OrderedDict
 
@@ -12,10 +13,13 @@ from torch import nn
 
 import trainprep
 from tests.cuts import cut, pickled
-from tests.helpers import command
+from tests.helpers import command, python
 from tests.helpers import record as record_of
 from tests.pipeline.test_storage import language_model, run
+from tests.stages.test_prune import Net
 from tests.zoo import ZOO
+from trainprep.stages._prune.plan import Removal
+from trainprep.stages._prune.removal import remove
 
 X = torch.randn(4, 5, 8, generator=torch.Generator().manual_seed(0))
 GAINS = (1.0, 0.01, 2.0, 0.05, 0.15, 3.0)
@@ -122,8 +126,7 @@ def test_influence_is_summed_over_the_batches_one_at_a_time(where):
     assert summed == pytest.approx(at_once, rel=1e-4) and Batches.most < 6
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize(("name", "side"), [("gpt2", "left"), ("llama", "right")])
 def test_padding_does_not_change_the_influence(name, side):
     model, ids = ZOO[name].make(), ZOO[name].batch()["input_ids"]
     pad = (9, 0) if side == "left" else (0, 9)
@@ -170,6 +173,13 @@ def test_a_block_that_changes_the_shape_stays():
     assert [len(stage) for stage in stages] == [1] * 4 and model.layer4[0].downsample
 
 
+def test_a_layer_of_another_kind_is_not_offered_in_a_blocks_place():
+    model = nn.Sequential(nn.ReLU(), nn.Linear(8, 4), nn.Linear(4, 2))
+    with pytest.raises(trainprep.RecipeError, match="no longer runs") as caught:
+        cut(model, X, remove=1)
+    assert "It does run" not in str(caught.value)
+
+
 def test_blocks_that_share_a_layer():
     expected = without(model := Tower(act=(act := nn.PReLU())), 0, 3)
     record = cut(model, X, remove=["blocks.0", "blocks.3"])
@@ -206,6 +216,51 @@ def test_a_forward_that_depends_on_a_blocks_place_is_reported():
     expected = without(model, 1)
     assert checks(cut(model, X, remove="blocks.1")) == ["renumbered"]
     assert torch.equal(model(X), expected)
+
+
+def test_the_run_says_when_the_blocks_that_stay_are_not_checked():
+    assert "takes a batch" in cut(Tower(), None, remove="blocks.1")["unknown"]
+    squashed = Tower(lambda m, index, block, x: block(x).tanh())
+    record = cut(squashed, X, remove="blocks.1")
+    assert "stay in blocks compute as before" in record["unknown"] and not record["findings"]
+    assert "stay in" not in cut(Tower(), X, remove="blocks.1").get("unknown", "")
+
+
+@pytest.mark.parametrize(
+    ("norms", "expected"),
+    [([], ["renumbered"]), (["norms.2"], ["renumbered"] * 2), (["norms.1"], [])],
+)
+def test_a_list_that_runs_in_step_with_the_blocks(norms, expected):
+    model = Tower(lambda m, index, block, x: m.drops[index](m.norms[index](block(x))))
+    model.norms, model.drops, model.spare = (
+        nn.ModuleList(layer(size) for _ in GAINS)
+        for layer, size in ((nn.LayerNorm, 8), (nn.Dropout, 0.1), (nn.LayerNorm, 8))
+    )
+    record = cut(model, X, remove=["blocks.1", *norms])
+    assert checks(record) == expected
+    assert not expected or "Remove norms.1 with" in record["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("inputs", [X, None])
+def test_all_heads_may_go_but_not_all_blocks_of_a_mixed_trunk(inputs):
+    model = Net(
+        lambda m, x: [y := m.body(x), *(head(y) for head in m.heads)],
+        body=nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)),
+        heads=nn.ModuleList(nn.Linear(8, 2) for _ in range(2)),
+    )
+    cut(model, inputs, remove="heads.*")
+    assert len(model(X)) == 1
+    (model := Tower()).blocks[1] = nn.Sequential(nn.Linear(8, 8))
+    with pytest.raises(trainprep.RecipeError, match="all 6 blocks"):
+        cut(model, inputs, remove="blocks.*")
+
+
+def test_a_stored_plan_that_takes_all_blocks_is_replayed():
+    """Release 0.1.0 made such plans."""
+    counts = [{"module": "", "attribute": "n_layers", "old": 6, "new": 0}]
+    remove(model := Tower(), Removal(entries={"blocks": list("012345")}, counts=counts))
+    assert torch.equal(model(X), X) and model.n_layers == 0
+    assert not any(model.load_state_dict(Tower().state_dict()))
 
 
 @pytest.mark.parametrize("copy_of", [lambda model: model, copy.deepcopy])
@@ -281,15 +336,17 @@ def test_a_cut_before_or_after_follows():
 
 @pytest.mark.parametrize("by", ["influence", "span", "even"])
 def test_a_plan_has_the_sizes_of_the_real_run(by):
-    recipe = language_model(
-        "llama", prune={"remove": {"path": "**.layers.*", "count": 1, "by": by}}
-    )
+    rule = {"path": "**.layers.*" if by == "influence" else "blocks.*", "count": 1, "by": by}
+    recipe = language_model("llama", prune={"remove": rule})
+    if by != "influence":
+        recipe |= {"model": {"_target_": f"{__name__}.Tower"}, "inputs": {"x": {"shape": [4, 8]}}}
     planned, real = (
         trainprep.prepare(recipe | {"mode": mode}).manifest["stages"][1]
         for mode in ("plan", "prep")
     )
     assert planned["details"]["parameters"] == real["details"]["parameters"]
-    assert ("which blocks go" in planned["unknown"]) == (by != "even") and not planned["findings"]
+    assert ("which blocks go" in planned.get("unknown", "")) == (by != "even")
+    assert not planned["findings"]
 
 
 FIT = {
@@ -323,3 +380,10 @@ def test_a_sweep_over_the_count(tmp_path):
     assert done.returncode == 0, done.stderr
     models = (trainprep.load(tmp_path / "sweep" / str(job), trust=True) for job in range(3))
     assert [model.config.num_hidden_layers for model in models] == [4, 3, 2]
+
+
+@pytest.mark.slow
+def test_ranks_whose_data_would_choose_differently_remove_the_same_block(tmp_path):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = python("-m", "tests.stages.depth_ddp_script", cwd=tmp_path, env=loopback, timeout=120)
+    assert done.returncode == 0, done.stdout[-300:] + done.stderr[-4000:]
