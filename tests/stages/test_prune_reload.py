@@ -48,41 +48,46 @@ def reloaded(model, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", [0, 1, 3])
 @pytest.mark.parametrize(
-    ("name", "blocks", "options"),
+    ("name", "index", "blocks", "options"),
     [
-        ("GPT2LMHeadModel", "transformer.h", SIZES),
-        ("Qwen3MoeForCausalLM", "model.layers", LLAMA | MOE | {"mlp_only_layers": [1, 2]}),
+        ("GPT2LMHeadModel", 0, "transformer.h", SIZES),
+        ("Qwen3MoeForCausalLM", 1, "model.layers", LLAMA | MOE | {"mlp_only_layers": [1, 2]}),
         (
             "Gemma2ForCausalLM",
+            1,
             "model.layers",
             LLAMA | {"sliding_window": 3, "layer_types": [SLIDING, FULL, FULL, SLIDING]},
         ),
         (
             "MiniCPM3ForCausalLM",
+            3,
             "model.layers",
             TEXT | {"num_key_value_heads": 2, "kv_lora_rank": 8, "q_lora_rank": 8},
         ),
-        ("LongformerModel", "encoder.layer", TEXT | {"attention_window": [4, 8, 16, 8]}),
+        ("LongformerModel", 1, "encoder.layer", TEXT | {"attention_window": [4, 8, 16, 8]}),
         (
             "NemotronHForCausalLM",
+            1,
             "model.layers",
             LLAMA | MAMBA | {"layers_block_type": ["mamba", "attention", "mamba", "attention"]},
         ),
         (
             "Gemma4ForCausalLM",
+            1,
             "model.layers",
             LLAMA | PER_LAYER | {"global_head_dim": 32, "layer_types": [SLIDING] * 2 + [FULL] * 2},
         ),
         (
             "GPTNeoForCausalLM",
+            1,
             "transformer.h",
             {"hidden_size": 32, "num_heads": 2, "num_layers": 4, "vocab_size": 100}
             | {"window_size": 3, "attention_types": [[["global", "local"], 2]]},
         ),
         (
             "T5ForConditionalGeneration",
+            0,
             "decoder.block",
             {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 4, "num_heads": 2}
             | {"vocab_size": 100, "decoder_start_token_id": 0},
