@@ -16,7 +16,7 @@ from trainprep.stages._narrow.follower import Escapes, Follower
 from trainprep.stages._narrow.forwards import Forwards
 from trainprep.stages._narrow.groups import Coupling
 from trainprep.stages._narrow.importance import Importance
-from trainprep.stages._narrow.labels import Links, Pin
+from trainprep.stages._narrow.labels import OUTPUT, Links
 from trainprep.stages._narrow.options import NarrowOptions
 from trainprep.stages._narrow.plan import NarrowPlan
 from trainprep.stages._narrow.proof import Pass, Prover
@@ -87,7 +87,7 @@ def _follow(links: Links, forwards: Forwards) -> list[Pass]:
     def run(training: bool) -> None:
         follower = Follower(links, forwards.dry)
         for result in forwards.run(follower, Escapes(follower), training=training):
-            links.pin(follower.maps(result), Pin("are the model's output", expected=True))
+            links.pin(follower.maps(result), OUTPUT)
 
     try:
         run(training=False)

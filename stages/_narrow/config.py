@@ -32,7 +32,7 @@ def with_true_config(prover: Prover) -> tuple[list[SizeEdit], list[Finding]]:
     if proved.sizes is None:
         return [], []
     edits = proved.sizes.edits(proved.settings)
-    for holder in dict.fromkeys(guess.node for guess in proved.sizes.config_guesses):
+    for holder in proved.sizes.configured:
         guesses = [g for g in proved.sizes.config_guesses if g.node is holder and g.may_be_width]
         with prover.sliced(proved):
             wanted = _shapes(holder.value)
@@ -54,8 +54,8 @@ def with_true_config(prover: Prover) -> tuple[list[SizeEdit], list[Finding]]:
             message = (
                 f"no config describes the narrowed model: {fault}. It runs, and `trainprep.load` "
                 "opens it, but `from_pretrained` would not give the same model. Most configs need "
-                "the same widths in every block, and heads that fill the residual width: narrow "
-                "all blocks alike, and `heads` and `stream` only together."
+                "the same widths in every block, and some tie the heads or the MLPs to the "
+                "residual width: narrow all blocks alike, and such units only with `stream`."
             )
             findings.append(finding("config", "warning", holder.path, message))
     return edits, findings

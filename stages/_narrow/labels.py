@@ -42,6 +42,9 @@ class Pin(NamedTuple):
     expected: bool = False
 
 
+OUTPUT = Pin("are the model's output", expected=True)
+
+
 def varying(labels: Tensor) -> list[int]:
     return [dim for dim, size in enumerate(labels.shape) if size > 1]
 

@@ -27,6 +27,10 @@ from trainprep.stages._narrow.surgery import set_sizes, slice_tensors
 
 #: Of other sizes. Each costs a part of a forward.
 _MOST_FAILED_TRIALS = 48
+_BLIND = Pin(
+    "are all zero or not finite on the example batch, so no mistake would show in the check. "
+    "Give real or random inputs"
+)
 
 
 class Pass(NamedTuple):
@@ -40,6 +44,7 @@ class Pass(NamedTuple):
 class _Expected(NamedTuple):
     samples: list[Sample | None]
     results: list[Tensor]
+    telling: list[bool]
 
 
 class Failure(NamedTuple):
@@ -144,6 +149,9 @@ class Prover:
             trial.expected = [self._expected(each, gone) for each in self._passes]
         except UNFORESEEN as error:
             return Failure(Pin(f"cannot be masked for the check ({first_line(error)})"))
+        telling = [tells for each in trial.expected if each for tells in each.telling]
+        if telling and not any(telling):
+            return Failure(_BLIND)
         trial.sizes = sizes = Sizes(self._coupling, requests, trial.slices)
         with self.sliced(trial):
             failure = self.failure(trial, sizes.edits(trial.settings))
@@ -175,7 +183,7 @@ class Prover:
         follower = Follower(self._coupling.links)
         masked = Masked(follower, gone)
         results = self._forwards.run(follower, masked, training=each.training)
-        return _Expected(masked.samples, results)
+        return _Expected(masked.samples, results, masked.telling)
 
     @contextmanager
     def sliced(self, trial: Proved) -> Iterator[None]:

@@ -63,6 +63,8 @@ class Masked(Listener):
     def __init__(self, follower: Follower, gone: Tensor) -> None:
         self._follower, self._gone = follower, gone
         self.samples: list[Sample | None] = []
+        #: Whether the inputs of weights that lose columns could show a mistake, until one can.
+        self.telling: list[bool] = []
 
     def enter_operator(self, call: FunctionCall) -> None:
         if (step := self._follower.step) is None:
@@ -84,6 +86,9 @@ class Masked(Listener):
             columns = along(reading.columns, reading.dim, signal.ndim)
             maps = (*(labels for labels in maps if labels.shape[reading.dim] == 1), columns)
             if (gone := self._gone[columns]).any():
+                if signal.numel() and not any(self.telling):
+                    values = _sample(step.call, at, signal).values
+                    self.telling.append(bool(values.nan_to_num(0, 0, 0).any()))
                 masked = signal.masked_fill(gone.to(signal.device), 0)
                 step.call.args = (*step.args[:at], masked, *step.args[at + 1 :])
         operand = at - PRODUCTS.get(step.name, 0)

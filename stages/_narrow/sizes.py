@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from trainprep.core import Node
+from trainprep.core._configs import pretrained_parts
 from trainprep.core._layers.code import reads_of
 from trainprep.stages._narrow.choice import Request
 from trainprep.stages._narrow.groups import Coupling
+from trainprep.stages._narrow.labels import OUTPUT
 from trainprep.stages._narrow.layers import known_sizes
 from trainprep.stages._narrow.plan import SizeEdit, Slice
 from trainprep.stages._narrow.surgery import holds_settings
@@ -79,6 +81,10 @@ class Sizes:
         for request in requests:
             for module in _above(request.group.seen):
                 self._requests[module].append(request)
+        self._outputs: dict[Node, set[int]] = defaultdict(set)
+        for group in (g for g in self._groups if g.pin == OUTPUT and g.kind == "inner"):
+            for module in _above(group.layers):
+                self._outputs[module].add(group.size * group.counted)
         self.guesses: list[Guess] = []
         #: The same for configs, which keep their values unless the forward needs others.
         self.config_guesses: list[Guess] = []
@@ -86,10 +92,15 @@ class Sizes:
         self._holders: dict[int, list[Node]] = defaultdict(list)
         for node in tree.modules:
             self._holders[id(vars(node.value).get("config"))].append(node)
-        for node in tree.modules:
-            if self._requests[node]:
-                self.guesses += self._of_module(node)
-                self.config_guesses += self._of_config(node, "config", vars(node.value), configs)
+        reached = [node for node in tree.modules if self._requests[node]]
+        # First, as a wrapper may hold the config too, but cannot be constructed from it.
+        parts = [node for node in pretrained_parts(tree) if self._requests[node]]
+        for node in reached:
+            self.guesses += self._of_module(node)
+        for node in (*parts, *reached):
+            self.config_guesses += self._of_config(node, "config", vars(node.value), configs)
+        #: The modules that a config should describe, even if it has no number for what shrinks.
+        self.configured = list(dict.fromkeys((*parts, *(g.node for g in self.config_guesses))))
 
     def edits(self, settings: Settings) -> list[SizeEdit]:
         chosen = ((g, _option(g, settings)) for g in (*self.guesses, *self.config_guesses))
@@ -212,9 +223,16 @@ class Sizes:
         found = [*inner, *axes, *outer] if _INNER.search(name) else [*axes, *inner, *outer]
         is_width = (is_count or _WIDTH.search(name)) and not _NO_WIDTH.search(name)
         is_within_a_head = (is_within_a_head and not axes) or bool(_HEAD_WIDTH.search(name))
+        is_width = is_width and not self._may_count_outputs(node, name, old)
         if not is_width or is_within_a_head or (name in ("dim", "dims") and old < 5):
             found.insert(0, old)
         return list(dict.fromkeys([*found, old]))[:5]
+
+    def _may_count_outputs(self, node: Node, name: str, size: int) -> bool:
+        """Such as an `action_dim` that happens to equal a hidden width."""
+        if size not in self._outputs[node]:
+            return False
+        return not (_INNER.search(name) or _HEADS.search(name) or "hid" in name)
 
     def _axes_of_size(self, node: Node, size: int, is_output: bool) -> list[int]:
         """What becomes of such axes below the module: first that of its input, or of its output."""

@@ -293,6 +293,28 @@ def test_a_mistake_behind_a_gain_of_zero_is_seen():
     assert not any(parameter.any() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("fill", [0.0, torch.nan])
+def test_a_batch_on_which_no_mistake_would_show_proves_nothing(fill):
+    layers = {"a": nn.Linear(6, 8, bias=False), "b": nn.Linear(8, 3)}
+    model = Net(lambda m, x: m.b((hidden := m.a(x)) / hidden.shape[-1]), **layers)
+    record = narrow(model, torch.full(ROWS, fill), path="a", by="magnitude")
+    assert "all zero or not finite" in warnings_of(record)["stays_whole"]
+    assert model.a.out_features == 8
+
+
+def test_zeros_do_as_a_batch_where_biases_give_values():
+    model = mlp()
+    assert narrow(model, torch.zeros(ROWS))["findings"] == []
+    assert model[0].out_features == 12
+
+
+def test_the_number_of_outputs_stays_where_it_equals_a_hidden_width():
+    model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 16))
+    model.action_dim = model.hidden_dim = 16
+    narrow(model, torch.randn(ROWS))
+    assert (model.hidden_dim, model.action_dim) == (12, 16)
+
+
 class TwoHeads(nn.Module):
     def __init__(self, second):
         super().__init__()

@@ -96,6 +96,36 @@ def test_widths_that_no_config_describes_are_a_warning():
     assert "no config describes" in found["config"]
 
 
+def of_type(kind, **settings):
+    config = transformers.AutoConfig.for_model(kind, **LLAMA | settings)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def test_a_width_for_which_the_config_has_no_number_is_a_warning():
+    found = warnings_of(narrow(of_type("bloom"), ZOO["llama"].batch()))
+    assert "dense_h_to_4h" in found["config"]
+
+
+def test_a_scale_that_comes_from_the_width_is_a_warning():
+    record = narrow(of_type("gemma", head_dim=8), ZOO["llama"].batch(), units="stream")
+    assert "computes other outputs" in warnings_of(record)["reload"]
+
+
+def test_a_config_that_a_wrapper_holds_too_follows():
+    class Wrapper(torch.nn.Module):
+        def __init__(self, net):
+            super().__init__()
+            self.net, self.config = net, net.config
+
+        def forward(self, tokens):
+            return self.net(tokens).logits
+
+    model = Wrapper(made("llama"))
+    assert narrow(model, torch.arange(8)[None])["findings"] == []
+    assert model.config is model.net.config
+    assert model.config.intermediate_size == 48
+
+
 def test_heads_are_counted_in_query_heads():
     model = made("llama")
     with pytest.raises(RecipeError, match="`keep: 2` or `keep: 4`"):
