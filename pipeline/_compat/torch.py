@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -89,9 +89,14 @@ class EagerDispatchMode(TorchDispatchMode):
     """A dispatch mode that does not import Dynamo, which takes seconds."""
 
     supports_higher_order_operators = True
+    _saved_flags: ClassVar[dict[str, Any]] = {}
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        # torch saves its global "in a mode" flags on a stack per mode. Modes that overlap in two
+        # threads would leave them set, and torch 2.8 then compiles nothing. So they share stacks.
+        for name in [name for name in vars(self) if name.endswith("dispatch_mode_flags")]:
+            setattr(self, name, self._saved_flags.setdefault(name, getattr(self, name)))
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -314,6 +314,7 @@ def test_constructors_that_overlap_in_two_threads_leave_nothing_behind():
     barrier.put(None)
     thread.join()
     assert pending == [True, True] and originals() == before
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
 def test_copying_buffers_leaves_the_weights_pending():
