@@ -175,9 +175,15 @@ class Attributes:
             return None  # a rate that nothing reads or copies is off, as was asked
         advice = "It counts only as the model is constructed: give it under `model`, if at all."
         if copies:
-            (kind, name), paths = max(copies.items(), key=lambda item: len(item[1]))
             tree = Tree(self._model, tensors=False)
-            made = [path for path in paths if _is_made_from(tree[path], first.name)] or paths
+            # Other layers may have the same value by chance, and be more.
+            proven = {
+                key: [path for path in paths if _is_made_from(tree[path], first.name)]
+                for key, paths in copies.items()
+            }
+            kind, name = max(copies, key=lambda key: (len(proven[key]), len(copies[key])))
+            paths = copies[kind, name]
+            made = proven[kind, name] or paths
             kept = listing((join(path, name) for path in made), 3)
             value = _as_copied(first, vars(tree[made[0]].value)[name])
             where = f"type: {kind}"

@@ -170,7 +170,7 @@ class Knobs(nn.Module):
 
 class TestUnreadAttributes:
     def test_a_config_value_names_the_layers_that_copied_it(self):
-        model, batch = ZOO["bert"].make(), ZOO["bert"].batch()
+        model, batch = eager_bert(), ZOO["bert"].batch()
         stages = setting({"config.hidden_dropout_prob": 0.4})
         (found,) = findings(run(stages, model, batch))
         assert (
@@ -300,9 +300,33 @@ def test_values_written_over_by_a_mask_or_an_index_are_counted(own, edit, count)
     assert sum(found["values"] for found in findings(manifest)) == count
 
 
+def eager_bert():
+    """Its attention calls its Dropout layer, which that of transformers 4 with SDPA does not."""
+    model = ZOO["bert"].make()
+    model.config._attn_implementation = "eager"
+    return type(model)(model.config)
+
+
+class Rated(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.dropout_rate = config.attention_dropout
+
+    def forward(self, x):
+        return nn.functional.dropout(x, self.dropout_rate, self.training)
+
+
+def test_the_advice_for_a_config_passes_over_more_layers_that_have_its_value_by_chance():
+    config = type(ZOO["bert"].make().config)(attention_dropout=0.1)
+    model = nn.Sequential(nn.Linear(4, 4), Rated(config), nn.Dropout(0.1), nn.Dropout(0.1))
+    model.config = config
+    (found,) = findings(run(setting({"config.attention_dropout": 0.3}), model, torch.ones(2, 4)))
+    assert "{type: Rated, set: {dropout_rate: 0.3}}" in found["message"]
+
+
 def test_the_advice_for_a_config_names_the_layers_that_were_made_from_it():
     def change(name, **keys):
-        model = ZOO["bert"].make()
+        model = eager_bert()
         stages = {"setattr": {"rules": {"rate": {**keys, "set": {name: 0.3}}}}}
         return model, findings(run(stages, model, ZOO["bert"].batch()))
 
