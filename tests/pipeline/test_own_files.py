@@ -153,7 +153,7 @@ def test_an_image_classifier_runs_in_a_pipeline(source, tmp_path, pictures):
 @pytest.mark.parametrize(
     "model",
     [
-        {"_target_": "timm.create_model", "model_name": "test_resnet", "in_chans": 1},
+        {"_target_": "timm.create_model", "model_name": "resnet10t", "in_chans": 1},
         {"_target_": "trainprep.models.SmallConvNet", "width": 2},
         {"_target_": f"{HERE}.fixed_net"},
     ],

@@ -108,7 +108,10 @@ def test_a_width_for_which_the_config_has_no_number_is_a_warning():
 
 def test_a_scale_that_comes_from_the_width_is_a_warning():
     record = narrow(of_type("gemma", head_dim=8), ZOO["llama"].batch(), units="stream")
-    assert "computes other outputs" in warnings_of(record)["reload"]
+    if transformers.__version__.startswith("4."):  # its forward reads the config at each call
+        assert "computes with a width from the config" in warnings_of(record)["config"]
+    else:
+        assert "computes other outputs" in warnings_of(record)["reload"]
 
 
 def test_a_config_that_a_wrapper_holds_too_follows():
@@ -146,6 +149,7 @@ def test_one_key_head_stays_while_its_query_heads_go(kernel):
 
 
 def test_stacked_experts_keep_a_width_that_their_kernel_takes():
+    pytest.importorskip("transformers", minversion="5")  # 4 has a module for each expert
     model = made("mixtral").bfloat16()
     narrow(model, ZOO["mixtral"].batch(), keep=0.7)
     assert model.model.layers[0].mlp.experts.down_proj.shape == (4, 32, 48)

@@ -141,6 +141,7 @@ def test_a_list_of_any_name_follows_and_one_that_is_as_long_by_chance_does_not()
 
 
 def scaled_gpt2():
+    pytest.importorskip("transformers", minversion="5")  # 4 stores no scale that could go stale
     return build("GPT2LMHeadModel", **SIZES, scale_attn_by_inverse_layer_idx=True)
 
 
@@ -204,10 +205,14 @@ def test_a_narrowed_gemma_whose_embedding_scale_comes_from_the_width_is_reported
     rule = {"path": "model", "keep": 0.75, "units": "stream"}
     model = build("GemmaForCausalLM", **LLAMA)
     result = trainprep.prepare({"stages": {"narrow": {"rules": {"width": rule}}}}, model, IDS)
+    found = {*checks(result.manifest["stages"][-1])}
+    if transformers.__version__.startswith("4."):  # its forward takes the scale from the config
+        assert model.config.hidden_size == 32 and "config" in found
+        return
     again = type(model)(model.config).eval()
     again.load_state_dict(model.state_dict())
     differs = not torch.allclose(again(**IDS).logits, model(**IDS).logits, atol=1e-5)
-    assert differs == bool({"reload", "config"} & {*checks(result.manifest["stages"][-1])})
+    assert differs == bool({"reload", "config"} & found)
 
 
 def test_attention_keeps_the_scale_of_its_old_index():

@@ -129,9 +129,9 @@ def test_conv1d_has_its_inputs_first():
 def test_each_expert_of_a_stack_is_ranked_by_its_own_tokens(way):
     sizes = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 3}
     model = language_model("mixtral", **sizes)
-    experts, ids, seen = model.model.layers[0].mlp.experts, torch.randint(40, (2, 12)), []
-    if not hasattr(experts, "gate_up_proj"):
+    if not any(name.endswith("experts.gate_up_proj") for name in model.state_dict()):
         pytest.skip("needs a transformers that stacks its experts")
+    experts, ids, seen = model.model.layers[0].mlp.experts, torch.randint(40, (2, 12)), []
     model.set_experts_implementation(way)
     with experts.register_forward_pre_hook(lambda _, args: seen.extend(args)):
         model(ids)

@@ -102,6 +102,7 @@ def test_what_transformers_loaded_stays_loaded_in_a_copy_or_a_resize(tmp_path):
     model.resize_token_embeddings(56, mean_resizing=False)
     model.transformer.h[0] = copy.deepcopy(model.transformer.h[0])
     assert frozen_random(model) == []
+    pytest.importorskip("transformers", minversion="5")  # 4 leaves no mark on what it loaded
     model = transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path)
     assert frozen_random(model) == ["score"]
 
