@@ -13,6 +13,7 @@ _KINDS = {
     "narrow": "Narrow",
     "sparsify": "Sparsify",
     "head": "Head",
+    "lora": "Lora",
     "verify": "Verify",
     "guard": "Guard",
 }

@@ -72,6 +72,8 @@ class Context:
     remedies: list[Remedy] | None = field(default=None, kw_only=True)
     #: The model's tokenizer or image processor from transformers, once build has loaded one.
     processor: Any = field(default=None, kw_only=True)
+    #: The ids of the tokens that `processor.add_tokens` added to the vocabulary.
+    added_tokens: list[int] = field(default_factory=list, kw_only=True)
     #: Wraps a long loop, `(items, label, total)`, to show progress on a terminal.
     progress: Callable[..., Iterable[Any]] = _silently
 

@@ -92,6 +92,7 @@ class Processing:
             # A row that the table had may be trained, as in a model that was saved with it.
             if fresh := [index for index in added.values() if index >= rows]:
                 tokenizers.start_at_mean(transformer, fresh, min(known, rows))
+        context.added_tokens = list(added.values())
         self.record |= {"added_tokens": added, "embedding_rows": needed}
         text = f"added {counted(len(added), 'token')}; the embeddings have {needed:,} rows"
         self._notes.summary.append(text)
