@@ -3,10 +3,9 @@
 Names cannot tell an encoder's width from a decoder's, so the constructor tries each value.
 """
 
-import copy
 from math import inf
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,14 +14,12 @@ from trainprep._protocol import Finding, finding
 from trainprep.core import Node, Tree
 from trainprep.core._configs import constructed, first_line
 from trainprep.core._errors import listing
+from trainprep.core._settings import Settings, edited, improved
 from trainprep.core._walk import join
 from trainprep.stages._narrow.plan import SizeEdit
 from trainprep.stages._narrow.proof import Prover
 from trainprep.stages._narrow.sizes import Guess
-from trainprep.stages._narrow.surgery import set_dotted
 
-#: New values by dotted attribute, starting with `config`.
-Values = dict[str, Any]
 _MOST_BUILDS = 24
 
 
@@ -78,10 +75,15 @@ def _with_sizes_of(
 
 
 class _Tried(NamedTuple):
-    values: Values
+    #: By dotted attribute of the model, starting with `config`.
+    settings: Settings
     #: How many axes the constructor gets wrong with them, and that in words.
     wrong: float
     fault: str
+
+    @property
+    def faults(self) -> tuple[float]:
+        return (self.wrong,)
 
 
 class _Search:
@@ -92,7 +94,7 @@ class _Search:
         self.built: nn.Module | None = None
         self._before = _shapes(holder.value)
 
-    def best(self, guesses: list[Guess]) -> Values | None:
+    def best(self, guesses: list[Guess]) -> Settings | None:
         """None if the config does not construct the model, even as it was before."""
         values = {g.attribute: g.likeliest for g in guesses if g.likeliest != g.old}
         if not (first := self._tried(values)).wrong:
@@ -109,24 +111,15 @@ class _Search:
             best = min(best, self._improved(self._tried({}), guesses), key=lambda each: each.wrong)
         if best.wrong:
             self.built, self.fault = None, first.fault if first.wrong == inf else best.fault
-        return best.values
+        old = {guess.attribute: guess.old for guess in guesses}
+        return {name: value for name, value in best.settings.items() if value != old[name]}
 
     def _improved(self, best: _Tried, guesses: list[Guess]) -> _Tried:
-        """Change one value at a time, for as long as that helps."""
         unset_first = sorted(guesses, key=lambda guess: guess.old is not None)
-        moves = [(guess, option) for guess in unset_first for option in guess.options]
-        builds, start = 0, None
-        while best is not start:
-            start = best
-            for guess, option in moves:
-                is_new = option != best.values.get(guess.attribute, guess.old)
-                if best.wrong and is_new and (builds := builds + 1) <= _MOST_BUILDS:
-                    values = {k: v for k, v in best.values.items() if k != guess.attribute}
-                    values |= {} if option == guess.old else {guess.attribute: option}
-                    best = min(best, self._tried(values), key=lambda each: each.wrong)
-        return best
+        moves = [(guess.attribute, option) for guess in unset_first for option in guess.options]
+        return improved(self._holder.value, best, lambda _: moves, self._tried, _MOST_BUILDS)
 
-    def _tried(self, values: Values) -> _Tried:
+    def _tried(self, values: Settings) -> _Tried:
         built = self._built(values)
         if not isinstance(built, nn.Module):
             return _Tried(values, inf, f"the constructor refuses these sizes ({built})")
@@ -144,13 +137,11 @@ class _Search:
             values, sum(wrong.values()), f"none of its numbers gives {names} the new shape"
         )
 
-    def _built(self, values: Values) -> nn.Module | str:
-        edited = SimpleNamespace(config=copy.deepcopy(self._holder.value.config))
-        for attribute, value in values.items():
-            set_dotted(edited, attribute, value)
+    def _built(self, values: Settings) -> nn.Module | str:
         try:
-            getattr(edited.config, "validate", lambda: None)()
-            return constructed(type(self._holder.value), edited.config)
+            config = edited(SimpleNamespace(config=self._holder.value.config), values).config
+            getattr(config, "validate", lambda: None)()
+            return constructed(type(self._holder.value), config)
         except Exception as error:
             return first_line(error)
 

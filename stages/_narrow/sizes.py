@@ -15,12 +15,12 @@ from torch import nn
 from trainprep.core import Node
 from trainprep.core._configs import pretrained_parts
 from trainprep.core._layers.code import reads_of
+from trainprep.core._settings import holds_settings
 from trainprep.stages._narrow.choice import Request
 from trainprep.stages._narrow.groups import Coupling
 from trainprep.stages._narrow.labels import OUTPUT
 from trainprep.stages._narrow.layers import known_sizes
 from trainprep.stages._narrow.plan import SizeEdit, Slice
-from trainprep.stages._narrow.surgery import holds_settings
 
 _HEAD_WIDTH = re.compile(
     r"(?<!all_)head_?(dim|size|width)|(dim|size|d)_(per_)?head|d_kv|kv_channels"

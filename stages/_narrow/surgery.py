@@ -1,16 +1,13 @@
 """Slicing tensors and setting sizes. What is left is an ordinary model."""
 
-import copy
 from collections import defaultdict
-from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainprep.core import Node, TrainprepError, Tree
-from trainprep.core._configs import is_config
 from trainprep.core._errors import problem
+from trainprep.core._settings import own_configs, set_dotted
 from trainprep.core._trace.fake import copy_attributes, substitute
 from trainprep.stages._narrow.labels import memory_key
 from trainprep.stages._narrow.plan import SizeEdit, Slice
@@ -58,7 +55,7 @@ def _sliced(old: Tensor, slices: list[Slice]) -> Tensor:
 def set_sizes(model: nn.Module, edits: list[SizeEdit]) -> None:
     tree = Tree(model, tensors=False)
     if any("." in edit.attribute for edit in edits):
-        _own_configs(tree)
+        own_configs(tree)
     for edit in edits:
         set_dotted(tree[edit.module].value, edit.attribute, edit.new)
     for encoder in (node.value for node in tree.modules):
@@ -66,31 +63,3 @@ def set_sizes(model: nn.Module, edits: list[SizeEdit]) -> None:
             heads = (getattr(getattr(b, "self_attn", None), "num_heads", 0) for b in encoder.layers)
             if any(count % 2 for count in heads):  # as its constructor decides
                 encoder.use_nested_tensor = False
-
-
-def _own_configs(tree: Tree) -> None:
-    """Another model may have been built from the same configs."""
-    copies: dict[int, Any] = {}
-    for node in tree.modules:
-        if holds_settings(config := vars(node.value).get("config")):
-            copy.deepcopy(config, copies)
-    for own in (vars(node.value) for node in tree.modules):
-        own.update(
-            {k: copies[id(v)] for k, v in own.items() if id(v) in copies and holds_settings(v)}
-        )
-
-
-def holds_settings(value: Any) -> bool:
-    """A transformers config, or the dataclass or namespace that a model of one's own has."""
-    is_record = hasattr(value, "__dataclass_fields__") or "Namespace" in type(value).__name__
-    is_data = hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
-    return is_data and (is_record or is_config(value))
-
-
-def set_dotted(start: Any, attribute: str, value: Any) -> None:
-    """A tuple stays one, though a plan stores it as a list. A frozen dataclass is set too."""
-    *steps, name = attribute.split(".")
-    own = vars(reduce(getattr, steps, start))
-    if isinstance(old := own.get(name), tuple):
-        value = torch.Size(value) if isinstance(old, torch.Size) else tuple(value)
-    own[name] = value

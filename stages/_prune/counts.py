@@ -4,7 +4,6 @@ Names cannot tell an encoder's count from a decoder's, nor a list of layers from
 length. So the constructor tries each reading, and the best is that under which no block changes.
 """
 
-import copy
 import math
 from collections.abc import Iterator
 from itertools import chain
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple
 
 from trainprep.core import Node
 from trainprep.core._configs import configs_in, first_line
+from trainprep.core._settings import Settings, edited, get_dotted, improved
 from trainprep.stages._prune import fields
-from trainprep.stages._prune.fields import Count, Settings
+from trainprep.stages._prune.fields import Count
 from trainprep.stages._prune.stacks import Stack, Stacks
 from trainprep.stages._prune.twins import Comparison, Twin, compare
 
@@ -59,7 +59,7 @@ class Search:
         base = self.best.settings
         if base and (shared := self._trial(base)).has_lengths and not any(shared.faults):
             return shared  # one count may serve several containers
-        config, best = edited_config(self._holder.value.config, base), Trial(base, None, None)
+        config, best = edited(self._holder.value.config, base), Trial(base, None, None)
         counts = chain(fields.counts(config, stack), fields.other_counts(config, stack))
         for count in counts:
             if best.has_lengths or self._builds >= _MOST_BUILDS:
@@ -73,7 +73,7 @@ class Search:
         doubtful = {
             name: value
             for name, value in likeliest.items()
-            if not fields.PER_LAYER.search(name) and value != fields.get_dotted(config, name)
+            if not fields.PER_LAYER.search(name) and value != get_dotted(config, name)
         }
         sure = {name: value for name, value in likeliest.items() if name not in doubtful}
         best = self._trial(start | (sure if self._wary else likeliest))
@@ -90,18 +90,12 @@ class Search:
         return best
 
     def _improved(self, best: Trial, options: dict[str, list[Any]]) -> Trial:
-        """Change one field at a time, for as long as that mends something."""
-        while any(best.faults):
-            start = best
-            for name, value in chain(_pairs(options), self._rescaled(best)):
-                if not any(best.faults) or self._builds >= _MOST_BUILDS:
-                    return best
-                if value != best.settings.get(name):
-                    trial = self._trial(best.settings | {name: value})
-                    best = trial if trial.faults < best.faults else best
-            if best is start:
-                break
-        return best
+        def moves(trial: Trial) -> Iterator[tuple[str, Any]]:
+            yield from ((name, value) for name, values in options.items() for value in values)
+            yield from self._rescaled(trial)
+
+        config = self._holder.value.config
+        return improved(config, best, moves, self._trial, _MOST_BUILDS - self._builds)
 
     def _rescaled(self, trial: Trial) -> Iterator[tuple[str, float]]:
         """A factor that comes from the count, as in `scale / sqrt(layers)`, can be made up for."""
@@ -115,7 +109,7 @@ class Search:
     def _trial(self, settings: Settings) -> Trial:
         self._builds += 1
         try:
-            twin = Twin(self._holder, edited_config(self._holder.value.config, settings))
+            twin = Twin(self._holder, edited(self._holder.value.config, settings))
         except Exception as error:
             self._reason = self._reason or f"The constructor says: {first_line(error)}."
             return Trial(settings, None, None)
@@ -123,14 +117,3 @@ class Search:
         if found.lengths and self._stacks.keys().isdisjoint(found.lengths):
             self._reason = f"Its count is also that of {', '.join(map(repr, found.lengths))}."
         return Trial(settings, twin, found)
-
-
-def _pairs(options: dict[str, list[Any]]) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, values in options.items() for value in values)
-
-
-def edited_config(config: Any, settings: Settings) -> Any:
-    config = copy.deepcopy(config)
-    for attribute, value in settings.items():
-        fields.set_dotted(config, attribute, value)
-    return config

@@ -11,6 +11,7 @@ from torch import nn
 from trainprep._protocol import Finding, finding
 from trainprep.core import Node, Tree
 from trainprep.core._configs import configs_in, is_config, is_pretrained
+from trainprep.core._settings import Settings, get_dotted
 from trainprep.stages._prune import fields
 from trainprep.stages._prune.counts import Search
 from trainprep.stages._prune.plan import CountEdit, Removal
@@ -73,7 +74,7 @@ class Drafts:
             elif indices:
                 draft.findings.append(_unnumbered(stack, next(iter(indices))[1]))
         for (path, attribute), new in edits.items():
-            old, new = _listed(fields.get_dotted(self._tree[path].value, attribute)), _listed(new)
+            old, new = _listed(get_dotted(self._tree[path].value, attribute)), _listed(new)
             if old != new and (moved := self._stacks.moved(path)) is not None:
                 edit = CountEdit(module=moved, attribute=attribute, old=old, new=new)
                 draft.removal.counts.append(edit)
@@ -196,7 +197,7 @@ def _twin(holder: Node) -> Twin | None:
 
 def _guessed(holder: Node, stacks: Stacks, draft: Draft) -> dict[tuple[str, str], Any]:
     """Without a constructor to ask, a count is taken only if no other could be meant."""
-    config, settings = holder.value.config, fields.Settings()
+    config, settings = holder.value.config, Settings()
     for stack in stacks.values():
         counts = list(fields.counts(config, stack))
         if len(counts) != 1:

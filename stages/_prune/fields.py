@@ -5,14 +5,11 @@ A name only suggests what a field means, so each has several readings, the likel
 
 import re
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any, NamedTuple
 
 from trainprep.core._configs import configs_in
+from trainprep.core._settings import OVERRIDES, Settings, get_dotted
 from trainprep.stages._prune.stacks import Stack
-
-#: New values by dotted attribute of a config.
-Settings = dict[str, Any]
 
 COUNT = re.compile(r"(^|_)(n|num)_(\w+_)?(layers?|blocks?)(_|$)|(^|_)(layers?|depths?)(_|$)")
 PER_LAYER = re.compile(r"layer|block")
@@ -24,7 +21,6 @@ _NOT_OF_LAYERS = re.compile(
     r"token|label|architectures|mean|std|section|(image|patch|input)_size|pinpoints|resolution"
     r"|channel_indices|_(range|limit)$"
 )
-_OVERRIDES = "per_layer_config"
 
 
 class Count(NamedTuple):
@@ -41,25 +37,8 @@ def fields_of(config: Any) -> dict[str, Any]:
     own = vars(config)
     fields = {k: v for k, v in own.items() if not k.startswith("_") or k.startswith("_out_")}
     if getattr(config, "is_heterogeneous", False):
-        fields[_OVERRIDES] = config.to_dict()[_OVERRIDES]
+        fields[OVERRIDES] = get_dotted(config, OVERRIDES)
     return fields
-
-
-def get_dotted(start: Any, attribute: str) -> Any:
-    *steps, name = attribute.split(".")
-    holder = reduce(getattr, steps, start)
-    return fields_of(holder).get(name) if name == _OVERRIDES else getattr(holder, name, None)
-
-
-def set_dotted(start: Any, attribute: str, value: Any) -> None:
-    """Set a dotted attribute. It keeps its type, though a plan stores only JSON's."""
-    *steps, name = attribute.split(".")
-    holder, old = reduce(getattr, steps, start), get_dotted(start, attribute)
-    if isinstance(old, (tuple, set)) and isinstance(value, list):
-        value = set(value) if isinstance(old, set) else tuple(value)
-    elif isinstance(old, dict) and any(type(key) is int for key in old):
-        value = {int(key): each for key, each in value.items()}
-    setattr(holder, name, value)
 
 
 def counts(config: Any, stack: Stack) -> Iterator[Count]:

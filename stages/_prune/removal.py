@@ -11,12 +11,11 @@ from torch import nn
 
 from trainprep._compat.torch import child_table, load_pre_hooks
 from trainprep.core import Node, Tree
-from trainprep.core._configs import is_config
 from trainprep.core._cut.runtime import add_hook, cuts_of
 from trainprep.core._cut.surgery import IgnoreKeys, follow_moves
+from trainprep.core._settings import own_configs, set_dotted
 from trainprep.core._trace.snapshot import Snapshot, kept_attributes
 from trainprep.core._walk import join
-from trainprep.stages._prune.fields import set_dotted
 from trainprep.stages._prune.plan import CountEdit, Removal, Rows
 from trainprep.stages._prune.stacks import Stack, Stacks, is_inside
 
@@ -133,13 +132,7 @@ def _keep_rows(node: Node, rows: Rows) -> None:
 
 
 def _set_counts(tree: Tree, edits: list[CountEdit]) -> None:
-    if not edits:
-        return
-    copies: dict[int, Any] = {}
-    for node in tree.modules:  # another model may have been built from the same configs
-        own = vars(node.value)
-        for name, value in own.items():
-            if name == "generation_config" or (name.endswith("config") and is_config(value)):
-                own[name] = copy.deepcopy(value, copies)
+    if edits:
+        own_configs(tree)
     for edit in edits:
         set_dotted(tree[edit.module].value, edit.attribute, copy.deepcopy(edit.new))
