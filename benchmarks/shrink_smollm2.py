@@ -18,7 +18,9 @@ import trainprep
 from benchmarks._harness import Row
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
-ROWS, LENGTH = 8, 128
+LENGTH, BATCH = 128, 4
+#: The stages rank by their default of 8 batches.
+RANKED_ROWS, HELD_OUT_ROWS = 8 * BATCH, 64
 
 
 def blocks(by: str) -> dict[str, Any]:
@@ -53,25 +55,29 @@ def halves() -> list[torch.Tensor]:
     text = "\n".join(" ".join(topic.split()) for topic in dict.fromkeys(topics.values()))
     ids = torch.tensor(AutoTokenizer.from_pretrained(NAME)(text, verbose=False)["input_ids"])
     rows = ids.unfold(0, LENGTH, LENGTH)
-    return [half[:: len(half) // ROWS][:ROWS] for half in rows.chunk(2)]
+    counts = zip(rows.chunk(2), (RANKED_ROWS, HELD_OUT_ROWS), strict=True)
+    return [half[:: len(half) // count][:count] for half, count in counts]
 
 
 def calibration() -> DataLoader:
-    return DataLoader([{"input_ids": row} for row in halves()[0]])
+    return DataLoader([{"input_ids": row} for row in halves()[0]], batch_size=BATCH)
 
 
 @torch.no_grad()
-def held_out_loss(model: nn.Module) -> float:
-    return model.eval()(halves()[1], labels=halves()[1]).loss.item()
+def held_out_losses(model: nn.Module) -> torch.Tensor:
+    """One for each row."""
+    return torch.stack([model.eval()(row, labels=row).loss for row in halves()[1].split(1)])
 
 
 def run() -> Iterator[Row]:
     from transformers import AutoModelForCausalLM
 
     whole = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    before = held_out_loss(whole)
+    before = held_out_losses(whole)
     for name, stages, bound in WAYS:
         recipe = {"seed": 0, "data": {"_target_": f"{__name__}.calibration"}, "stages": stages}
-        after = held_out_loss(trainprep.prepare(recipe, copy.deepcopy(whole)).model)
-        detail = f"{before:.2f} -> {after:.2f}"
-        yield Row(f"rise of the loss without {name}", after - before, bound, detail=detail)
+        after = held_out_losses(trainprep.prepare(recipe, copy.deepcopy(whole)).model)
+        rises = after - before
+        error = rises.std() / len(rises) ** 0.5
+        detail = f"{before.mean():.2f} -> {after.mean():.2f}, standard error {error:.2f}"
+        yield Row(f"rise of the loss without {name}", rises.mean().item(), bound, detail=detail)
