@@ -46,3 +46,10 @@ def reopened(config: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         config.to_json_file(f"{folder}/config.json")
         return type(config).from_pretrained(folder, **kernels_of(config))
+
+
+def float32_patterns(model: Any, dtype: str) -> list[str]:
+    """Parts of the paths that `from_pretrained` keeps in float32 under this half type."""
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    in_float16 = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return [*always, *(in_float16 if dtype == "torch.float16" else ())]

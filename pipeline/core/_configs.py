@@ -1,6 +1,7 @@
 """transformers' configs, and the models that they construct. It imports no transformers."""
 
 import copy
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainprep._compat.transformers import float32_patterns
 from trainprep.core._batch import Batch
 from trainprep.core._random import isolated_rng
 from trainprep.core._trace.probe import placement
@@ -38,6 +40,17 @@ def pretrained_parts(tree: Tree) -> list[Node]:
     """The outermost of transformers' models in a tree."""
     parts = {node: None for node in tree.modules if is_pretrained(node.value)}
     return [node for node in parts if parts.keys().isdisjoint(node.ancestors())]
+
+
+def kept_in_float32(tree: Tree, dtype: torch.dtype) -> set[Node]:
+    """The tensors that transformers would not load in this half type."""
+    kept: set[Node] = set()
+    for part in filter(lambda node: is_pretrained(node.value), tree.modules):
+        if patterns := float32_patterns(part.value, str(dtype)):
+            named = re.compile("|".join(patterns).replace("*", ".*"))
+            inside = (node for node in tree.tensors if part in node.ancestors())
+            kept.update(node for node in inside if named.search(node.path[len(part.path) :]))
+    return kept
 
 
 def dummy_batch(model: Any) -> Batch | None:

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable
+from typing import Any
 
 from trainprep.core._errors import RecipeError, problem
 
@@ -13,6 +14,20 @@ MAX_REPEATS = 100_000
 
 def full_matcher(pattern: str) -> Callable[[str], object]:
     """A test for whole texts, as `re.fullmatch` is. Raises re.error for a wrong pattern."""
+    return _timed(pattern, "fullmatch")
+
+
+def replacer(pattern: str, new: str) -> Callable[[str], tuple[str, int]]:
+    """Gives a text's replacement and the number of matches, as `re.subn` does. Raises re.error."""
+    replace = _timed(pattern, "subn", new)
+    try:
+        re.sub(pattern, new, "")
+    except IndexError as error:  # an unknown group's name
+        raise re.error(str(error)) from None
+    return replace
+
+
+def _timed(pattern: str, method: str, *arguments: str) -> Callable[[str], Any]:
     import regex  # here, so that a prepared model's pickle opens with torch alone
 
     if _repeats(pattern) > MAX_REPEATS:
@@ -24,13 +39,13 @@ def full_matcher(pattern: str) -> Callable[[str], object]:
         raise re.error("it repeats or nests too much") from None
     except regex.error as error:
         raise re.error(str(error)) from None
-    seconds_left = SECONDS
+    seconds_left, call = SECONDS, getattr(compiled, method)
 
     def matches(text: str) -> object:
         nonlocal seconds_left
         started = time.thread_time()
         try:
-            found = compiled.fullmatch(text, timeout=max(seconds_left, 0), concurrent=False)
+            found = call(*arguments, text, timeout=max(seconds_left, 0), concurrent=False)
         except TimeoutError:
             slow = f"The pattern {pattern!r} takes more than {SECONDS:g} s to match, the limit."
             hint = "Write it with fewer repeats, and none inside another."
