@@ -15,7 +15,8 @@ import trainprep
 from benchmarks import _architectures
 from benchmarks._subject import Skip, tensors
 from trainprep._protocol import Context
-from trainprep._storage.pretrained import export
+from trainprep._storage.exporting import Export
+from trainprep._storage.pretrained import write
 from trainprep.core import Batch
 
 
@@ -101,7 +102,7 @@ def _refusal(subject):
     context = Context(0, {}, None, records=records, inputs=lambda: [Batch(kwargs=subject.batch)])
     with tempfile.TemporaryDirectory() as folder:
         try:
-            export(model, context, Path(folder, "pretrained"), {})
+            write(Export(model, context), Path(folder, "pretrained"))
         except trainprep.RecipeError as error:
             assert warned, f"`prepare` did not warn of this: {error}"
             return f"{block}: {findings[warned.pop()]}"

@@ -53,3 +53,9 @@ def float32_patterns(model: Any, dtype: str) -> list[str]:
     always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     in_float16 = getattr(model, "_keep_in_fp32_modules", None) or ()
     return [*always, *(in_float16 if dtype == "torch.float16" else ())]
+
+
+def forget_adapters(module: Any) -> None:
+    """Take PEFT's notes off a merged module, or `save_pretrained` would write an adapter."""
+    for name in ("peft_config", "_hf_peft_config_loaded"):
+        vars(module).pop(name, None)

@@ -46,14 +46,19 @@ def timm_transform(model: nn.Module, size: int | None, mode: str) -> Any:
     if network is None:
         return None
     data = optional("timm.data", "timm", "processor")
-    config = data.resolve_model_data_config(network)
+    return data.create_transform(**timm_data_config(network, size, mode))
+
+
+def timm_data_config(network: nn.Module, size: int | None, mode: str) -> dict[str, Any]:
+    data = optional("timm.data", "timm", "processor")
+    config: dict[str, Any] = data.resolve_model_data_config(network)
     # `img_size` changes the size that a transformer takes, but not its pretrained_cfg.
     fixed = getattr(getattr(network, "patch_embed", None), "img_size", None)
     if shape := (size, size) if size else fixed:
         config["input_size"] = (3, *shape)
     if mode == "L":
         config |= {key: (sum(config[key]) / len(config[key]),) for key in ("mean", "std")}
-    return data.create_transform(**config)
+    return config
 
 
 def torchvision_transform(config: dict[str, Any] | None, size: int | None) -> Any:

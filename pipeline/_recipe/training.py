@@ -41,8 +41,8 @@ class Save(Options):
 
     weights: bool = True
     """Whether to write `model.safetensors`."""
-    format: Literal["safetensors", "pretrained"] = "safetensors"
-    """`pretrained` also writes a folder that transformers opens alone."""
+    format: Literal["safetensors", "pretrained", "adapter"] = "safetensors"
+    """Also write a folder that transformers or timm (`pretrained`) or PEFT (`adapter`) opens."""
 
 
 class ProcessorKeys(Options):

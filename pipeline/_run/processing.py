@@ -28,6 +28,13 @@ _HUB_OPTIONS = (
 )
 
 
+def hub_options(config: dict[str, Any] | None) -> dict[str, Any]:
+    """Those arguments of the recipe's `model`, or of the model that it wraps."""
+    config = config or {}
+    inner = hub_options(config["model"]) if isinstance(config.get("model"), dict) else {}
+    return inner | {key: config[key] for key in _HUB_OPTIONS if config.get(key) is not None}
+
+
 class Processing:
     """Finds the model's processor on first need, and sets it in `context.processor`."""
 
@@ -52,8 +59,7 @@ class Processing:
 
     def _from_hub(self, auto: str, what: str) -> Any:
         name = self._keys.name or getattr(self.transformer, "name_or_path", None)
-        own = {} if self._keys.name else self._config or {}
-        options = {key: own[key] for key in _HUB_OPTIONS if own.get(key) is not None}
+        options = {} if self._keys.name else hub_options(self._config)
         self._context.processor = found = tokenizers.from_hub(auto, what, name, options)
         self.record |= {"name": name, "class": type(found).__name__}
         self._notes.summary.append(f"processor: {type(found).__name__} of {name}")

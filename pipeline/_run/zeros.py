@@ -65,7 +65,7 @@ def unheld_zeros(model: nn.Module, loaded: set[str]) -> list[Finding]:
         node.path
         for node in tree.parameters
         if node.path in loaded and node.value.requires_grad and node not in held
-        if not _has_own_mask(node) and _is_sparse(node.value)
+        if not _has_own_mask(node) and is_sparse(node.value)
     ]
     if not paths:
         return []
@@ -82,7 +82,7 @@ def _has_own_mask(node: Node) -> bool:
     return any(each is not None and each.shape == node.value.shape for each in buffers)
 
 
-def _is_sparse(weight: Tensor) -> bool:
+def is_sparse(weight: Tensor) -> bool:
     """Rows and columns of zeros are padding or unused inputs, and a diagonal is an init."""
     if nn.parameter.is_lazy(weight) or not has_values(weight) or weight.layout != torch.strided:
         return False

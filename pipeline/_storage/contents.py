@@ -13,7 +13,9 @@ from trainprep._recipe.secrets import revealed
 from trainprep.core._errors import RecipeError, problem
 
 MANIFEST, RECIPE, REPORT = "manifest.json", "recipe.yaml", "report.html"
-WEIGHTS, UNREGISTERED, PRETRAINED = "model.safetensors", "unregistered.safetensors", "pretrained"
+WEIGHTS, UNREGISTERED = "model.safetensors", "unregistered.safetensors"
+#: The folders for other libraries, each named as its `save.format`.
+EXPORTS = PRETRAINED, ADAPTER = "pretrained", "adapter"
 CHECKPOINTS, LOGS, LAST = "checkpoints", "logs", "checkpoints/last.ckpt"
 SWEEP_CONFIG, SUMMARIES = "multirun.yaml", ("summary.csv", "summary.html")
 OPTIMISED = "optimization_results.yaml"
@@ -94,7 +96,7 @@ def is_folder(path: Path) -> bool:
 
 def _is_output(name: str) -> bool:
     is_checkpoint = any(part.endswith(".ckpt") for part in Path(name).parts)  # or a shard of one
-    return is_checkpoint or name.endswith(".safetensors") or name.startswith((LOGS, PRETRAINED))
+    return is_checkpoint or name.endswith(".safetensors") or name.startswith((LOGS, *EXPORTS))
 
 
 def _of_sweep(directory: Path) -> Contents:

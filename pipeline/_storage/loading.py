@@ -26,7 +26,7 @@ from trainprep._run.lock import exclusive
 from trainprep._run.manifest import FORMAT, Record, passed
 from trainprep._run.network import network_at
 from trainprep._run.runner import REPLAYED, Run
-from trainprep._storage.contents import MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
+from trainprep._storage.contents import EXPORTS, MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
 from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
 from trainprep.core._errors import Problems, RecipeError, problem
@@ -72,7 +72,10 @@ def load(
             objects in a checkpoint, which a layer's extra state may need. Each can run any code.
     """
     path = Path(run_dir_or_ckpt).expanduser()
-    if path.name in (MANIFEST, WEIGHTS, RECIPE):
+    is_export = path.name in EXPORTS and not (path / MANIFEST).exists()
+    if path.name in (MANIFEST, WEIGHTS, RECIPE) or (
+        is_export and path.with_name(MANIFEST).exists()
+    ):
         path = path.parent
     stored = _read_directory(path) if path.is_dir() else _read_checkpoint(path, trust)
     if model is not None:
@@ -202,7 +205,12 @@ def _read_directory(directory: Path) -> _Stored:
     if WEIGHTS not in files:
         failed = manifest.get("status") != "passed"
         why = "did not pass" if failed else "had save.weights=false, or only planned"
-        raise RecipeError(problem(str(directory), f"holds no {WEIGHTS}: that run {why}."))
+        hints = (
+            f"Open its {name}/ with the library that it is for."
+            for name in EXPORTS
+            if name in files
+        )
+        raise RecipeError(problem(str(directory), f"holds no {WEIGHTS}: that run {why}.", *hints))
     recipe = read_document(directory / RECIPE, by_hand=False).data
     stages = recipe.get("stages")
     if not isinstance(stages, dict) or [*map(str, stages)] != [

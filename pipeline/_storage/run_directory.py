@@ -15,14 +15,14 @@ from trainprep._recipe.calls import checkpoint_file
 from trainprep._run.manifest import Manifest
 from trainprep._run.runner import Run
 from trainprep._run.shards import is_sharded
-from trainprep._storage import pretrained
+from trainprep._storage import exports
 from trainprep._storage.atomic import unwritable, write_text
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import (
     DRY_MODES,
+    EXPORTS,
     LOGS,
     MANIFEST,
-    PRETRAINED,
     RECIPE,
     REPORT,
     UNREGISTERED,
@@ -36,18 +36,17 @@ from trainprep._storage.weights import (
     unregistered_state,
     write_state,
 )
-from trainprep.core._random import isolated_rng
 
 
 def check_can_save(recipe: Recipe, claim: Claim) -> None:
     """Refuse, before any work is done, a result that could not be saved as asked."""
     settings = recipe.settings
-    if settings.save.format == "pretrained":
-        pretrained.check_recipe(recipe)
+    if settings.save.format in EXPORTS:
+        exports.check_recipe(recipe)
     if settings.mode in DRY_MODES:
         return
     claim.check([WEIGHTS, UNREGISTERED] if settings.save.weights else [])
-    claim.check([PRETRAINED] if settings.save.format == "pretrained" else [])
+    claim.check([settings.save.format] if settings.save.format in EXPORTS else [])
 
 
 def continue_if_resumed(recipe: Recipe, claim: Claim) -> None:
@@ -72,11 +71,8 @@ def rehearse_saving(run: Run, claim: Claim) -> None:
         if disk.total and _size(state) > disk.free:  # a mounted bucket may report no size
             full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             raise unwritable(claim.directory / WEIGHTS, full)
-    if save.format == "pretrained":
-        with isolated_rng():
-            pretrained.rehearse_export(
-                run.network, run.context, claim.directory / PRETRAINED, run.recipe.environment
-            )
+    if save.format in EXPORTS:
+        exports.rehearse(run, claim.directory / save.format, trains=True)
 
 
 def _size(state: State) -> int:
@@ -99,18 +95,14 @@ def save_model(run: Run, claim: Claim, files: list[str]) -> None:
     states = _states(run) if save.weights else {}
     for state in states.values():
         check_storable(state)
-    if save.format == "pretrained" and claim.guards_result:
-        pretrained.rehearse_export(
-            run.network, run.context, claim.directory / PRETRAINED, run.recipe.environment
-        )
+    if save.format in EXPORTS and claim.guards_result:
+        exports.rehearse(run, claim.directory / save.format, trains=False)
     for name, state in states.items():
         write_state(claim.path_for(name), state)
         files.append(name)
-    if save.format == "pretrained":
-        pretrained.export(
-            run.network, run.context, claim.path_for(PRETRAINED), run.recipe.environment
-        )
-        files.append(PRETRAINED)
+    if save.format in EXPORTS:
+        exports.export(run, claim.path_for(save.format))
+        files.append(save.format)
 
 
 def save_records(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> None:

@@ -130,8 +130,8 @@ def _check_saving(strategy: Any, save: Save, lightning: Any) -> None:
     if not (strategy.restore_checkpoint_after_setup and getattr(strategy, "zero_stage_3", True)):
         return
     name = type(strategy).__name__
-    if save.format == "pretrained":
-        text = f"`pretrained` needs the whole model in one process, and {name} shards it."
+    if save.format != "safetensors":
+        text = f"`{save.format}` needs the whole model in one process, and {name} shards it."
         hint = "Leave `save.format` out, and export the trained weights in a run of their own."
         raise RecipeError(problem("save.format", text, hint))
     if save.weights and not isinstance(strategy, lightning.strategies.ModelParallelStrategy):

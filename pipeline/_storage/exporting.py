@@ -1,0 +1,78 @@
+"""What the exports share: a job's inputs and findings, its batch and its processor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainprep._data.tokenizers import from_hub, transformer_in
+from trainprep._protocol import Context
+from trainprep._run.processing import hub_options
+from trainprep.core._batch import Batch
+from trainprep.core._configs import dummy_batch
+from trainprep.core._errors import RecipeError, problem
+
+KEY = "save.format"
+OTHERWISE = "Leave `save.format` out, and open the run with trainprep.load."
+
+
+@dataclass
+class Export:
+    """One attempt to write a folder for another library. It never changes `model`."""
+
+    model: nn.Module
+    context: Context
+    #: The packaged task's name, and the data's classes.
+    task: str | None = None
+    classes: list[str] = field(default_factory=list)
+    #: The manifest's `export`.
+    record: dict[str, Any] = field(default_factory=dict)
+    #: By the name of the check.
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def batch(self, network: nn.Module) -> Batch:
+        """The batch on which outputs are compared. One of `data` is padded, as `inputs` are not."""
+        if self.context.data is not None and self.context.processor is not None:
+            return list(self.context.batches(network, 1, KEY))[0]  # noqa: RUF015
+        if self.context.has_batches:
+            return self.context.example(network, KEY)
+        if batch := dummy_batch(network):
+            return batch
+        text = "needs an example batch, to compare the outputs of a reload."
+        raise RecipeError(problem(KEY, text, "Add `inputs` or `data`."))
+
+    def save_processor(self, folder: Path) -> None:
+        """Save the run's processor. A run that used none gets the model's own, if it has one."""
+        processor = self.context.processor
+        if processor is None:
+            name = getattr(transformer_in(self.model), "name_or_path", None)
+            with suppress(RecipeError):
+                options = hub_options(self.context.recipe.get("model"))
+                processor = from_hub("AutoProcessor", "processor", name, options)
+        if processor is not None:
+            processor.save_pretrained(folder)
+            self.warn_of_own_transform()
+        self.record["processor"] = None if processor is None else type(processor).__name__
+
+    def warn_of_own_transform(self) -> None:
+        if (self.context.recipe.get("data") or {}).get("transform"):
+            self.warnings["export_transform"] = (
+                "the export holds the model's own image transform, and the run used "
+                "`data.transform`. Where the two differ, prepare the images yourself."
+            )
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
