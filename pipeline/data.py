@@ -73,6 +73,7 @@ def table(
         names_in(text), names_in(features), names_in(label), task, classes, max_length, eos
     )
     sources = {"train": train, **_given(val=val, test=test)}
+    delimiter = "\t" if delimiter == "\\t" else delimiter  # as YAML reads it without double quotes
     parts = read_tables(sources, columns, Dialect(delimiter, quote, encoding, decimal))
     parts = completed(parts, val_fraction, seed)
     for part in parts.values():

@@ -10,10 +10,10 @@ from typing import IO, Any
 import numpy as np
 from torch import Tensor
 
-from trainprep._data.extras import optional
 from trainprep._data.reading import folded
 from trainprep._data.samples import Samples, in_order, indices, listed_classes
 from trainprep.core._errors import RecipeError, counted, did_you_mean, listing, problem
+from trainprep.core._extras import optional
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -25,6 +25,8 @@ class Notes:
     summary: list[str] = field(default_factory=list)
     #: Each message by the name of its check.
     warnings: dict[str, str] = field(default_factory=dict)
+    #: Keys for the manifest's `data`.
+    record: dict[str, Any] = field(default_factory=dict)
 
 
 class Samples(Dataset[Any]):

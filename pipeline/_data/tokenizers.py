@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._data.extras import optional
 from trainprep.core._errors import RecipeError, problem
+from trainprep.core._extras import optional
 from trainprep.core._walk import Tree
 
 #: transformers writes 1e30 for a tokenizer without a limit.

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainprep._data.extras import optional
 from trainprep.core._errors import RecipeError, problem
+from trainprep.core._extras import optional
 from trainprep.core._walk import Tree
 
 

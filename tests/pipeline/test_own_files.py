@@ -18,7 +18,6 @@ from tests.pipeline.data_parts import (
 from tests.pipeline.training_parts import Result
 
 transformers = pytest.importorskip("transformers")
-pytest.importorskip("duckdb")
 
 FIT = {"mode": "fit", "task": "classification", "optimizer": {"lr": 0.02}}
 EXPORT = {"save": {"format": "pretrained"}}

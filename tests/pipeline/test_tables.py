@@ -13,8 +13,6 @@ from tests.pipeline.data_parts import reviews, tokenizer, write_csv
 from trainprep import RecipeError
 from trainprep.data import Splits, table
 
-duckdb = pytest.importorskip("duckdb")
-
 CLEAN = 'text,label\n"one, two",b\nNA,None\nnull,b\n#3 \'x,None\n'
 ROWS = [("one, two", "b"), ("NA", "None"), ("null", "b"), ("#3 'x", "None")]
 
@@ -47,6 +45,8 @@ FORMS = {
     "sep.csv": "sep=,\n" + CLEAN,
     "spaces.csv": CLEAN.replace("null,b", "null, b "),
     "empty column.csv": CLEAN.replace("\n", ",\n"),
+    "mixed ends.csv": CLEAN.replace("\n", "\r\n", 2),
+    "joined.csv": CLEAN.replace("null,", "text,label\nnull,"),
     "no glob [1].csv": CLEAN,
     "lines.jsonl": "\n".join(json.dumps({"label": y, "Text": x}) for x, y in ROWS),
 }
@@ -58,8 +58,10 @@ def test_a_spreadsheets_form_gives_the_clean_result(name, tmp_path):
 
 
 def test_parquet_and_a_named_encoding(tmp_path):
+    pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
     (folder := tmp_path / "label=0").mkdir()
-    duckdb.read_csv(written(tmp_path, CLEAN)).write_parquet(str(folder / "t.parquet"))
+    rows = pyarrow.Table.from_pylist([{"text": x, "label": y} for x, y in ROWS])
+    parquet.write_table(rows, folder / "t.parquet")
     assert rows_of(folder / "t.parquet") == ROWS
     path = written(tmp_path, CLEAN.replace("one", "é").encode("latin-1"))
     assert "data.encoding" in refusal(path)
@@ -78,6 +80,21 @@ def test_a_long_cell_and_a_line_break_are_read(tmp_path):
     assert rows_of(write_csv(tmp_path / "t.csv", rows)) == rows
 
 
+def test_lines_that_quotes_join_are_reported(tmp_path):
+    path = written(tmp_path, 'text\na\n"so it\nb\n5"\n"c\nd"\n')
+    (remark,) = table(path, task="causal_lm").train.notes.summary
+    assert remark.endswith("quotes join lines in 2 rows; the longest has lines 3 to 5")
+    rows = [("Dear Ann, hello\nwell, goodbye", "a"), ("b", "b")]
+    assert rows_of(write_csv(tmp_path / "t.csv", rows)) == rows
+
+
+def test_labels_that_look_alike_are_one_and_json_keeps_its_spaces(tmp_path):
+    rows = [("  a\n", "\u00e9"), ("b", "e\u0301 "), ("c", "y")]
+    lines = "\n".join(json.dumps({"text": x, "label": y}) for x, y in rows)
+    expected = [("  a\n", "\u00e9"), ("b", "\u00e9"), ("c", "y")]
+    assert rows_of(written(tmp_path, lines, "t.jsonl")) == expected
+
+
 def test_a_lone_quote_swallows_no_row(tmp_path):
     path = written(tmp_path, 'text\tlabel\n"so it\ta\nb\tb\nc\ta\n', "t.tsv")
     assert rows_of(path) == [('"so it', "a"), ("b", "b"), ("c", "a")]
@@ -93,7 +110,11 @@ def test_a_lone_quote_swallows_no_row(tmp_path):
         ("text,label\na,x\nb,y\nc\n", {}, ["row 4", "'label' is empty"]),
         ("text,label\na,x\n,y\n", {}, ["row 3", "'text' is empty"]),
         ("text,label\na,spam\nb,ham\nc,Spam\n", {}, ["row 4", "'Spam'", "'spam'", "row 2"]),
-        ("text,label\na,\u00e9\nb,y\nc,e\u0301\n", {}, ["row 4", "row 2"]),
+        ("text,label\na,spam\nb,y\nc,spam.\n", {}, ["row 4", "row 2"]),
+        ('text,label\n"a\nb",x\n\nc,\n', {}, ["row 4 (line 5)", "'label' is empty"]),
+        ('text,label\na,x\n"so it,y\nb,x\n', {}, ["row 3", "starts with a quote"]),
+        ('text,label\na,y\n"so it,y\nb,x\n5",x\n', {}, ["row 3", "swallow"]),
+        ('label,text\ny,a\nx,"so\ny,b, c\nx,d\ny,5"\n', {}, ["row 3", "swallow"]),
         ("text,label\na,1\nb,0\nc,1.0\n", {}, ["row 4", "'1.0'"]),
         ("text,label\na,x\nb,y\nc,d,y\n", {}, ["row 4", "more cells"]),
         ("text,labels\na,x\n", {}, ["data.label", "Did you mean 'labels'"]),
@@ -120,8 +141,8 @@ def test_what_is_no_file_here_is_refused(tmp_path):
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "duckdb", None)
-    assert "pip install 'trainprep[tables]'" in refusal(written(tmp_path, CLEAN))
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    assert "pip install 'trainprep[parquet]'" in refusal(written(tmp_path, "", "t.parquet"))
 
 
 def test_features_and_a_number_to_predict(tmp_path):
