@@ -106,6 +106,16 @@ def replace_batchnorm_sync(strategy: Any, plugin: object) -> None:
         strategy._layer_sync = plugin
 
 
+def wrap_ddp_again(strategy: Any) -> None:
+    """Put a new DistributedDataParallel in the place of the strategy's, if it has one."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    if isinstance(old := strategy.model, DistributedDataParallel):
+        old._remove_autograd_hooks()
+        strategy.model = old.module
+        strategy.configure_ddp()
+
+
 def optimizer_wrappers(trainer: Any) -> list[Any]:
     """What a module's `optimizers()` gives. Their `step` counts towards `global_step`."""
     return list(trainer.strategy._lightning_optimizers)

@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 from trainprep._compat.lightning import edit_checkpoints, stop_intercepting
 from trainprep._lightning import checkpoints, secrets, spawn
 from trainprep._lightning.session import Session
+from trainprep._lightning.timed import Moments
 from trainprep._lightning.watch import STATES, FitWatch, start_watches
 from trainprep._lightning.window import Window
 from trainprep._run.runner import Run
@@ -30,6 +31,10 @@ class StageCallback(pl.Callback):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(stages={self.stages}, root={self.session.root!r})"
 
+    @property
+    def _moments(self) -> list[Moments]:
+        return [] if self._window is None else self._window.moments
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         ours = [each for each in trainer.callbacks if isinstance(each, StageCallback)]
         if self is not ours[0]:
@@ -51,6 +56,12 @@ class StageCallback(pl.Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._window is not None:
             self._watches = start_watches(trainer, self._window.sessions, self._restored)
+        for moments in self._moments:
+            moments.start_training()
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        for moments in self._moments:
+            moments.advance()
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         for watch in self._watches:
@@ -59,9 +70,13 @@ class StageCallback(pl.Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         for watch in self._watches:
             watch.end_fit()
+        for moments in self._moments:
+            moments.end()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self.session.before_step(trainer, optimizer)
+        for moments in self._moments:
+            moments.before_step(optimizer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoints.write([self.session], checkpoint)

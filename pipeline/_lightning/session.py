@@ -29,6 +29,7 @@ from trainprep._run.runner import Run
 from trainprep._run.schedule import Schedule
 from trainprep._run.shards import is_sharded
 from trainprep._run.task import make_task
+from trainprep._run.timed import catch_up
 from trainprep._storage.claim import Claim
 from trainprep._storage.loading import runs_in
 from trainprep.core._errors import RecipeError, TrainprepError, problem
@@ -125,6 +126,8 @@ class Session:
             self._before = Tree(run.model).parameters
         with self._recording(trainer, run):
             self._checks = schedule.carry_out(checks_wait=not devices.may_shard(trainer))
+            if stored is not None:
+                catch_up(run.network, stored)
             if checkpoint is not None:
                 run.context.loaded = history.paths_of(Tree(run.network).tensors)
             if not self.fitted:
@@ -221,6 +224,12 @@ class Session:
             if trainer.is_global_zero and self.given is None:
                 reporting.log_findings(run.manifest, self.told)
 
+    def publish(self, trainer: Any, run: Run) -> None:
+        """Have the manifest, later checkpoints and the log say what has happened in training."""
+        self._keep(run)
+        if trainer.is_global_zero and self.given is None:
+            reporting.log_findings(run.manifest, self.told)
+
     def _keep(self, run: Run) -> None:
         if self.fitted or self.manifest is None:
             self.manifest = run.manifest
@@ -243,6 +252,7 @@ class Session:
             if overrides(module, "setup") or overrides(module, "configure_model"):
                 return  # only the workers built all of it, and Lightning returns no such weights
             raise
+        catch_up(network, saved)
         history.remember(network, saved, run.context.loaded)
         history.mark_trained(network)
 

@@ -14,6 +14,7 @@ from trainprep._compat import lightning
 from trainprep._lightning import checkpoints, devices
 from trainprep._lightning.session import Session
 from trainprep._lightning.sync_batchnorm import SyncInPlace
+from trainprep._lightning.timed import Moments, moments_of
 from trainprep.core._walk import Tree
 
 _AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
@@ -25,6 +26,8 @@ class Window:
     def __init__(self, trainer: Any, stages: dict[Session, set[str]]) -> None:
         self.trainer, self._stages, self._waiting = trainer, stages, list(stages)
         self._hooks = ExitStack()
+        #: The stages with `at`, in a fit.
+        self.moments: list[Moments] = []
         strategy, module = trainer.strategy, trainer.lightning_module
         for session in stages:
             session.before_user_code(module)
@@ -71,7 +74,14 @@ class Window:
         for session in self._stages:
             session.check_unchanged(self.trainer.lightning_module)
         lightning.replace_batchnorm_sync(self.trainer.strategy, SyncInPlace())
+        self.moments = moments_of(self.trainer, self.sessions)
+        for moments in self.moments:
+            moments.start()
+            self._wrap("setup_optimizers", moments.make_optimizers)
         setup(*args, **kwargs)
+
+    def _wrap(self, name: str, handler: Callable[..., Any]) -> None:
+        self._hooks.enter_context(lightning.wrapped(self.trainer.strategy, name, handler))
 
     def start_fit(self) -> None:
         """The module's `on_fit_start` follows the callbacks', and may move or make tensors."""

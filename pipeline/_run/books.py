@@ -17,6 +17,7 @@ from trainprep._run.optimizer import OptimizerBooks
 from trainprep.core._cut import follow_moves
 from trainprep.core._modes import guard_pins, is_pinned, pin
 from trainprep.core._sparse import held_weights, hold_zeros
+from trainprep.core._timed import follow_timed
 from trainprep.core._walk import Node, Tree, join
 
 
@@ -56,6 +57,7 @@ class Books:
         self._follow_loaded(after, sources)
         self._follow_pins(after, paths)
         self._follow_zeros(after, sources)
+        follow_timed(self._before, after, paths)
         guard_pins(after)
         if self._optimizer is not None:
             self._optimizer.update(after, paths, sources)

@@ -44,6 +44,7 @@ from trainprep._run.ranks import Ranks
 from trainprep._run.reload import Reloads
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.sources import make_data
+from trainprep._run.timed import previewed
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -233,7 +234,8 @@ class Run:
 
         def measure() -> list[dict[str, Any]]:
             lost = {"findings": lost_weights(stage, books.before, books.losses) + filled}
-            return [lost, *(each.report(record) for each in (attributes, reloads) if each)]
+            with previewed(model, record):
+                return [lost, *(each.report(record) for each in (attributes, reloads) if each)]
 
         for measured in self.ranks.from_first(measure):
             add_to_record(record, measured)

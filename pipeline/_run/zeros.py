@@ -14,6 +14,7 @@ from trainprep.core._sparse import (
     hold_zeros,
     release_zeros,
 )
+from trainprep.core._timed import ever_trainable
 from trainprep.core._walk import Node, Tree
 
 #: A matrix is sparse from this share of zeros on, in a sample of about so many values.
@@ -63,8 +64,8 @@ def unheld_zeros(model: nn.Module, loaded: set[str]) -> list[Finding]:
     held = held_weights(tree)
     paths = [
         node.path
-        for node in tree.parameters
-        if node.path in loaded and node.value.requires_grad and node not in held
+        for node in ever_trainable(tree)
+        if node.path in loaded and node not in held
         if not _has_own_mask(node) and is_sparse(node.value)
     ]
     if not paths:

@@ -26,6 +26,7 @@ from trainprep._run.lock import exclusive
 from trainprep._run.manifest import FORMAT, Record, passed
 from trainprep._run.network import network_at
 from trainprep._run.runner import REPLAYED, Run
+from trainprep._run.timed import catch_up
 from trainprep._storage.contents import EXPORTS, MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
 from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
@@ -125,6 +126,7 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
     for step in recipe.steps[1:]:
         run.replay(step, records[step.name])
     run.context.settle()
+    catch_up(run.network, saved)
     history.remember(run.network, saved, history.paths_of(Tree(run.network).tensors))
     history.mark_trained(run.network)
     return run.network

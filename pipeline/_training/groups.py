@@ -12,6 +12,7 @@ from trainprep._recipe.training import OptimizerKeys
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._passed_over import described, passed_over
 from trainprep.core._select import select_tensors
+from trainprep.core._timed import ever_trainable
 from trainprep.core._walk import Tree
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -27,14 +28,15 @@ def unquoted(arguments: Any) -> Any:
 
 
 def parameter_groups(
-    module: nn.Module, root: str, keys: OptimizerKeys
+    module: nn.Module, root: str, keys: OptimizerKeys, below_head: dict[str, int] | None = None
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Each trainable parameter in one group, shared with those that the same selectors took."""
+    """Each parameter that ever trains in one group, with those that the same selectors took.
+
+    With `below_head`, by the paths in the network, a group also has one depth only.
+    """
     everything, problems, warnings = Tree(module), Problems(), []
     network = Tree(everything[root].value)
-    taken: dict[int, list[str]] = {
-        id(node.value): [] for node in everything.parameters if node.value.requires_grad
-    }
+    taken: dict[int, list[str]] = {id(node.value): [] for node in ever_trainable(everything)}
     if not taken:
         hint = "Leave some parameters out of the stage that freezes them, or add a `head`."
         raise RecipeError(problem("optimizer", "has nothing to train: all is frozen.", hint))
@@ -48,21 +50,27 @@ def parameter_groups(
                 warnings.append(f"optimizer.groups.{name}: selects no trainable parameter.")
     problems.raise_any()
     warnings += _passed_over(network, keys, taken)
-    members: dict[tuple[str, ...], list[nn.Parameter]] = {}
+    below = {id(network[path].value): count for path, count in (below_head or {}).items()}
+    members: dict[tuple[int, tuple[str, ...]], list[nn.Parameter]] = {}
     for node in everything.parameters:
         if id(node.value) in taken:
-            members.setdefault(tuple(taken[id(node.value)]), []).append(node.value)
+            place = below.get(id(node.value), 0), tuple(taken[id(node.value)])
+            members.setdefault(place, []).append(node.value)
     # In written order, after the rest: a scheduler may take a list with a value for each group.
     places = {name: place for place, name in enumerate(keys.groups)}
     groups, listed = [], []
-    for names in sorted(members, key=lambda names: [places[name] for name in names]):
+    for place in sorted(members, key=lambda each: (each[0], [places[name] for name in each[1]])):
+        names, parameters = place[1], members[place]
+        depth = {"depth": max(below.values()) - place[0]} if below else {}
         options = {k: v for name in names for k, v in keys.groups[name].arguments.items()}
-        label, options = "+".join(names) or "default", unquoted(options)
+        label = "+".join([*(f"depth_{n}" for n in depth.values()), *names]) or "default"
+        options = unquoted(options)
         options |= flags_spelled_out(locate(keys.target, "optimizer._target_"), options)
-        groups.append({"params": members[names], "name": label, **options})
-        count = sum(parameter.numel() for parameter in members[names])
+        groups.append({"params": parameters, "name": label, **options})
+        count = sum(parameter.numel() for parameter in parameters)
         listed.append(
-            {"name": label, "tensors": len(members[names]), "parameters": count, "options": options}
+            {"name": label, "tensors": len(parameters), "parameters": count, "options": options}
+            | depth
         )
     return groups, {"groups": listed, "warnings": warnings}
 

@@ -1,24 +1,32 @@
 """The `setattr` stage: set attributes of layers and of their parameters."""
 
+import hashlib
 from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
 
 from torch import nn
 
 from trainprep._protocol import Context, Finding, Plan, Stage, finding
+from trainprep._protocol.context import Instantiate
 from trainprep.core._errors import Problems, RecipeError, counted, listing, number
 from trainprep.core._passed_over import described, passed_over
+from trainprep.core._timed import Timed, add_timed, timetable
 from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import Tree, join
 from trainprep.stages._setattr import rates
 from trainprep.stages._setattr.edits import Edit, Setting, describe, write
 from trainprep.stages._setattr.last import check_last
-from trainprep.stages._setattr.options import SetAttrOptions, SetRule
+from trainprep.stages._setattr.options import Moment, SetAttrOptions, SetRule
 from trainprep.stages._setattr.rules import edits_of
 from trainprep.stages._setattr.trials import Trials
 
 
 class SetAttrPlan(Plan):
     changes: list[Setting]  # type: ignore[assignment]
+    #: `{epoch: N}` or `{step: N}`, if the changes wait for that, and what they go by until then.
+    at: dict[str, int] | None = None
+    key: str | None = None
 
 
 class SetAttr(Stage):
@@ -40,15 +48,42 @@ class SetAttr(Stage):
             if any(map(rates.switches_all_off, rules.values())):
                 findings += trials.still_random(changes)
         summary = [f"later rules override all of {name!r}" for name in overridden]
-        summary += _frozen(tree, edits)
+        summary += _frozen(tree, edits, self.options.at)
         misplaced, unknown = check_last(tree, rules, context, self.key)
         plan = SetAttrPlan(changes=changes, findings=findings + misplaced, summary=summary)
         if unknown:
             plan.unknown = unknown
+        if self.options.at is not None:
+            self._postpone(plan, self.options.at.model_dump(exclude_none=True), context)
         return plan
 
+    def _postpone(self, plan: SetAttrPlan, at: dict[str, int], context: Context) -> None:
+        ((unit, count),) = at.items()
+        plan.at = at
+        plan.key = hashlib.blake2b(ascii([at, plan.changes]).encode(), digest_size=6).hexdigest()
+        plan.summary.insert(0, f"from {unit} {count} on, and not before:")
+        evaluates = context.handed_in and context.device is not None
+        if not (context.dry or context.trains or evaluates):
+            message = (
+                f"nothing was changed: `at` waits for {unit} {count} of a Trainer, and this run "
+                "trains nothing. Use `mode=fit`, or give this recipe to `trainprep.callbacks`. "
+                "In a loop of your own, call `prepare` at that moment, without `at`."
+            )
+            plan.findings.append(finding("not_applied", "warning", "", message))
+
     def apply(self, model: nn.Module, plan: SetAttrPlan) -> None:
-        write(model, plan.changes, self.context.instantiate, self.key)
+        if plan.at is None or plan.key is None:
+            write(model, plan.changes, self.context.instantiate, self.key)
+        else:
+            ((unit, count),) = plan.at.items()
+            add_timed(model, Timed(plan.key, unit, count, [c.stored() for c in plan.changes]))
+
+    @staticmethod
+    def write_stored(
+        model: nn.Module, changes: list[dict[str, Any]], instantiate: Instantiate, key: str
+    ) -> ExitStack:
+        """Make the changes that `apply` postponed. Closing the result takes them back."""
+        return write(model, list(map(Setting.model_validate, changes)), instantiate, key)
 
     def _edits(self, tree: Tree, context: Context) -> tuple[list[Edit], list[str]]:
         """The edits that win, and the names of the rules that are left with none."""
@@ -71,13 +106,14 @@ class SetAttr(Stage):
         return list(winners.values()), [name for name in matched if name not in winning]
 
 
-def _frozen(tree: Tree, edits: list[Edit]) -> list[str]:
+def _frozen(tree: Tree, edits: list[Edit], at: Moment | None) -> list[str]:
     """The summary's lines on `requires_grad`."""
     wanted = {id(edit.holder): edit.new for edit in edits if edit.name == "requires_grad"}
     if not wanted:
         return []
     sized = [node for node in tree.parameters if not nn.parameter.is_lazy(node.value)]
-    train = [node for node in sized if wanted.get(id(node.value), node.value.requires_grad)]
+    then = _trainable_by(tree, at) | wanted
+    train = [node for node in sized if then.get(id(node.value), node.value.requires_grad)]
     count, total = (sum(node.value.numel() for node in nodes) for nodes in (train, sized))
     tied = [
         f"{node.path} is tied, so this also holds for {listing(node.aliases[1:])}"
@@ -85,6 +121,17 @@ def _frozen(tree: Tree, edits: list[Edit]) -> list[str]:
         if id(node.value) in wanted and len(node.links) > 1
     ]
     return [f"{number(count)} of {counted(total, 'parameter')} will train", *tied[:3]]
+
+
+def _trainable_by(tree: Tree, at: Moment | None) -> dict[int, bool]:
+    """The `requires_grad` that earlier stages with `at` will have set, by the parameter's id."""
+    return {
+        id(node.value): new
+        for timed in sorted(timetable(tree.root.value).values(), key=lambda each: each.count)
+        if (count := getattr(at, timed.unit, None)) is not None and timed.count <= count
+        for path, new in timed.gradients.items()
+        if (node := tree.get(path))
+    }
 
 
 def _passed_over(tree: Tree, rules: dict[str, SetRule], edits: list[Edit]) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, NonNegativeInt, model_validator
 
 from trainprep._protocol import Options, Rule, Rules
 from trainprep.core._errors import listing
@@ -54,6 +54,28 @@ class SetRule(Rule):
         return self
 
 
+class Moment(Options):
+    """A point of training, counted from 0."""
+
+    epoch: NonNegativeInt | None = None
+    """The changes are made before this epoch's first batch: 1 is after one whole epoch."""
+    step: NonNegativeInt | None = None
+    """The changes are made after so many optimizer steps."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_unit(cls, data: Any) -> Any:
+        example = "Write `at: {epoch: 1}` or `at: {step: 500}`."
+        if not isinstance(data, dict):
+            raise ValueError(f"should be a mapping, got {data!r:.80}.\n{example}")
+        given = [name for name, value in data.items() if value is not None]
+        if len(given) != 1 and set(given) <= {"epoch", "step"}:
+            raise ValueError(f"takes exactly one of `epoch` and `step`.\n{example}")
+        return data
+
+
 class SetAttrOptions(Options):
+    at: Moment | None = None
+    """When in training the changes are made. By default, they are made before it."""
     rules: Rules[SetRule] = {}  # noqa: RUF012 - pydantic copies defaults
     """What to set, by the rule's name. Where rules overlap, the later wins per attribute."""
