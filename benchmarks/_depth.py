@@ -1,9 +1,9 @@
 """The census's columns for `remove`: take out a middle block, export and reload."""
 
-import copy
 import tempfile
-from contextlib import suppress
-from functools import lru_cache
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -21,21 +21,33 @@ from trainprep.core import Batch
 
 
 def _deeper(subject):
-    """The census keeps two blocks where it can. Here there are four, to have a middle."""
+    """A model that transformers alone saves and reloads, with four blocks, to have a middle.
+
+    Not every config is valid with fewer blocks or other widths, so then other versions are tried.
+    """
     telling = _architectures._telling_layers
 
-    def more(fields, depth):
+    def four(fields, depth):
         return sorted({*range(min(depth, 4)), *telling(fields, depth)})
 
-    with suppress(Exception), mock.patch.object(_architectures, "_telling_layers", more):
-        torch.manual_seed(0)
-        subject.output(model := subject.make().eval())
-        return model
-    return copy.deepcopy(subject.original)
+    makers = subject.make, *_architectures._transformers(subject.name.partition("/")[2])
+    for make, layers in product(makers, (four, telling, lambda _, depth: range(depth))):
+        with suppress(Exception), mock.patch.object(_architectures, "_telling_layers", layers):
+            _architectures._check_size(make, 2 * _architectures.MOST_PARAMETERS["transformers"])
+            torch.manual_seed(0)
+            model = _awake(make().eval())
+            with tempfile.TemporaryDirectory() as folder:
+                model.save_pretrained(folder)
+                _reloads(subject, model, folder)
+            return model
+    raise Skip
 
 
-def _middle_block(model):
-    """Of the list of repeated blocks that has the most parameters."""
+def _middle_block(subject, model):
+    """Of the list of repeated blocks that has the most parameters.
+
+    One that changes the shape is sure to be refused, so it is taken only if there is no other.
+    """
     lists = {
         path: sum(parameter.numel() for parameter in module.parameters())
         for path, module in model.named_modules()
@@ -45,8 +57,23 @@ def _middle_block(model):
     }
     if not lists:
         raise Skip
-    path = max(lists, key=lists.get)
-    return f"{path}.{(len(model.get_submodule(path)) - 1) // 2}"
+    blocks, reshaping = [], set()
+    for path in sorted(lists, key=lists.get, reverse=True):
+        names = [name for name, _ in model.get_submodule(path).named_children()]
+        blocks += [f"{path}.{name}" for name in names[(len(names) - 1) // 2 :]]
+
+    def note(block, _, args, kwargs, output):
+        given, made = tensors((args, kwargs)), tensors(output)
+        if given and made and made[0].shape not in {each.shape for each in given}:
+            reshaping.add(block)
+
+    with ExitStack() as hooks:
+        for block in blocks:
+            hook = partial(note, block)
+            layer = model.get_submodule(block)
+            hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
+        subject.output(model)
+    return min(blocks, key=reshaping.__contains__)
 
 
 def _widths(entry):
@@ -71,27 +98,14 @@ def _reloads(subject, model, folder):
         torch.testing.assert_close(one, other, rtol=0, atol=1e-4 * scale, equal_nan=True)
 
 
-def _saved_plainly(subject, model):
-    """Whether transformers alone saves and reloads the model."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            model.save_pretrained(folder)
-            _reloads(subject, model, folder)
-        except Exception:
-            return False
-    return True
-
-
 @lru_cache(maxsize=1)
 def _refusal(subject):
     """Why the shortened model is not exported. None if it is, and reloads to the same outputs."""
     if not isinstance(subject.original, transformers.PreTrainedModel):
         raise Skip
     transformers.utils.logging.disable_progress_bar()
-    batch, model = subject.batch, _awake(_deeper(subject))
-    block = _middle_block(model)
-    if not _saved_plainly(subject, model):
-        raise Skip
+    batch, model = subject.batch, _deeper(subject)
+    block = _middle_block(subject, model)
     try:
         result = trainprep.prepare({"stages": {"prune": {"remove": block}}}, model, batch)
     except trainprep.RecipeError as error:

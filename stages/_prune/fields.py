@@ -3,6 +3,7 @@
 A name only suggests what a field means, so each has several readings, the likeliest first.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,8 +19,8 @@ _INDICES = re.compile(r"(indices|indexes|_ids|_idx|layers?|blocks)$")
 _TAPS = re.compile(r"out_indices|feature|hidden_state|deepstack|intermediate|hook|extract|target")
 _BOUNDS = re.compile(r"layer|block|dense|every|interval|period|offset|freq|step|pattern")
 _NOT_OF_LAYERS = re.compile(
-    r"token|label|architectures|mean|std|section|(image|patch|input)_size|pinpoints|resolution"
-    r"|channel_indices|_(range|limit)$"
+    r"token|label|architectures|mean|std|section|(image|patch|input)_size$|pinpoints"
+    r"|resolution|channel_indices|_(range|limit)$"
 )
 
 
@@ -107,7 +108,9 @@ def _list_readings(name: str, value: list[Any], stack: Stack, stages: list[str])
         moved = (stages[stack.kept_below(stages.index(each))] for each in value)
         yield stages[: new + 1] if value == stages else list(dict.fromkeys(moved))
         return
-    are_indices = all(type(each) is int and -old - 1 <= each <= old for each in value)
+    # A config that was given fewer layers than its default may still name the others.
+    most = math.inf if _INDICES.search(name) and len(value) != old else old
+    are_indices = all(type(each) is int and -old - 1 <= each <= most for each in value)
     are_indices = are_indices and len(set(value)) == len(value)
     if are_indices and _INDICES.search(name) and (len(value) != old or value == sorted(value)):
         yield from _index_readings(name, value, stack)
@@ -124,15 +127,19 @@ def _list_readings(name: str, value: list[Any], stack: Stack, stages: list[str])
 
 def _index_readings(name: str, value: list[int], stack: Stack) -> Iterator[list[int]]:
     """Indices count from 0 or from 1. A negative one counts from the end, wherever that is."""
-    below = stack.kept_below
+    old = len(stack.names)
+
+    def below(index: int) -> int:
+        return stack.kept_below(index) + max(index - old, 0)
+
     own, taps = [], []
     for base in (0, 1):
-        staying = (each for each in value if each < 0 or each - base in stack.kept)
+        staying = (e for e in value if not 0 <= e - base < old or e - base in stack.kept)
         own.append([each if each < 0 else below(each - base) + base for each in staying])
         taps.append([e if e < 0 else max(below(e + 1 - base) - 1 + base, 0) for e in value])
     if name.startswith("_out_"):
         yield list(dict.fromkeys(taps[1]))
-    if len(stack.names) in value or re.search("feature|hidden_state", name):
+    if max(value) == old or re.search("feature|hidden_state", name):
         own.reverse()
         taps.reverse()
     yield from [*taps, *own] if _TAPS.search(name) else [*own, *taps]

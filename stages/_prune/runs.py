@@ -99,6 +99,8 @@ class Survey(Listener):
     has_values: bool
     #: For each entry that ran, whether its output has the shape of its input.
     keeps_shape: dict[nn.Module, bool] = field(default_factory=dict)
+    #: For those that change it, from what to what.
+    reshapes: dict[nn.Module, str] = field(default_factory=dict)
     #: By container, what an entry gets: the `output` of the one before it, the `sum` of that one's
     #: input and output, or something `else`.
     links: dict[str, set[str]] = field(default_factory=dict)
@@ -128,6 +130,8 @@ class Survey(Listener):
             self.since[self.containers[call.module]] = set()
             if given is not None and made is not None and not given.is_nested:
                 self.keeps_shape[call.module] = given.shape == made.shape
+                if given.shape != made.shape:
+                    self.reshapes[call.module] = f"from {list(given.shape)} to {list(made.shape)}"
                 self._last[self.containers[call.module]] = given, made.clone()
 
     def adds(self, entry: nn.Module) -> bool:

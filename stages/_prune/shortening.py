@@ -43,7 +43,7 @@ def plan_removal(plan: PrunePlan, runs: Runs, options: PruneOptions) -> None:
     tried = trials.best(stacks)
     if tried.failure:
         text = f"the model no longer runs without {listing(stacks.removed)}."
-        told = (found["message"] for found in tried.draft.findings)
+        told = _reshaping(choice) or [found["message"] for found in tried.draft.findings]
         raise RecipeError(problem(runs.key, text, tried.failure, *told, trials.alternative()))
     plan.removal = tried.draft.removal
     unchecked = [each for each in stacks.values() if each.kept and each.path not in tried.checked]
@@ -61,6 +61,11 @@ def plan_removal(plan: PrunePlan, runs: Runs, options: PruneOptions) -> None:
         )
         plan.findings.append(finding("renumbered", "warning", next(iter(stacks)), message))
     _describe(plan, tree, stacks, choice)
+
+
+def _reshaping(choice: Choice) -> list[str]:
+    shapes = ((join(*e), choice.survey.reshapes.get(choice.module(e))) for e in choice.gone)
+    return [f"{path} changes the shape, {change}." for path, change in shapes if change][:1]
 
 
 def _unknown(unchecked: list[Stack], runs: Runs) -> str | None:
@@ -157,11 +162,14 @@ class _Trials:
         return None
 
     def alternative(self) -> str:
-        """The nearest request that works: with a neighbour in one block's place, or without it."""
+        """The nearest request that works: with a neighbour in one block's place, or without it.
+
+        Or the block is spread over several lists, as XLM's is, and they lose the same entries.
+        """
         gone, entries = self._choice.gone, self._choice.entries
         shapes = self._choice.survey.keeps_shape
         able = [entry for entry in entries if shapes.get(self._choice.module(entry), True)]
-        requests: list[list[Entry]] = []
+        requests = [[*gone, *beside]] if (beside := self._beside(gone)) else []
         for entry in sorted(gone, key=able.__contains__):
             rest = [other for other in gone if other != entry]
             free = (other for other in able if other not in gone and other[0] == entry[0])
@@ -175,6 +183,16 @@ class _Trials:
             if not self.best(stacks).failure:
                 return f"It does run with `remove: {stacks.removed}`."
         return ""
+
+    def _beside(self, gone: list[Entry]) -> list[Entry]:
+        """The same entries of the owner's other lists, where those are as long."""
+        beside = {
+            (other.path, name): None
+            for node, name in ((self._tree[path], name) for path, name in gone)
+            for other in (self._tree.children(node.owner) if node.owner else ())
+            if isinstance(other.value, nn.ModuleList) and len(other.value) == len(node.value)
+        }
+        return [entry for entry in beside if entry not in gone and self._tree.get(join(*entry))]
 
 
 def _drift(stacks: Stacks, draft: Draft) -> list[Finding]:

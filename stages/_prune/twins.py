@@ -115,7 +115,7 @@ def _compare_tensors(old: Twin, new: Twin, stacks: Stacks, found: Comparison) ->
 
 
 def _rows(path: str, old: tuple[int, ...], new: tuple[int, ...], stack: Stack) -> Rows | None:
-    """Equal parts for each block, or one for the embeddings and one for each block."""
+    """Equal parts for each block; one more, for the embeddings; or one between each two blocks."""
     axes = [axis for axis, (a, b) in enumerate(zip(old, new, strict=False)) if a != b]
     if len(old) != len(new) or len(axes) != 1:
         return None
@@ -124,6 +124,8 @@ def _rows(path: str, old: tuple[int, ...], new: tuple[int, ...], stack: Stack) -
         kept = [index * size + offset for index in stack.kept for offset in range(size)]
     elif (before, after) == (blocks + 1, len(stack.kept) + 1):
         kept = [0, *(index + 1 for index in stack.kept)]
+    elif (before, after) == (blocks - 1, len(stack.kept) - 1):
+        kept = stack.kept[:-1]
     else:
         return None
     return Rows(path=path, axis=axes[0], kept=kept)

@@ -166,7 +166,8 @@ def test_an_impossible_request_names_the_nearest_that_works(rule, inputs, messag
 
 def test_a_block_that_changes_the_shape_stays():
     model, batch = ZOO["resnet18"].make(), ZOO["resnet18"].batch()
-    with pytest.raises(trainprep.RecipeError, match=r"does run with `remove: \['layer2.1'\]`"):
+    told = r"(?s)layer2.0 changes the shape, from \[\d+, 64.*run with `remove: \['layer2.1'\]`"
+    with pytest.raises(trainprep.RecipeError, match=told):
         cut(model, batch, remove="layer2.0")
     cut(model, batch, remove={"type": "BasicBlock", "count": 4})
     stages = model.layer1, model.layer2, model.layer3, model.layer4

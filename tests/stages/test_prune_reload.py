@@ -1,6 +1,7 @@
 """A config after `remove` describes the model, or the run says that it does not."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -138,6 +139,31 @@ def test_a_list_of_any_name_follows_and_one_that_is_as_long_by_chance_does_not()
     model = build("Wav2Vec2Model", **TEXT, **convs, num_conv_pos_embedding_groups=2)
     record = cut(model, {"input_values": torch.randn(1, 400)}, remove="encoder.layers.1")
     assert not record["findings"] and list(model.config.conv_stride) == [2] * 4
+
+
+def test_a_list_of_indices_follows_though_some_are_past_the_last_block():
+    model = build("LlamaForCausalLM", **LLAMA, probe_layers=[1, 3, 8])
+    cut(model, None, remove="model.layers.1")
+    assert model.config.probe_layers == [2, 7]
+
+
+def test_a_tensor_with_a_part_between_each_two_blocks_loses_one(tmp_path):
+    model = build("YolosModel", **TEXT, image_size=[32, 32], num_detection_tokens=2)
+    batch = {"pixel_values": torch.randn(1, 3, 32, 32)}
+    (path,) = (name for name in model.state_dict() if name.endswith("mid_position_embeddings"))
+    parts = model.get_parameter(path)
+    assert not cut(model, batch, remove="encoder.layer.1")["findings"]
+    assert torch.equal(model.get_parameter(path), parts[[0, 2]])
+    torch.testing.assert_close(reloaded(model, tmp_path)(**batch)[0], model(**batch)[0])
+
+
+def test_a_block_that_is_spread_over_several_lists_goes_as_the_refusal_says(tmp_path):
+    model = build("XLMModel", emb_dim=32, n_heads=2, n_layers=3, vocab_size=100)
+    entries = [f"{name}.1" for name in ("ffns", "attentions", "layer_norm1", "layer_norm2")]
+    with pytest.raises(trainprep.RecipeError, match=re.escape(f"run with `remove: {entries}`")):
+        cut(model, IDS, remove="ffns.1")
+    assert not cut(model, IDS, remove=entries)["findings"]
+    torch.testing.assert_close(reloaded(model, tmp_path)(**IDS)[0], model(**IDS)[0])
 
 
 def scaled_gpt2():
