@@ -14,6 +14,7 @@ from trainprep._run.lineage import Lineage
 from trainprep._run.losses import Loss, size_of
 from trainprep._run.manifest import Record
 from trainprep._run.optimizer import OptimizerBooks
+from trainprep.core._adapters import follow_adapters
 from trainprep.core._cut import follow_moves
 from trainprep.core._modes import guard_pins, is_pinned, pin
 from trainprep.core._sparse import held_weights, hold_zeros
@@ -64,6 +65,7 @@ class Books:
         if moved := {node.path: path for node, path in paths.items() if path != node.path}:
             self._context.records[:] = [_moved(record, moved) for record in self._context.records]
         follow_moves(model, moved)
+        follow_adapters(self._before, after)
         return [old for old in renames if self._before.get(old) not in named]
 
     def _new_paths(

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import nn
-
 from trainprep._compat.torch import child_table
 from trainprep.core._walk import Node, Tree
 
@@ -57,6 +55,14 @@ def adapter_parts(tree: Tree) -> set[Node]:
     }
 
 
+def set_aside(tree: Tree) -> set[Node]:
+    """The tensors of the layers that `modules_to_save` has copied. Only the copies run."""
+    wrappers = (node for node in peft_wrappers(tree) if _kind_of(node) == "ModulesToSaveWrapper")
+    layers = (node.value.original_module for node in wrappers)
+    tensors = (tree.find(node.value) for layer in layers for node in Tree(layer).tensors)
+    return {node for node in tensors if node is not None and len(node.links) == 1}
+
+
 def plain_paths(tree: Tree) -> dict[Node, str]:
     """The paths that modules have without PEFT's wrappers, where those differ.
 
@@ -93,5 +99,17 @@ def lora_targets(sizes: Mapping[str, tuple[int, float]], others: Collection[str]
     }
 
 
-def holds_adapters(module: nn.Module) -> bool:
-    return bool(peft_wrappers(Tree(module, tensors=False)))
+def follow_adapters(before: Tree, after: Tree) -> None:
+    """Keep each LoraConfig true of its model, where a stage has moved or removed adapted layers."""
+    old, new = ({n.value: n.path for n in adapted_layers(tree)} for tree in (before, after))
+    if not old or old == new:
+        return
+    holders = (n.value for n in after.modules if "peft_config" in vars(n.value) and not _kind_of(n))
+    for holder in holders:
+        tree = Tree(holder, tensors=False)
+        for name, config in holder.peft_config.items():
+            layers = [n for n in adapted_layers(tree) if name in getattr(n.value, "lora_alpha", ())]
+            if layers and config.peft_type == "LORA" and not config.target_parameters:
+                sizes = {n.path: (n.value.r[name], n.value.lora_alpha[name]) for n in layers}
+                vars(config).update(lora_targets(sizes, [node.path for node in tree.modules]))
+                config.layers_to_transform = config.layers_pattern = config.exclude_modules = None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from trainprep._compat.torch import forward_pre_hooks
+from trainprep.core._adapters import adapted_layers, adapter_parts, plain_paths, set_aside
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, nearest, problem
 from trainprep.core._families import families_of, family_names, family_test, has_class
 from trainprep.core._globs import PathIndex, mended_globs, name_matcher, path_matcher
@@ -119,11 +120,16 @@ class _Index:
 
     def __init__(self, tree: Tree) -> None:
         self._modules, self._tensors = tree.modules, tree.tensors
+        self._plain = plain_paths(tree)
+
+    def paths_of(self, layer: Node) -> tuple[str, ...]:
+        """A layer inside PEFT's wrappers also goes by the path that it has without them."""
+        return (*layer.aliases, self._plain[layer]) if layer in self._plain else layer.aliases
 
     @cached_property
     def layer_paths(self) -> PathIndex:
         layers = enumerate(self._modules)
-        return PathIndex([(path, at) for at, layer in layers for path in layer.aliases])
+        return PathIndex([(path, at) for at, layer in layers for path in self.paths_of(layer)])
 
     @cached_property
     def layer_numbers(self) -> dict[Node, int]:
@@ -150,7 +156,7 @@ class _Index:
     def site_paths(self) -> PathIndex:
         paths = []
         for at, (tensor, layer, name) in enumerate(self.sites):
-            paths += [(join(alias, name), at) for alias in layer.aliases]
+            paths += [(join(alias, name), at) for alias in self.paths_of(layer)]
             is_behind = tensor.owner is not layer or tensor.name != name  # a computed weight
             if is_behind and len(tensor.links) == 1:
                 paths += [(alias, at) for alias in tensor.aliases]
@@ -259,6 +265,9 @@ class _Search:
     def _sites_at(self, entry: str, key: str) -> tuple[list[Node], set[int]]:
         """The layers that a path takes whole, and the sites that it takes by their own path."""
         layers = self._layers_at(entry, key)
+        if entry.startswith("re:"):  # an adapter belongs to its layer
+            adapted = set(adapted_layers(self.tree)).intersection(layers)
+            layers = self._in_order([*layers, *with_insides(self.tree, adapted)])
         return layers, self.index.site_paths.matching(entry) - self.index.sites_of(layers)
 
     def _with_name(self, among: set[int], selector: Selector, key: str, optional: bool) -> set[int]:
@@ -423,6 +432,13 @@ def select_tensors(
 def excluded_tensors(tree: Tree, selector: Selector) -> set[Node]:
     """The tensors that the selector's `exclude` spares, whether its other keys take them or not."""
     return _Search(tree).spared(selector, "", optional=True)
+
+
+def spared_adapters(tree: Tree, selector: Selector) -> set[Node]:
+    """The parts of PEFT's adapters, which a rule that rewrites the model takes only by name."""
+    written = " ".join((*selector.path, *selector.param))
+    adapters = set() if "lora_" in written or "trainable_tokens" in written else adapter_parts(tree)
+    return adapters if "original_module" in written else adapters | set_aside(tree)
 
 
 def select(

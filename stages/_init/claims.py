@@ -10,7 +10,7 @@ from torch import nn
 from trainprep.core._errors import Problems, RecipeError, listing, problem
 from trainprep.core._families import in_family
 from trainprep.core._globs import name_matcher, path_matcher
-from trainprep.core._select import Site, excluded_tensors, select_tensors
+from trainprep.core._select import Site, excluded_tensors, select_tensors, spared_adapters
 from trainprep.core._walk import Node, join
 from trainprep.stages._init.by_use import widened
 from trainprep.stages._init.options import InitRule, Prior
@@ -19,6 +19,7 @@ from trainprep.stages._init.slots import Slot, Slots, raw_slot
 
 OPTIONAL = "Add `optional: true` if the rule may write nothing."
 _NORMS = "norm and activation layers, which neither `type` nor `param` names"
+_ADAPTERS = "PEFT's adapters and unused originals, which `path` does not name"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,11 @@ class RuleClaims:
     def _picked(self, sites: list[Site]) -> dict[Slot, bool]:
         """The slots that the rule may write, and whether it names each."""
         picked: dict[Slot, bool] = {}
+        adapters = spared_adapters(self.slots.tree, self.rule.selector)
         for site in sites:
+            if site.tensor in adapters:
+                self._pass_over(raw_slot(site.tensor), _ADAPTERS)
+                continue
             slot = self.slots.of(site)
             if site.named and (slot is None or self._names_stored(site, slot)):
                 slot = raw_slot(site.tensor)

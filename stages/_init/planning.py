@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trainprep._protocol import Context, finding
+from trainprep.core._adapters import adapter_parts
 from trainprep.core._errors import Problems, counted, listing
 from trainprep.core._layers.fans import Layout
 from trainprep.core._walk import Node, Tree
@@ -153,6 +154,7 @@ class Planner:
         plan = self.plan
         plan.loaded = loaded + [node.path for node in rest if self._is_loaded(node)]
         plan.kept = [claim.slot.path for claim in chosen if claim.keeps]
+        earlier |= {node.path for node in adapter_parts(self.tree)}  # PEFT has drawn those
         untouched = [n.path for n in rest if n.path not in earlier and not self._is_loaded(n)]
         plan.untouched = untouched
         groups = {"loaded, and left so": plan.loaded, "kept": plan.kept, "untouched": untouched}

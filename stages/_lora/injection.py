@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from trainprep.core import RecipeError, Tree
 from trainprep.core._adapters import ADAPTER, adapted_layers, lora_targets
@@ -14,7 +15,7 @@ from trainprep.core._extras import optional
 from trainprep.core._forwards import leave_fast_path
 from trainprep.core._modes import is_pinned, pin
 from trainprep.core._random import isolated_rng
-from trainprep.core._trace.fake import faker_of, is_fake
+from trainprep.core._trace.fake import faker_of, is_fake, substitute
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.stages._lora.plan import LoraPlan
 
@@ -23,16 +24,12 @@ def inject(model: nn.Module, plan: LoraPlan, key: str) -> None:
     """Add the adapters, and freeze all else but `plan.trained`."""
     peft, before = optional("peft", "peft", key), Tree(model)
     root = before[plan.root].value
-    is_dry = any(is_fake(node.value) for node in before.parameters)
     config = _config(peft, root, plan)
-    with isolated_rng(plan.seed), warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # the plan's findings say what matters, in the recipe's keys
-        with faker_of(before) if is_dry else nullcontext():
-            peft.inject_adapter_in_model(config, root, ADAPTER)
-            # As `get_peft_model` does: half precision would round small updates away.
-            peft.tuners.tuners_utils.cast_adapter_dtype(root, ADAPTER)
+    with isolated_rng(plan.seed), warnings.catch_warnings(), _fakes_on_meta(before):
+        warnings.simplefilter("ignore")  # the plan's findings say what matters
+        peft.inject_adapter_in_model(config, root, ADAPTER)
+        # As `get_peft_model` does: half precision would round small updates away.
+        peft.tuners.tuners_utils.cast_adapter_dtype(root, ADAPTER)
     after = Tree(model)
     _check_targets(after, plan, key)
     trained = {before[path] for path in plan.trained}
@@ -43,6 +40,28 @@ def inject(model: nn.Module, plan: LoraPlan, key: str) -> None:
         if isinstance(dropout, nn.Dropout):
             dropout.p = change.dropout
     _match_modes(before, after)
+
+
+@contextmanager
+def _fakes_on_meta(tree: Tree) -> Iterator[None]:
+    """PEFT calls `.to`, which fails on fake parameters. What the block adds turns fake after it."""
+    fakes = [node.value for node in tree.parameters if is_fake(node.value)]
+    if not fakes:
+        yield
+        return
+    mode, metas = faker_of(tree), {id(fake): _blank(fake, "meta") for fake in fakes}
+    substitute(tree, metas)
+    try:
+        yield
+    finally:
+        after, old = Tree(tree.root.value), {id(metas[id(fake)]): fake for fake in fakes}
+        new = (n.value for n in after.parameters if not (id(n.value) in old or tree.find(n.value)))
+        substitute(after, old | {id(each): mode.fake(_blank(each, "cpu")) for each in new})
+
+
+def _blank(like: Tensor, device: str) -> Tensor:
+    values = torch.empty(like.shape, dtype=like.dtype, device=device)
+    return nn.Parameter(values, like.requires_grad)
 
 
 def _config(peft: Any, root: nn.Module, plan: LoraPlan) -> Any:

@@ -7,6 +7,7 @@ from torch import nn
 
 from trainprep._protocol import Context, Stage
 from trainprep.core import Batch, RecipeError, Tree
+from trainprep.core._adapters import adapted_layers
 from trainprep.core._configs import dummy_batch
 from trainprep.core._errors import problem
 from trainprep.core._trace.fake import needs_values
@@ -34,6 +35,10 @@ class Narrow(Stage):
     def plan(self, model: nn.Module, context: Context) -> NarrowPlan:
         plan = NarrowPlan(changes=[], findings=[], summary=[], sizes=[], groups=[], whole=[])
         tree = Tree(model)
+        if adapted := adapted_layers(tree):
+            text = f"cannot narrow a model with adapters, as at {adapted[0].path}."
+            hint = "Narrow it before the adapters are added, or merge them first."
+            raise RecipeError(problem(self.key, text, hint))
         choice = Choice(tree, self.options.rules, self.key)
         forwards = Forwards(model, tree, self._example(model, context), context.dry)
         links = Links(tree)

@@ -23,12 +23,14 @@ from trainprep._protocol import (
     finding,
 )
 from trainprep.core import Node, Tree, in_family, probe, select_layers
+from trainprep.core._adapters import adapted_layers
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._construct.weightless import weightless
 from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean, listing, problem
 from trainprep.core._passed_over import described, passed_over
 from trainprep.core._pooling import AppendedLinear
 from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._select import spared_adapters
 from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import join
 from trainprep.stages._replace.swap import Placer, carry, swap
@@ -279,7 +281,21 @@ def _matches(tree: Tree, rule: ReplaceRule, key: str) -> list[Node]:
     if any(isinstance(node.value, AppendedLinear) for node in found):
         hint = "Exclude it, and change the head stage's `out_features` instead."
         raise RecipeError(problem(key, "cannot replace `task_head` in a container model.", hint))
-    return _outermost(found)
+    return _outside_adapters(tree, rule, _outermost(found), key)
+
+
+def _outside_adapters(tree: Tree, rule: ReplaceRule, found: list[Node], key: str) -> list[Node]:
+    """An adapter is made for its layer. A rule that spells out PEFT's paths gets its way."""
+    adapted, parts = set(adapted_layers(tree)), spared_adapters(tree, rule.selector)
+    if not parts or any("base_layer" in entry for entry in rule.path):
+        return found
+    kept = [node for node in found if node not in parts]
+    hit = [node.path for node in kept if node in adapted or node.owner in adapted]
+    if hit or (found and not kept and not rule.optional):
+        text = f"selects layers with adapters: {listing(hit or [n.path for n in found], 3)}."
+        hint = "Replace them before the adapters are added, or leave them out with `exclude`."
+        raise RecipeError(problem(key, text, hint))
+    return kept
 
 
 def _outermost(nodes: list[Node]) -> list[Node]:

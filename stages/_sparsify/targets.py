@@ -14,6 +14,7 @@ from trainprep.core._errors import Problems, counted, listing, problem
 from trainprep.core._layers.fans import Layout, corrected, is_certain, layout_of
 from trainprep.core._layers.products import Use, Uses
 from trainprep.core._passed_over import OTHER_NAME, WEIGHT_NAME, passed_over
+from trainprep.core._select import spared_adapters
 from trainprep.core._trace.fake import is_fake, needs_values
 from trainprep.core._walk import Node, join
 from trainprep.stages._sparsify.options import SparsifyRule
@@ -59,6 +60,8 @@ def select(
 def _weights(tree: Tree, rule: SparsifyRule, key: str) -> list[Site]:
     """A family also takes what other layers apply as it does, such as stacked experts."""
     sites = list(filter(_is_weight, [*rule.tensors(tree, key), *passed_over(tree, rule.selector)]))
+    adapters = spared_adapters(tree, rule.selector)
+    sites = [site for site in sites if site.tensor not in adapters]
     if not sites and not rule.optional:
         hint = "Biases and norms stay dense. Name a matrix that has an unusual name in `param`."
         raise RecipeError(problem(key, "selects no weight with two axes or more.", hint))

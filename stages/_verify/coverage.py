@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from trainprep.core._adapters import plain_paths
 from trainprep.core._errors import counted, listing
 from trainprep.core._walk import Node
 from trainprep.stages._verify.chance import is_left_out_by_chance
@@ -26,7 +27,9 @@ def check(survey: Survey) -> Iterator[Fault]:
     weighted = {
         each for tied in holders if survey.calls_of.keys().isdisjoint(tied) for each in tied
     }
-    unseen = (node for node in unobserved_layers(survey) if node in weighted)
+    plain = plain_paths(survey.tree)  # a wrapper of PEFT's may compute in its layer's stead
+    seen = {plain.get(node, node.path) for node in survey.calls_of}
+    unseen = (n for n in unobserved_layers(survey) if n in weighted and plain.get(n) not in seen)
     paths = [node.path for node in unseen if not is_left_out_by_chance(survey, node)]
     ended_early = survey.origin is not None and survey.tree.root not in survey.calls_of
     if paths and not ended_early:

@@ -39,7 +39,12 @@ def check(survey: Survey, earlier: list[Fault]) -> Iterator[Fault]:
         return
     if not survey.constant_input and all(fault.check != "dead" for fault in earlier):
         yield from _zero(survey, backward, sizes)
-    yield from _trend(survey, {n: s for n, s in sizes.items() if s > 0 and n.value.ndim > 1})
+    yield from _trend(survey, {n: s for n, s in sizes.items() if s > 0 and _is_matrix(n)})
+
+
+def _is_matrix(tensor: Node) -> bool:
+    """DoRA's magnitudes are gains, though those of a convolution have its axes."""
+    return bool(tensor.value.ndim > 1) and "lora_magnitude_vector" not in tensor.path
 
 
 def _is_empty(tensor: Node) -> bool:
