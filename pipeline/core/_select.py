@@ -121,6 +121,8 @@ class _Index:
     def __init__(self, tree: Tree) -> None:
         self._modules, self._tensors = tree.modules, tree.tensors
         self._plain = plain_paths(tree)
+        self.adapted = set(adapted_layers(tree))
+        self.adapters, self.set_aside = adapter_parts(tree), set_aside(tree)
 
     def paths_of(self, layer: Node) -> tuple[str, ...]:
         """A layer inside PEFT's wrappers also goes by the path that it has without them."""
@@ -173,12 +175,17 @@ class _Index:
         return {at for layer in layers for at in self._by_layer.get(layer, ())}
 
 
+def _index_of(tree: Tree) -> _Index:
+    index: _Index = tree.selection_index or _Index(tree)
+    tree.selection_index = index
+    return index
+
+
 class _Search:
     """One selector's pass over one tree, gathering every entry that matches nothing."""
 
     def __init__(self, tree: Tree, blocks: bool = False) -> None:
-        tree.selection_index = tree.selection_index or _Index(tree)
-        self.index: _Index = tree.selection_index
+        self.index = _index_of(tree)
         self.tree, self.blocks = tree, blocks
         self.model = type(tree.root.value).__name__
         self.problems = Problems()
@@ -266,7 +273,7 @@ class _Search:
         """The layers that a path takes whole, and the sites that it takes by their own path."""
         layers = self._layers_at(entry, key)
         if entry.startswith("re:"):  # an adapter belongs to its layer
-            adapted = set(adapted_layers(self.tree)).intersection(layers)
+            adapted = self.index.adapted.intersection(layers)
             layers = self._in_order([*layers, *with_insides(self.tree, adapted)])
         return layers, self.index.site_paths.matching(entry) - self.index.sites_of(layers)
 
@@ -436,9 +443,9 @@ def excluded_tensors(tree: Tree, selector: Selector) -> set[Node]:
 
 def spared_adapters(tree: Tree, selector: Selector) -> set[Node]:
     """The parts of PEFT's adapters, which a rule that rewrites the model takes only by name."""
-    written = " ".join((*selector.path, *selector.param))
-    adapters = set() if "lora_" in written or "trainable_tokens" in written else adapter_parts(tree)
-    return adapters if "original_module" in written else adapters | set_aside(tree)
+    written, index = " ".join((*selector.path, *selector.param)), _index_of(tree)
+    adapters = set() if "lora_" in written or "trainable_tokens" in written else index.adapters
+    return adapters if "original_module" in written else adapters | index.set_aside
 
 
 def select(

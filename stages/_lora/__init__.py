@@ -98,7 +98,7 @@ def _merge_warnings(tree: Tree, layers: list[Node]) -> Iterator[Finding]:
         if weight is not None and len(weight.links) > 1:
             others = [layer.path for layer, _ in weight.links if layer.path != path]
             message = (
-                f"{path} shares its weight with {listing(others, 3)}. Its adapter acts on it alone, "
-                "so a merge has to untie them. To keep the tie, leave it out with `exclude`."
+                f"{path} shares its weight with {listing(others, 3)}. Its adapter acts on it "
+                "alone, so a merge has to untie them. To keep the tie, leave it out with `exclude`."
             )
             yield finding("tied", "warning", path, message)

@@ -286,10 +286,10 @@ def _matches(tree: Tree, rule: ReplaceRule, key: str) -> list[Node]:
 
 def _outside_adapters(tree: Tree, rule: ReplaceRule, found: list[Node], key: str) -> list[Node]:
     """An adapter is made for its layer. A rule that spells out PEFT's paths gets its way."""
-    adapted, parts = set(adapted_layers(tree)), spared_adapters(tree, rule.selector)
+    parts = spared_adapters(tree, rule.selector)
     if not parts or any("base_layer" in entry for entry in rule.path):
         return found
-    kept = [node for node in found if node not in parts]
+    adapted, kept = set(adapted_layers(tree)), [node for node in found if node not in parts]
     hit = [node.path for node in kept if node in adapted or node.owner in adapted]
     if hit or (found and not kept and not rule.optional):
         text = f"selects layers with adapters: {listing(hit or [n.path for n in found], 3)}."

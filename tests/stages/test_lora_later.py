@@ -161,7 +161,6 @@ def test_a_plan_takes_dora_on_convolutions():
 
 @pytest.mark.parametrize(("tied", "spare"), [(True, 0), (False, 0), (True, 4)])
 def test_only_the_rows_of_added_tokens_train(tied, spare, tmp_path):
-    pytest.importorskip("duckdb")
     known, options = len(VOCABULARY), {"tie_word_embeddings": tied}
     model = saved(tmp_path / "m", "gpt2", "ForCausalLM", vocab_size=known + spare, **options)
     path = write_csv(tmp_path / "t.csv", [(f"{text} <a> <b>",) for text, _ in reviews()], ["text"])
