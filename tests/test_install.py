@@ -119,7 +119,7 @@ def test_the_example_runs_after_an_install(repository, wheel, tmp_path, source):
 def with_extras(wheel, tmp_path_factory):
     """Options for a process that has the wheel and the examples' extras, and not the checkout."""
     folder = tmp_path_factory.mktemp("environment")
-    scripts = installed(wheel, folder, ["torchvision", "timm", "transformers", "digits"])
+    scripts = installed(wheel, folder, ["torchvision", "timm", "transformers", "peft", "digits"])
     options = {"interpreter": scripts / "python", "env": {"PYTHONPATH": str(STARTUP)}}
     done = python("-c", "import trainprep; print(trainprep.__file__)", cwd=folder, **options)
     assert Path(done.stdout).is_relative_to(folder), done.stderr
@@ -167,6 +167,18 @@ def test_finetune_resnet(trained, tmp_path):
     unchanged = {key.partition(".")[0] for key in after if torch.equal(before[key], after[key])}
     assert unchanged == {"conv1", "bn1"}
     assert torch.equal(before["bn1.running_mean"], after["bn1.running_mean"])
+
+
+@pytest.mark.pretrained
+def test_classify_text(trained, tmp_path):
+    from transformers import pipeline
+
+    manifest = trained("classify_text")
+    assert manifest["metrics"]["val_accuracy"] > 0.8
+    assert manifest["parameters"]["trainable"] < 0.01 * manifest["parameters"]["after"]
+    classify = pipeline("text-classification", str(tmp_path / "pretrained"))
+    found = classify(["You took the money from my card two times.", "The parcel never came."])
+    assert [each["label"] for each in found] == ["billing", "delivery"]
 
 
 def test_gpt2_from_scratch(trained, tmp_path):

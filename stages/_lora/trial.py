@@ -97,8 +97,8 @@ class Trial:
         tolerance = _HALF_ROUNDING if any(t.itemsize < 4 for t in floats) else _ROUNDING
         if found := difference(outputs, self._expected, tolerance=tolerance):
             text = f"the adapters would change the model's outputs, of which one {found}."
-            cause = "A selected layer computes more than PEFT expects of its class."
-            raise RecipeError(problem(self._key, text, cause, hint))
+            reason = "A selected layer computes more than PEFT expects of its class."
+            raise RecipeError(problem(self._key, text, reason, hint))
 
     def _refusal(self, plan: LoraPlan, error: Exception, hint: str) -> str:
         """PEFT goes through the layers in order, so the first one that it has left is the cause."""
