@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from trainprep._data.images import read_folders
 from trainprep._data.reading import Dialect
-from trainprep._data.samples import VAL_FRACTION, check_fraction, completed
+from trainprep._data.samples import VAL_FRACTION, check_split, completed
 from trainprep._data.tables import Columns, names_in, read_tables
 from trainprep._data.texts import Texts
 from trainprep._data.tokenizers import give_pad_token, length_limit
@@ -68,7 +68,7 @@ def table(
         eos: whether each text ends in the tokenizer's end-of-text token.
         tokenizer: for use outside a recipe. Batch with `collate_fn=splits.train.collate`.
     """
-    check_fraction(val_fraction)
+    check_split(val_fraction, seed)
     columns = Columns(
         names_in(text), names_in(features), names_in(label), task, classes, max_length, eos
     )
@@ -92,6 +92,7 @@ def image_folder(
     val_fraction: float = VAL_FRACTION,
     seed: int = 0,
     size: int | None = None,
+    channels: int | None = None,
     transform: Callable[[Any], Any] | None = None,
     check: bool = True,
 ) -> Splits:
@@ -103,16 +104,23 @@ def image_folder(
         val_fraction: the share of the images to validate on, where no folder is for that.
         seed: decides which images those are.
         size: the height and width for the model, in place of its own.
+        channels: 1 for grey or 3 for colour. By default, what the built model takes.
         transform: from a PIL image to a tensor, in place of the model's own.
         check: whether to decode every image first, so that a broken one is found before training.
     """
-    check_fraction(val_fraction)
+    check_split(val_fraction, seed)
     if size is not None and (type(size) is not int or size < 1 or transform is not None):
         text = f"should be a number of pixels, and is of no use beside `transform`; got {size!r}."
         raise RecipeError(problem("data.size", text))
+    if transform is not None and not callable(transform):
+        text = f"should be a transform, or a `_target_` that gives one; got {transform!r:.60}."
+        raise RecipeError(problem("data.transform", text))
+    if channels not in (None, 1, 3):
+        raise RecipeError(problem("data.channels", f"should be 1 or 3, got {channels!r}."))
     parts = read_folders(root, _given(val=val, test=test), classes, check)
     for part in parts.values():
         part.size, part.transform = size, transform
+        part.mode = {1: "L", 3: "RGB"}.get(channels or 0)
     return Splits(**completed(dict(parts), val_fraction, seed))
 
 

@@ -45,6 +45,8 @@ def _existing(source: Any, key: str) -> Path:
     if "://" in str(source):
         raise RecipeError(problem(key, f"{source} is a URL.", "Download it, and name the file."))
     path = Path(source).expanduser()
+    if path.is_dir():
+        raise RecipeError(problem(key, f"{source} is a folder.", "Name one file in it."))
     if not path.is_file():
         others = sorted(each.name for each in path.parent.glob(f"*{glob.escape(path.suffix)}"))
         text = f"there is no file {path.absolute()}."
@@ -54,9 +56,10 @@ def _existing(source: Any, key: str) -> Path:
 
 @contextmanager
 def _reading(table: Table, *errors: type[Exception]) -> Iterator[Path]:
+    caught: tuple[type[Exception], ...] = (OSError, *errors)
     try:
         yield Path(table.name).expanduser()
-    except (OSError, *errors) as error:
+    except caught as error:
         raise RecipeError(problem(table.key, f"{table.name} cannot be read: {error}")) from error
 
 

@@ -21,19 +21,32 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _CHUNK = 256
+#: Beside torchvision's. A photo that Pillow cannot decode is then named, and not passed over.
+_SUFFIXES = (".gif", ".jfif", ".jp2", ".avif", ".heic", ".heif")
+_ORIENTATION = 0x0112
 
 
 def upright(file: str | IO[bytes], mode: str) -> Any:
-    """An image as a viewer shows it, with 8 bits to a channel."""
+    """An image the right way up, with 8 bits to a channel.
+
+    Pillow decodes it, as for torchvision's ImageFolder. That one's loader would turn all above 255
+    white, and `torchvision.io.decode_image` is deprecated.
+    """
     from PIL import Image, ImageOps
 
     with Image.open(file) as opened:
-        image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith("I"):  # `convert` would turn all above 255 white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    return image.convert(mode)
+        return _in_eight_bits(ImageOps.exif_transpose(opened)).convert(mode)
+
+
+def _in_eight_bits(image: Any) -> Any:
+    from PIL import Image
+
+    if image.mode[0] not in "IF":
+        return image.convert("RGBA") if image.mode == "P" else image
+    values = np.asarray(image)
+    if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        raise ValueError("its pixels are floats or 32-bit numbers, of which none is known as white")
+    return Image.fromarray((values / 257).round().astype(np.uint8))
 
 
 class Images(Samples):
@@ -45,15 +58,25 @@ class Images(Samples):
         #: From a PIL image to a tensor. A run fills in the model's.
         self.transform: Callable[[Any], Any] | None = None
         self.size: int | None = None
-        self.mode = "RGB"
+        #: Pillow's name for the channels, `RGB` or `L`. A run fills in the model's.
+        self.mode: str | None = None
         #: The height and width that all of the images have, if they were checked and agree.
         self.shape: tuple[int, int] | None = None
 
     def sample(self, row: int) -> tuple[Any, Tensor]:
         assert self.labels is not None
+        file, mode = self.file(row), self.mode or "RGB"
         if self.transform is None:
-            self.transform = plain_transform(self.size or self.shape, self.mode)
-        return self.transform(upright(self.file(row), self.mode)), self.labels[row]
+            self.transform = plain_transform(self.size or self.shape, mode)
+        try:
+            image = upright(file, mode)
+        except Exception as error:  # each decoder has its own
+            name = file if isinstance(file, str) else f"the image at index {row}"
+            raise RecipeError(problem("data", f"{name} cannot be read: {error}")) from error
+        if hasattr(pixels := self.transform(image), "getpixel"):
+            hint = "End it with torchvision.transforms.ToTensor."
+            raise RecipeError(problem("data.transform", "gives an image, not a tensor.", hint))
+        return pixels, self.labels[row]
 
     def file(self, row: int) -> str | IO[bytes]:
         return self.paths[row]
@@ -72,12 +95,12 @@ def read_folders(
     root: Any, others: dict[str, Any], classes: Sequence[Any] | None, check: bool
 ) -> dict[str, Images]:
     suffixes = optional("torchvision.datasets.folder", "torchvision", "data").IMG_EXTENSIONS
-    folders = _split_folders(_existing(root, "data.root"))
-    folders |= {split: _existing(path, f"data.{split}") for split, path in others.items()}
     found, skipped = {}, list[str]()
+    folders = _split_folders(_existing(root, "data.root"), skipped)
+    folders |= {split: _existing(path, f"data.{split}") for split, path in others.items()}
     for split, folder in folders.items():
         key = f"data.{split if split in others else 'root'}"
-        found[split] = _images_by_class(folder, (*suffixes, ".gif", ".jfif"), skipped)
+        found[split] = _images_by_class(folder, (*suffixes, *_SUFFIXES), skipped)
         if not found[split] and split == "test" and split not in others:
             del found[split]  # images without labels, as competitions hand them out
         elif not found[split]:
@@ -92,10 +115,28 @@ def read_folders(
     shape = _checked([path for part in parts.values() for path in part.paths]) if check else None
     for part in parts.values():
         part.shape = shape
+    notes = parts["train"].notes
     if skipped:
         text = f"passed over {counted(len(skipped), 'path')}, as no images of a class: "
-        parts["train"].notes.summary.append(text + listing(skipped, 3))
+        notes.summary.append(text + listing(skipped, 3))
+    if inner := _shared_folders(folders["train"], found["train"]):
+        notes.warnings["nested_classes"] = (
+            f"the classes are {listing(names)}, but each of them holds the folders "
+            f"{listing(inner)}. If those are the classes, name the training split's folder in "
+            "`data.root`, and the others in `data.val` and `data.test`."
+        )
     return parts
+
+
+def _shared_folders(root: Path, by_class: dict[str, list[str]]) -> list[str]:
+    """The folders in which every class keeps all its images, as splits with unknown names do."""
+    inner = {
+        frozenset(path[len(str(root / name)) + 1 :].partition(os.sep)[0] for path in paths)
+        for name, paths in by_class.items()
+    }
+    names = sorted(inner.pop()) if len(inner) == 1 else []
+    are_folders = all((root / next(iter(by_class)) / name).is_dir() for name in names)
+    return names if len(names) > 1 and are_folders else []
 
 
 def _existing(written: Any, key: str) -> Path:
@@ -115,7 +156,7 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(each for each in folder.iterdir() if not _is_hidden(each.name))
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def _split_folders(root: Path, skipped: list[str]) -> dict[str, Path]:
     """A `train` that holds no folders is a class: beside `bus` and `car`, it has the trains."""
     folders = [each for each in _visible(root) if each.is_dir()]
     splits: dict[str, list[Path]] = {}
@@ -124,7 +165,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
     is_split = any(each.is_dir() for train in splits.get("train", []) for each in _visible(train))
     if not is_split and ("" in splits or "train" not in splits):
         return {"train": root}
-    splits.pop("", None)
+    skipped += map(str, splits.pop("", []))
     for split, found in splits.items():
         if len(found) > 1:
             text = f"{root} has two folders for one split: {listing(each.name for each in found)}."
@@ -196,10 +237,12 @@ def _shape_or_flaw(path: str) -> tuple[int, int] | str:
 
     try:
         with Image.open(path) as image:
-            shape = image.height, image.width
+            width, height = image.size
             image.draft(None, (1, 1))  # a JPEG is still read to its end, but at 1/8 of its size
             image.load()
-            return shape
+            _in_eight_bits(image)
+            is_turned = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+            return (width, height) if is_turned else (height, width)
     except Exception as error:  # each decoder has its own
         return f"{path}: {error}"
 

@@ -103,7 +103,9 @@ def listed_classes(classes: Any) -> list[str]:
     return names
 
 
-def check_fraction(fraction: Any) -> None:
+def check_split(fraction: Any, seed: Any) -> None:
+    if not isinstance(seed, int):
+        raise RecipeError(problem("data.seed", f"should be a whole number, got {seed!r}."))
     if not isinstance(fraction, (int, float)) or not 0 <= fraction < 1:
         text = f"must be at least 0 and below 1, got {fraction!r}."
         raise RecipeError(problem("data.val_fraction", text))

@@ -1,6 +1,5 @@
 """From the columns of tables to datasets, with one numbering of the classes for all splits."""
 
-import codecs
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -62,7 +61,7 @@ class Columns:
             if value is not None and not (isinstance(value, str) and len(value) in sizes):
                 problems.add(f"data.{key}", f"should be one character, got {value!r}.")
         try:
-            codecs.lookup(str(dialect.encoding or "utf-8"))
+            "a".encode(str(dialect.encoding or "utf-8"))
         except LookupError:
             problems.add("data.encoding", f"{dialect.encoding!r} is none of Python's encodings.")
         problems.raise_any()

@@ -1,5 +1,6 @@
 """A model's own image transform, from transformers, timm or torchvision."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,18 @@ def resize_processor(processor: Any, size: int) -> None:
             setattr(processor, name, type(old)(**sizes))
 
 
+def make_grey(processor: Any) -> None:
+    """For images of one channel."""
+    processor.do_convert_rgb = False
+    for name in ("image_mean", "image_std"):
+        if isinstance(values := getattr(processor, name, None), (list, tuple)):
+            setattr(processor, name, _grey(values))
+
+
+def _grey(values: Sequence[float]) -> tuple[float]:
+    return (sum(values) / len(values),)
+
+
 def colour_mode(model: nn.Module) -> str:
     """Grey for a model whose first convolution takes one channel."""
     layers = (node.value for node in Tree(model, tensors=False).modules)
@@ -57,11 +70,11 @@ def timm_data_config(network: nn.Module, size: int | None, mode: str) -> dict[st
     if shape := (size, size) if size else fixed:
         config["input_size"] = (3, *shape)
     if mode == "L":
-        config |= {key: (sum(config[key]) / len(config[key]),) for key in ("mean", "std")}
+        config |= {key: _grey(config[key]) for key in ("mean", "std")}
     return config
 
 
-def torchvision_transform(config: dict[str, Any] | None, size: int | None) -> Any:
+def torchvision_transform(config: dict[str, Any] | None, size: int | None, mode: str) -> Any:
     """The transform of the `weights` that the recipe's `model` names; None without any."""
     target, weights = (str((config or {}).get(key) or "") for key in ("_target_", "weights"))
     if config is None or not (target.startswith("torchvision.models.") and weights):
@@ -69,4 +82,7 @@ def torchvision_transform(config: dict[str, Any] | None, size: int | None) -> An
     models = optional("torchvision.models", "torchvision", "processor")
     name = config.get("name") or target.rpartition(".")[2]
     transforms = models.get_model_weights(name)[weights.rpartition(".")[2]].transforms
-    return transforms(crop_size=size, resize_size=size) if size else transforms()
+    made = transforms(crop_size=size, resize_size=size) if size else transforms()
+    if mode == "L":
+        made.mean, made.std = _grey(made.mean), _grey(made.std)
+    return made

@@ -104,35 +104,49 @@ class Feed:
             if isinstance(part, Samples):
                 self._notes.summary += part.notes.summary
                 self._notes.warnings |= part.notes.warnings
+                record |= part.notes.record
         self._manifest["data"] = record
 
     def check_head(self, model: nn.Module) -> None:
-        """Compare the model's outputs with the classes, and give a config their names."""
-        classes = self._manifest.get("data", {}).get("classes")
-        if self._is_checked or not classes or self._context.dry or is_sharded(model):
+        """Compare the model's outputs with the labels, and give a config the classes' names."""
+        classes, targets = map(self._manifest.get("data", {}).get, ("classes", "targets"))
+        if self._is_checked or not (classes or targets) or is_sharded(model):
             return
         self._is_checked = True
         task, keys = task_name(self._recipe), self._recipe.settings.task
-        if keys is not None and task != "classification":
+        if keys is not None and task != ("classification" if classes else "regression"):
             return
         self._context.settle()
-        width = widths.width_of(model, self._context, keys and keys.arguments.get("output"))
+        output = keys and keys.arguments.get("output")
+        width = widths.width_of(model, self._context, output, bool(classes))
+        if width is None and self._processing is not None and reads_files(self._recipe):
+            self._processing.check_channels(model)
+        if not classes:
+            if width is not None and width != len(targets):
+                # A subclass's loss may take more outputs, such as a variance.
+                is_doomed = keys is not None and keys.target == "trainprep.tasks.Regression"
+                has = f"{counted(len(targets), 'number')} to predict ({listing(targets)})"
+                self._misfit(model, has, width, len(targets), is_doomed)
+            return
         transformer = tokenizers.transformer_in(model)
         has_config = transformer is not None and transformer.config.num_labels == width
         if width is None or (width, len(classes), has_config) == (1, 2, False):
             return  # one logit stands for two classes, except to transformers' pipeline
         if width != len(classes):
-            text = f"the data has {len(classes):,} classes ({listing(classes)}), but the model "
-            text += f"gives {counted(width, 'output')}."
-            with self._recipe.imports():
-                fix = widths.mend(self._recipe, model, width, len(classes), self._context.handed_in)
-            if width < len(classes) and task:
-                raise RecipeError(problem("model", text, fix))
-            self._notes.warnings["head_width"] = f"{text} {fix}"
+            has = f"{len(classes):,} classes ({listing(classes)})"
+            self._misfit(model, has, width, len(classes), width < len(classes) and bool(task))
         if has_config and width >= len(classes):
             names = [*classes, *(f"LABEL_{index}" for index in range(len(classes), width))]
             tokenizers.set_class_names(transformer, names)
             self._manifest["data"]["id2label"] = names
+
+    def _misfit(self, model: nn.Module, has: str, width: int, wanted: int, is_doomed: bool) -> None:
+        text = f"the data has {has}, but the model gives {counted(width, 'output')}."
+        with self._recipe.imports():
+            fix = widths.mend(self._recipe, model, width, wanted, self._context.handed_in)
+        if is_doomed:
+            raise RecipeError(problem("model", text, fix))
+        self._notes.warnings["head_width"] = f"{text} {fix}"
 
     def report(self, build: Record) -> None:
         """Add what there is to say to the record of the build stage, once."""

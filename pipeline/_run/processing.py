@@ -43,6 +43,8 @@ class Processing:
         self._config = None if context.handed_in else recipe.settings.model
         self._context, self._model, self._notes = context, model, notes
         self.transformer = tokenizers.transformer_in(model)
+        #: The channels that the images were given, if those were taken from the built model.
+        self._mode: str | None = None
         #: The manifest's `processor`.
         self.record: dict[str, Any] = {}
 
@@ -128,12 +130,19 @@ class Processing:
                     pad_id = 0  # masked, and after all that is predicted
                 part.padding = replace(part.padding, pad_id=pad_id, without=self._not_taken())
         if images := [part for part in parts.values() if isinstance(part, Images)]:
-            mode = transforms.colour_mode(self._model)
+            if (mode := images[0].mode) is None:
+                self._mode = mode = transforms.colour_mode(self._model)
             transform = images[0].transform or self._transform(images[0].size, mode)
             for part in images:
                 part.transform, part.mode = transform, mode
         if self._keys.name and not self.record:
             raise RecipeError(problem("processor.name", "has no use with this model and data."))
+
+    def check_channels(self, model: nn.Module) -> None:
+        if self._mode is not None and (mode := transforms.colour_mode(model)) != self._mode:
+            count = 1 if mode == "L" else 3
+            text = f"is taken from the built model, but after the stages that takes {count}."
+            raise RecipeError(problem("data.channels", text, f"Write: ++data.channels={count}"))
 
     def _join_texts(self, part: Texts) -> None:
         tokenizer, positions = self._tokenizer(), tokenizers.positions_of(self.transformer)
@@ -162,9 +171,11 @@ class Processing:
             processor = self._image_processor()
             if size:
                 transforms.resize_processor(processor, size)
+            if mode == "L":
+                transforms.make_grey(processor)
             return transforms.Pixels(processor)
         found = transforms.timm_transform(self._model, size, mode)
-        found = found or transforms.torchvision_transform(self._config, size)
+        found = found or transforms.torchvision_transform(self._config, size, mode)
         self._notes.summary.append(
             "processor: the model's own transform"
             if found

@@ -20,13 +20,14 @@ from trainprep.tasks import Task
 _WIDTHS = ("num_classes", "num_labels", "n_classes", "out_features", "classes", "outputs")
 
 
-def width_of(model: nn.Module, context: Context, output: Any) -> int | None:
-    """How many scores the model gives for each label. None where its output does not show that."""
+def width_of(model: nn.Module, context: Context, output: Any, has_classes: bool) -> int | None:
+    """How many scores the model gives for each label, or else row. None if that does not show."""
     with suppress(TrainprepError), probe(model, training=False), torch.no_grad():
         batch = next(context.batches(model, 1, "data"))
         inputs = {name: value for name, value in batch.kwargs.items() if name != "labels"}
         scores = Task(output).prediction(replace(batch, kwargs=inputs).run(model))
-        if isinstance(batch.target, torch.Tensor) and scores.shape[:-1] == batch.target.shape:
+        shape = batch.target.shape if isinstance(batch.target, torch.Tensor) else None
+        if shape and scores.shape[:-1] == (shape if has_classes else shape[:1]):
             return scores.shape[-1]
     return None  # verify, or the first step, says why the forward fails
 

@@ -45,6 +45,9 @@ def test_a_photo_is_upright_and_sixteen_bits_are_scaled(tmp_path):
     Image.fromarray(np.array([[0, 128 * 257, 65535]], np.uint16)).save(tmp_path / "red" / "a.png")
     (photo, _), (deep, _) = image_folder(tmp_path, transform=np.array, val_fraction=0).train
     assert photo.shape == (20, 10, 3)
+    (tmp_path / "red" / "a.png").unlink()
+    Image.new("RGB", (10, 20)).save(tmp_path / "red" / "b.png")
+    assert {x.shape for x, _ in image_folder(tmp_path, val_fraction=0).train} == {(3, 20, 10)}
     assert deep[0, :, 0].tolist() == [0, 128, 255]
 
 
@@ -56,6 +59,29 @@ def test_every_broken_image_is_named(tmp_path):
     (tmp_path / "blue" / "page.png").write_text("<html>")
     with pytest.raises(RecipeError, match=r"(?s)2 images cannot.*page\.png.*cut\.jpg: .*truncated"):
         image_folder(tmp_path)
+
+
+def test_floats_are_refused_also_without_the_check(tmp_path):
+    write_images(tmp_path, count=1)
+    Image.new("F", (4, 4), 0.5).save(tmp_path / "blue" / "-.tif")
+    with pytest.raises(RecipeError, match=r"-\.tif: its pixels are floats"):
+        image_folder(tmp_path)
+    with pytest.raises(RecipeError, match=r"-\.tif cannot be read"):
+        image_folder(tmp_path, check=False, val_fraction=0).train[0]
+
+
+def test_folders_that_are_no_known_split_are_named(tmp_path):
+    for name in ("seg_train", "seg_test"):
+        write_images(tmp_path / name, count=2)
+    assert "blue, green, red" in image_folder(tmp_path).train.notes.warnings["nested_classes"]
+    assert image_folder(tmp_path / "seg_test", val_fraction=0).train.notes.warnings == {}
+    (tmp_path / "seg_train").rename(tmp_path / "train")
+    assert "seg_test" in image_folder(tmp_path).train.notes.summary[0]
+
+
+def test_a_transform_must_give_a_tensor(tmp_path):
+    with pytest.raises(RecipeError, match="gives an image, not a tensor"):
+        image_folder(write_images(tmp_path), transform=lambda image: image).train[0]
 
 
 def test_a_wrong_layout_is_named(tmp_path):

@@ -43,6 +43,7 @@ def test_a_text_classifier_runs_in_a_pipeline(tmp_path, texts):
     recipe |= {"data": texts | {"max_length": 4}, "stages": {"verify": {}}}
     message = Result(tmp_path, recipe).mistake
     assert "3 classes (bad, good, mixed)" in message
+    assert overrides_in(Result(tmp_path, recipe, "mode=plan").mistake) == overrides_in(message)
     run = Result(tmp_path, recipe, *overrides_in(message), "trainer.max_epochs=8", "batch.size=16")
     assert run.metrics["val_accuracy"] == 1
     data, long = run.job()["data"], sum(len(text.split()) > 4 for text, _ in reviews())
@@ -132,6 +133,8 @@ def test_the_task_decides_what_whole_numbers_are(tmp_path):
     recipe = FIT | {"model": {"_target_": "torch.nn.Linear", "in_features": 1, "out_features": 1}}
     recipe |= {"data": {"_target_": "trainprep.data.table", "train": path}}
     assert overrides_in(Result(tmp_path, recipe).mistake) == ["model.out_features=10"]
+    wide = Result(tmp_path, recipe | {"task": "regression"}, "model.out_features=2", "mode=plan")
+    assert overrides_in(wide.mistake) == ["model.out_features=1"]
     faster = "optimizer.lr=0.1", "batch.size=4", "trainer.max_epochs=4"
     assert Result(tmp_path, recipe | {"task": "regression"}, *faster).metrics["val_mae"] < 0.2
 
@@ -164,6 +167,19 @@ def test_a_head_that_is_too_wide_gets_a_warning_with_its_override(model, tmp_pat
     mended = trainprep.prepare(recipe, overrides=overrides_in(found["message"]))
     assert findings(mended.manifest) == []
     assert mended.model(torch.zeros(2, model.get("in_chans", 3), 16, 16)).shape == (2, 3)
+
+
+def test_images_turn_grey_for_a_new_stem(tmp_path, pictures):
+    model = saved(tmp_path / "m", "vit", "ForImageClassification", num_labels=3, num_channels=1)
+    assert Result(tmp_path, FIT | {"model": model, "data": pictures}).metrics["val_loss"] < 2
+    stem = {"_target_": "torch.nn.Conv2d", "in_channels": 1, "out_channels": 3, "kernel_size": 1}
+    layers = [stem | {"in_channels": 3}, {"_target_": f"{HERE}.fixed_net"}]
+    recipe = FIT | {"model": {"_target_": "torch.nn.Sequential", "_args_": layers}}
+    recipe |= {"stages": {"replace": {"rules": {"stem": {"type": "Conv2d", "with": stem}}}}}
+    recipe |= {"data": pictures}
+    mend = overrides_in(Result(tmp_path, recipe).mistake)
+    assert mend == ["++data.channels=1"]
+    assert Result(tmp_path, recipe, *mend).metrics["val_loss"] < 2
 
 
 def test_two_of_torchvisions_folders_are_matched_by_name(tmp_path):
