@@ -15,7 +15,6 @@ from tests.pipeline.training_parts import Result
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
-pytest.importorskip("duckdb")
 
 ADAPTER, PRETRAINED = "save.format=adapter", "save.format=pretrained"
 CLASSIFIER = "ForSequenceClassification"
