@@ -23,6 +23,7 @@ trainer:
 save:
   weights: true
   format: safetensors
+  best: {metric: null, direction: null}
 batch: {size: null, shuffle: null, workers: null, inputs: null, target: null}
 processor: null
 task: null

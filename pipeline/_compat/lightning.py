@@ -1,6 +1,7 @@
 """Lightning's private names, stack frames and patches. Importing it imports no Lightning."""
 
 import ast
+import copy
 import functools
 import importlib.util
 import logging
@@ -264,6 +265,37 @@ def link_made_by(saver: Any) -> Path | None:
         return None
     link = Path(saver.dirpath, saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION)
     return None if link.exists() else link
+
+
+def save_last_now(saver: Any, trainer: Any) -> None:
+    """Have a ModelCheckpoint bring its `last.ckpt` up to this step, if it keeps one."""
+    if saver._should_skip_saving_checkpoint(trainer):
+        return
+    metrics, asked = saver._monitor_candidates(trainer), saver.save_last
+    if asked:
+        saver.save_last = True  # no file has this step, so there is none to link to
+        try:
+            saver._save_last_checkpoint(trainer, metrics)
+        finally:
+            saver.save_last = asked
+    elif saver.filename == saver.CHECKPOINT_NAME_LAST and saver.monitor is None:
+        saver._save_topk_checkpoint(trainer, metrics)
+
+
+def sync_buffers_now(trainer: Any) -> None:
+    """Do what DDP would in an evaluation's first forward, which a rank without batches misses."""
+    model = trainer.strategy.model
+    if hasattr(model, "will_sync_module_buffers") and model.will_sync_module_buffers():
+        model._sync_buffers()
+        model.require_forward_param_sync = False
+
+
+def with_index_sampler(loader: Any, indices: Any) -> Any:
+    """A copy of a DataLoader that fetches these batches of indices, or single ones if it does."""
+    made = copy.copy(loader)
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    vars(made).update({name: indices, "_iterator": None})  # a DataLoader refuses the assignment
+    return made
 
 
 def writer_of(logger: Any) -> Any:

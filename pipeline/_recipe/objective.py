@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from trainprep._protocol import Options, listed, one_of
 
-_SPELLINGS = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
+SPELLINGS = {"minimize": "min", "minimise": "min", "maximize": "max", "maximise": "max"}
 
 
 class Objective(Options):
@@ -14,7 +14,7 @@ class Objective(Options):
 
     metric: str
     """A metric's name, as in the columns of summary.csv, such as `val_loss`."""
-    direction: Annotated[str, one_of("min", "max", **_SPELLINGS)] = "min"
+    direction: Annotated[str, one_of("min", "max", **SPELLINGS)] = "min"
     """Which end is best."""
     over: Annotated[list[str], listed(str)] = ["seed"]  # noqa: RUF012
     """The swept keys that are repeats of one setting."""

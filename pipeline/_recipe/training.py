@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from trainprep._protocol import Number, Options, Rule, Rules, one_of, validated
+from trainprep._recipe.best import Best, check_best
 from trainprep._recipe.calls import OPTIMIZERS, SCHEDULERS, TASKS, check_calls, named_target
 from trainprep._recipe.objective import Objective
 from trainprep.core._errors import Problems
@@ -36,6 +37,10 @@ class BatchLayout(Options):
     """The number of loading processes, where `data` is a Dataset."""
 
 
+def _best_keys(value: Any) -> Any:
+    return None if value is False else _none_if_blank(value)
+
+
 class Save(Options):
     """What a run writes."""
 
@@ -43,6 +48,11 @@ class Save(Options):
     """Whether to write `model.safetensors`."""
     format: Literal["safetensors", "pretrained", "adapter"] = "safetensors"
     """Also write a folder that transformers or timm (`pretrained`) or PEFT (`adapter`) opens."""
+
+    best: Annotated[
+        Best | None, BeforeValidator(_best_keys, json_schema_input_type=Best | str | bool | None)
+    ] = None
+    """The metric whose best weights a fit saves, in place of its last."""
 
 
 class ProcessorKeys(Options):
@@ -201,3 +211,4 @@ def check_training(data: dict[str, Any], problems: Problems) -> None:
         except ValueError:
             continue
     check_calls(parsed, data, problems)
+    check_best(data, getattr(parsed.get("task"), "target", None), problems)

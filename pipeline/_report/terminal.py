@@ -49,6 +49,8 @@ def show_run(manifest: Manifest, directory: Path) -> None:
             out.print(line(_parameters(manifest)))
         for text in _training_lines(manifest.get("training", {})):
             out.print(text)
+        if weights := weights_line(manifest):
+            out.print(line(weights))
         if manifest["metrics"]:
             out.print(line("  ".join(f"{k} {number(v)}" for k, v in manifest["metrics"].items())))
         out.print(_verdict(manifest, directory))
@@ -123,6 +125,20 @@ def _training_lines(training: dict[str, Any]) -> list[Text]:
         lines.append(line("  ", (f"{group['name']}: ", "cyan"), f"{size}; {options}".rstrip("; ")))
     warnings = training.get("warnings", [])
     return lines + [line("  ", ("warning ", "yellow"), str(text)) for text in warnings]
+
+
+def weights_line(manifest: Manifest) -> str:
+    """Which weights the run's metrics describe."""
+    weights = manifest.get("weights")
+    if not weights:
+        return ""
+    kinds = {"best": f"the best by {weights.get('metric')}", "prepared": "as prepared"}
+    text = kinds.get(weights["kind"], f"the {weights['kind']}")
+    if "epoch" in weights:
+        text += f", from epoch {weights['epoch']:,}"
+    if "step" in weights:
+        text += f" (step {weights['step']:,})"
+    return f"weights: {text}" + (f", in {weights['file']}" if "file" in weights else "")
 
 
 def _parameters(manifest: Manifest) -> str:

@@ -17,6 +17,7 @@ WEIGHTS, UNREGISTERED = "model.safetensors", "unregistered.safetensors"
 #: The folders for other libraries, each named as its `save.format`.
 EXPORTS = PRETRAINED, ADAPTER = "pretrained", "adapter"
 CHECKPOINTS, LOGS, LAST = "checkpoints", "logs", "checkpoints/last.ckpt"
+BEST = "checkpoints/best.ckpt"
 SWEEP_CONFIG, SUMMARIES = "multirun.yaml", ("summary.csv", "summary.html")
 OPTIMISED = "optimization_results.yaml"
 DRY_MODES = ("plan", "inspect")

@@ -24,16 +24,16 @@ from trainprep._run.batches import check_source
 from trainprep._run.runner import Run
 from trainprep._run.task import make_task
 from trainprep._storage.claim import Claim
-from trainprep._storage.contents import LAST, MANIFEST, read_record
 from trainprep._storage.loading import runs_in
 from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
 from trainprep._training.messages import blaming_keys, quiet
 from trainprep._training.modules import Host, TaskModule
 from trainprep._training.optimizers import configure_optimizers
-from trainprep._training.outputs import Outputs, metrics_of
+from trainprep._training.outputs import Outputs
 from trainprep._training.packages import bound, package_for
 from trainprep._training.recording import Recorder
+from trainprep._training.result import Result
 from trainprep._training.resuming import resume_without_code
 from trainprep._training.trainer import make_trainer
 from trainprep.core._errors import Problems, RecipeError, problem
@@ -66,6 +66,7 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         recorder = bound(Recorder, package)(run)
         extra += [outputs, recorder] if fit else []
         trainer = make_trainer(run, claim, package, [*extra, *stage_callbacks(run, root, claim)])
+        result = Result(run, trainer, outputs, package) if fit else None
         if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
         datamodule = datamodule_for(data, run, package)
@@ -79,9 +80,9 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
             _recorded(run, trainer, recorder, details),
         ):
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
-    if fit:
-        details["warnings"] = [*details.get("warnings", []), *ignored]
-        _record_training(run, trainer, outputs, details)
+        if result is not None:
+            details["warnings"] = [*details.get("warnings", []), *ignored]
+            result.record(details)
 
 
 @contextmanager
@@ -156,23 +157,3 @@ def _overruled_by(checkpoint: Path, run: Run) -> list[str]:
                     text = "differs from the checkpoint's, but a resume restores the saved rates"
                     warnings.append(f"{key}: {text}. To start anew, use `stages.build.weights`.")
     return warnings
-
-
-def _record_training(run: Run, trainer: Any, outputs: Outputs, details: dict[str, Any]) -> None:
-    resumed = None if outputs.has_stepped else outputs.resumed  # it had no step left
-    if resumed:
-        run.add_metrics(outputs.restored_metrics | _metrics_beside(resumed, trainer.global_step))
-    run.add_metrics(metrics_of(trainer))
-    if LAST in outputs.saved or (resumed and outputs.claim.name_of(resumed) == LAST):
-        details["checkpoint"] = LAST
-    run.annotate("training", details)
-
-
-def _metrics_beside(checkpoint: Path, steps: int) -> dict[str, float]:
-    """The metrics of the run that ended with this checkpoint. Release 0.1.0 saved none in it."""
-    with suppress(RecipeError, OSError):
-        manifest = read_record(checkpoint.absolute().parent.parent / MANIFEST)
-        training = manifest.get("training", {})
-        if training.get("steps") == steps and checkpoint.match(training.get("checkpoint", "?")):
-            return dict(manifest["metrics"])
-    return {}

@@ -52,6 +52,7 @@ class TaskModule(LightningModule):
         self.net: nn.Module | None = None
         self.task, self.layout = task, layout
         self._has_run = False
+        self.metric_names: list[str] = []
         #: The last finite loss.
         self._step_loss: Tensor | float = torch.nan
 
@@ -80,6 +81,7 @@ class TaskModule(LightningModule):
         loss = self.task.loss(output, batch)
         with torch.no_grad():
             values = {"loss": loss.detach(), **self.task.metrics(output, batch)}
+        self.metric_names = list(values)
         size: Any = next((len(each) for each in batch.tensors() if each.ndim), 1)
         if split == "train":
             # A batch that a scaler or a guard drops must not spoil the epoch's means.

@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,11 @@ from trainprep._storage.atomic import replacing, reporting, require_writable, wr
 from trainprep._storage.claim import Claim
 from trainprep._storage.run_directory import rehearse_saving
 from trainprep._training.packages import Callback
+from trainprep._training.scores import metrics_of
 from trainprep.core._errors import RecipeError, listing, problem
 
 #: A checkpoint's key for the metrics at the time, which a resume with no step left reports.
 METRICS = "trainprep_metrics"
-
-
-def metrics_of(trainer: Any) -> dict[str, float]:
-    logged = trainer.callback_metrics.items()
-    return {k: float(v) for k, v in logged if isinstance(v, torch.Tensor) and v.numel() == 1}
 
 
 class Outputs(Callback):
@@ -35,11 +33,15 @@ class Outputs(Callback):
         self.run, self.claim, self.resumed = run, claim, resumed
         #: The names of the checkpoints that this run has saved in its folder.
         self.saved: set[str] = set()
+        #: Earlier checkpoints that this run goes on with: for each place, the file to copy there.
+        self.carried: dict[Path, Path] = {}
         self.has_stepped = False
         self.restored_metrics: dict[str, float] = {}
         self._writes_files = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
         announce = partial(self._announce, trainer)
         self._writes_files = lightning.route_checkpoints(trainer.strategy, announce, _save)
         # The stages' callbacks come later, so their window opens ahead of this.
@@ -87,6 +89,7 @@ class Outputs(Callback):
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
         # Only a first step shows that the data fits the model. No checkpoint has been named yet.
         if not self.has_stepped and trainer.is_global_zero:
+            self.carry_over(trainer)
             self.claim.take_over()
             for log in _logs(trainer):
                 log.folder.mkdir(parents=True, exist_ok=True)
@@ -94,6 +97,25 @@ class Outputs(Callback):
                 if link := lightning.link_made_by(saver):
                     self._announce(trainer, link)
         self.has_stepped = True
+
+    def carry_over(self, trainer: Any) -> None:
+        """Copy the `carried` checkpoints, ahead of the takeover, which may move or remove them."""
+        carried, self.carried = self.carried, {}
+        carried = {to: file for to, file in carried.items() if to.resolve() != file.resolve()}
+        if not carried or not trainer.is_global_zero:
+            return
+        folder = self.claim.directory
+        with reporting(folder), tempfile.TemporaryDirectory(prefix=".", dir=folder) as held:
+            copies = {to: Path(held, str(index)) for index, to in enumerate(carried)}
+            for to, file in carried.items():
+                (shutil.copytree if file.is_dir() else shutil.copyfile)(file, copies[to])
+            for to, copy in copies.items():
+                self._announce(trainer, to)
+                to.parent.mkdir(parents=True, exist_ok=True)
+                if copy.is_dir():
+                    shutil.rmtree(to, ignore_errors=True)
+                with replacing(to) as scratch:
+                    shutil.move(copy, scratch)
 
     def _announce(self, trainer: Any, path: str | Path) -> None:
         if trainer.is_global_zero and _is_local(path) and (name := self.claim.name_of(path)):

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
     from pytorch_lightning import LightningDataModule as LightningDataModule
     from pytorch_lightning import LightningModule as LightningModule
+    from pytorch_lightning.callbacks import Checkpoint as Checkpoint
 else:
     Callback = type("Callback", (), {})
+    Checkpoint = type("Checkpoint", (), {})
     LightningDataModule = type("LightningDataModule", (), {})
     LightningModule = type("LightningModule", (), {})
 
@@ -40,7 +42,8 @@ def package_for(module: Any, data: Any, trainer: dict[str, Any]) -> str:
 @functools.cache
 def bound(mixin: Any, package: str) -> Any:
     """`mixin` as a subclass of the class in `package` that its base stands for."""
-    base = getattr(importlib.import_module(package), mixin.__base__.__name__)
+    home, name = importlib.import_module(package), mixin.__base__.__name__
+    base = getattr(home.callbacks if mixin.__base__ is Checkpoint else home, name)
     reduce = {"__reduce_ex__": lambda self, _: (_blank, (mixin, package), self.__getstate__())}
     return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__, **reduce})
 

@@ -1,0 +1,51 @@
+"""Models and data for the tests of a fit's result."""
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.pipeline.training_parts import net, points
+
+HERE = "tests.pipeline.result_parts"
+
+
+class Scripted(pl.LightningModule):
+    """Its `score` in each epoch is given, and its `epochs` counts those that it has trained."""
+
+    def __init__(self, scores, saver=None):
+        super().__init__()
+        self.net, self.scores, self.saver = net(), list(scores), saver
+        self.register_buffer("epochs", torch.zeros(()))
+
+    def forward(self, x):
+        return self.net(x)
+
+    def on_train_epoch_start(self):
+        self.epochs += 1
+
+    def training_step(self, batch, index):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, index):
+        self.log("score", float(self.scores[self.current_epoch]), sync_dist=True)
+
+    def test_step(self, batch, index):
+        self.log("test_epochs", self.epochs)
+        self.log("test_loss", self.training_step(batch, index))
+
+    def train_dataloader(self):
+        return DataLoader(points(32), batch_size=16)
+
+    val_dataloader = train_dataloader
+
+    def test_dataloader(self):
+        return DataLoader(points(33), batch_size=16)
+
+    def configure_callbacks(self):
+        return [pl.callbacks.ModelCheckpoint(**self.saver)] if self.saver else []
+
+
+def scripted(scores, epochs, **keys):
+    model = {"_target_": f"{HERE}.Scripted", "scores": scores}
+    return {"mode": "fit", "model": model, "trainer": {"max_epochs": epochs}, **keys}

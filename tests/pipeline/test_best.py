@@ -1,0 +1,111 @@
+"""`save.best`, and the checkpoints of a user's ModelCheckpoint."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.pipeline.result_parts import scripted
+from tests.pipeline.training_parts import FIT, SPLITS, Result, same
+
+BEST = {"best": {"metric": "score", "direction": "max"}}
+SCORES = [1, 5, 2, 5, 3, 9]
+
+
+def epochs_in(checkpoint):
+    return int(torch.load(checkpoint, weights_only=True)["state_dict"]["epochs"])
+
+
+def kept(run):
+    score = run.metrics["score"]
+    assert run.job()["weights"]["epoch"] == run.weights()["epochs"]
+    return int(run.weights()["epochs"]), score
+
+
+def test_the_best_weights_are_saved_with_their_metrics(tmp_path, capsys):
+    recipe = {**FIT, "data": SPLITS, "trainer": {"max_epochs": 3}}
+    run = Result(tmp_path, recipe, "save.best.metric=val_loss", "save.best.direction=max")
+    assert "weights: the best by val_loss, from epoch 1 (step 3)" in capsys.readouterr().out
+    first = Result(tmp_path, recipe, "trainer.max_epochs=1")
+    assert same(run.weights(), first.weights()) and run.metrics == first.metrics
+    assert first.job()["weights"] == {"kind": "last", "epoch": 1, "step": 3}
+    training = run.job()["training"]
+    assert training["last_metrics"]["val_loss"] < run.metrics["val_loss"]
+    assert "usually is the worst end" in training["warnings"][0]
+
+
+def test_the_best_survives_resumes_in_new_moved_and_same_folders(tmp_path):
+    recipe = scripted(SCORES, 3, save=BEST)
+    first = Result(tmp_path, recipe)
+    assert kept(first) == (2, 5) and epochs_in(first.directory / "checkpoints/last.ckpt") == 3
+    moved = first.directory.rename(tmp_path / "moved")
+    assert kept(Result(tmp_path, recipe, f"ckpt_path={moved}")) == (2, 5)  # no step is left
+    second = Result(tmp_path, recipe, f"ckpt_path={moved}", "trainer.max_epochs=4")
+    shutil.rmtree(moved)
+    assert kept(second) == (2, 5) and epochs_in(second.directory / "checkpoints/best.ckpt") == 2
+    for epochs, wanted in ((5, (2, 5)), (6, (6, 9))):
+        (tmp_path / f"{second.directory.name}.yaml").unlink()  # the next run gets the same folder
+        again = Result(
+            tmp_path, recipe, f"ckpt_path={second.directory}", f"trainer.max_epochs={epochs}"
+        )
+        assert again.directory == second.directory and kept(again) == wanted
+
+
+def test_a_resume_without_the_best_file_says_so(tmp_path):
+    recipe = scripted([9, 5, 2], 2, save=BEST)
+    first = Result(tmp_path, recipe)
+    (first.directory / "checkpoints/best.ckpt").unlink()
+    second = Result(tmp_path, recipe, f"ckpt_path={first.directory}", "trainer.max_epochs=3")
+    assert kept(second) == (2, 5)
+    assert "no longer holds the weights of epoch 1" in second.job()["training"]["warnings"][0]
+
+
+def test_nan_is_never_best_and_checkpointing_may_be_off(tmp_path):
+    recipe = scripted(["nan", 1, "nan"], 3, save=BEST)
+    assert kept(Result(tmp_path, recipe, "trainer.enable_checkpointing=false")) == (2, 1)
+    never = Result(tmp_path, recipe, "trainer.max_epochs=1").job()
+    assert never["weights"]["kind"] == "last" and "never had" in never["training"]["warnings"][0]
+
+
+def test_a_metric_that_is_never_logged_is_named_early(tmp_path):
+    typo = Result(tmp_path, FIT, "save.best=val_acc")
+    assert "Did you mean 'val_accuracy'" in typo.mistake and not typo.job()["stages"]
+    assert "no validation" in Result(tmp_path, FIT, "save.best=true").mistake
+    assert "direction: min" in Result(tmp_path, FIT, "save.best=score").mistake
+    loss = Result(tmp_path, {**FIT, "task": "torch.nn.CrossEntropyLoss"}, "save.best=train_acc")
+    assert "It logs train_loss." in loss.mistake and loss.job()["training"]["steps"] == 1
+    own = Result(tmp_path, scripted(SCORES, 6), "save.best=val_loss")
+    assert "It logs score." in own.mistake and own.job()["training"]["steps"] == 2
+
+
+def test_an_epoch_without_validation_is_not_judged_and_is_still_the_last(tmp_path):
+    run = Result(tmp_path, scripted([9, 1, 9], 3, save=BEST), "+trainer.check_val_every_n_epoch=2")
+    assert kept(run) == (2, 1) and epochs_in(run.directory / "checkpoints/last.ckpt") == 3
+    assert "last validation was at step 4 of 6" in run.job()["training"]["warnings"][0]
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_a_model_checkpoint_keeps_the_last_and_remembers_its_best(tmp_path, last):
+    saver = {"_target_": "pytorch_lightning.callbacks.ModelCheckpoint", "save_last": last}
+    recipe = scripted([9, 1, 2, 3, 4, 10], 3)
+    recipe["trainer"]["callbacks"] = [{**saver, "monitor": "score", "mode": "max"}]
+
+    def held(run):
+        assert run.status == 0
+        return {file.name: epochs_in(file) for file in run.directory.glob("checkpoints/*")}
+
+    first = Result(tmp_path, recipe)
+    assert held(first) == {"epoch_0-step_2.ckpt": 1, "last.ckpt": 3}
+    second = Result(tmp_path, recipe, f"ckpt_path={first.directory}", "trainer.max_epochs=5")
+    assert held(second) == {"epoch_0-step_2.ckpt": 1, "last.ckpt": 5}
+    third = Result(tmp_path, recipe, f"ckpt_path={second.directory}", "trainer.max_epochs=6")
+    assert held(third) == {"epoch_5-step_12.ckpt": 6, "last.ckpt": 6}
+    assert held(second) == {"epoch_0-step_2.ckpt": 1, "last.ckpt": 5}
+
+
+def test_a_modules_own_model_checkpoint_called_best_keeps_its_file(tmp_path):
+    recipe = scripted([5, 1, 3], 3, save=BEST)
+    recipe["model"]["saver"] = {"monitor": "score", "filename": "best", "save_last": True}
+    run = Result(tmp_path, recipe)
+    held = {file.name: epochs_in(file) for file in run.directory.rglob("*.ckpt")}
+    assert kept(run) == (1, 5) and held == {"best.ckpt": 2, "best-weights.ckpt": 1, "last.ckpt": 3}
