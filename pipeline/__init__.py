@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainprep._lightning.checkpoints import replay
     from trainprep._lightning.public import Callback, callbacks
+    from trainprep._prepare import Result, prepare
     from trainprep._protocol import Change, Context, Options, Plan, Rule, Rules, Stage, finding
-    from trainprep._run.prepare import Result, prepare
     from trainprep._storage import load
     from trainprep.core import (
         CheckFailed,
@@ -62,7 +62,7 @@ __all__ = [
 _HOMES = {
     "_lightning.public": ("Callback", "callbacks"),
     "_lightning.checkpoints": ("replay",),
-    "_run.prepare": ("Result", "prepare"),
+    "_prepare": ("Result", "prepare"),
     "_protocol": ("Change", "Context", "Options", "Plan", "Rule", "Rules", "Stage", "finding"),
     "_storage": ("load",),
     "stages._init": ("init_tensor",),

@@ -33,8 +33,12 @@ class Task(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define loss(output, batch)")
 
     def metrics(self, output: Any, batch: Batch) -> dict[str, Tensor]:
-        """Means over the batch, by name. They are logged as `train_NAME` and `val_NAME`."""
+        """Means over the batch, by name. They are logged as `train_NAME`, `val_NAME` and so on."""
         return {}
+
+    def batch_weight(self, output: Any, batch: Batch) -> Tensor | float:
+        """How many terms the loss and the metrics are means of. By default, the batch's rows."""
+        return next((len(each) for each in batch.tensors() if each.ndim), 1)
 
     def prediction(self, output: Any) -> Tensor:
         """What `output` names; else `logits` or the like; else the first tensor but a scalar."""
@@ -141,6 +145,13 @@ class Classification(Task):
         logits, target = self._rows(output, batch)
         hits = logits.argmax(1) == (target.argmax(1) if target.ndim > 1 else target)
         return {"accuracy": hits.sum() / self._count(target)}
+
+    def batch_weight(self, output: Any, batch: Batch) -> Tensor | float:
+        try:
+            target = self._rows(output, batch)[1]
+        except RecipeError:  # a subclass reads its targets in a way of its own
+            return super().batch_weight(output, batch)
+        return len(target) if target.ndim > 1 else (target != self.ignore_index).sum()
 
     def _count(self, target: Tensor) -> Tensor | int:
         """At least 1, so that a batch of nothing but padding gives 0 and not NaN."""
@@ -263,6 +274,10 @@ class Regression(Task):
 
     def metrics(self, output: Any, batch: Batch) -> dict[str, Tensor]:
         return {"mae": F.l1_loss(*self._pair(output, batch))}
+
+    def batch_weight(self, output: Any, batch: Batch) -> Tensor | float:
+        is_plain = isinstance(batch.target, Tensor)
+        return batch.target.numel() if is_plain else super().batch_weight(output, batch)
 
     def _pair(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Of one shape: (8, 1) against (8,) would broadcast, and train towards the mean."""

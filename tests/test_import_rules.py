@@ -23,7 +23,7 @@ SOURCES = {dotted(path): ast.parse(path.read_bytes()) for path in FILES}
 LAYERS = (
     "_compat core _protocol stages conf _data data models schedules tasks _resolvers _recipe _run"
 )
-LAYERS = [*LAYERS.split(), "_report", "_storage", "_lightning", "_training", "_cli", "__main__"]
+LAYERS = f"{LAYERS} _report _prepare _storage _lightning _training _cli __main__".split()
 
 
 def within(name, *packages):

@@ -28,6 +28,7 @@ examples:
 modes:
   mode=prep      run the stages and save the model (the default)
   mode=fit       the same, then train
+  mode=test      evaluate the run or checkpoint in ckpt_path=... on the test data
   mode=plan      show what the stages would do
   mode=inspect   show the model; filter with inspect.type=conv or inspect.path=layer1
 

@@ -36,7 +36,7 @@ def attempt(recipe: Recipe, claim: Claim, ranks: Ranks | None = None) -> Report:
     files, trace = list[str](), ""
     try:
         _carry_out(run, claim)
-        if not rank and not run.context.dry:
+        if not rank and not run.context.dry and settings.mode != "test":
             save_model(run, claim, files)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         cause = interruption() if is_interrupt(error) else error

@@ -28,6 +28,7 @@ from trainprep._storage.claim import Claim
 from trainprep._storage.contents import DRY_MODES, RECIPE, is_edited, is_trial
 from trainprep._storage.run_directory import check_can_save, continue_if_resumed, save_records
 from trainprep._storage.secrets import stored_secrets
+from trainprep._storage.tested import ready_for_test
 from trainprep.core._errors import TrainprepError
 
 _SHAPES_THE_JOB = ("hydra.searchpath", "hydra.job.env_", "hydra.job.chdir")
@@ -73,6 +74,7 @@ class Job:
             try:
                 recipe = with_seed(check_recipe(config, self.document), torch.initial_seed())
                 recipe = replace(recipe, environment=environment | recipe.environment)
+                recipe = ready_for_test(recipe, claim)
                 if is_writer(config):
                     _open(claim, recipe)
             except (Exception, KeyboardInterrupt) as error:
@@ -101,8 +103,9 @@ class Job:
 
 def _open(claim: Claim, recipe: Recipe) -> None:
     """Get the folder ready. Without an earlier result in it, there is no reason to wait."""
-    check_can_save(recipe, claim)
-    continue_if_resumed(recipe, claim)
+    if recipe.settings.mode != "test":  # it saves no model
+        check_can_save(recipe, claim)
+        continue_if_resumed(recipe, claim)
     claim.configs[RECIPE] = OmegaConf.to_yaml(recipe.stored)  # a killed run is resumed with it
     if not claim.guards_result:
         claim.take_over()
@@ -136,4 +139,4 @@ def _record(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> 
 def mode_of(config: DictConfig) -> str:
     """The mode of a recipe that may be wrong, in this key too."""
     mode = OmegaConf.select(config, "mode", throw_on_resolution_failure=False)
-    return str(mode) if mode in ("fit", "plan", "inspect") else "prep"
+    return str(mode) if mode in ("fit", "test", "plan", "inspect") else "prep"

@@ -282,19 +282,27 @@ def save_last_now(saver: Any, trainer: Any) -> None:
         saver._save_topk_checkpoint(trainer, metrics)
 
 
-def sync_buffers_now(trainer: Any) -> None:
-    """Do what DDP would in an evaluation's first forward, which a rank without batches misses."""
-    model = trainer.strategy.model
-    if hasattr(model, "will_sync_module_buffers") and model.will_sync_module_buffers():
-        model._sync_buffers()
-        model.require_forward_param_sync = False
+@contextmanager
+def editing_evaluation(trainer: Any, edit: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
+    """For the block, `edit` gets the new loaders of a validation or a test, and gives others."""
+    with ExitStack() as patches:
+        for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.test_loop):
+            handler = functools.partial(_set_up_edited, loop, edit)
+            patches.enter_context(wrapped(loop, "setup_data", handler))
+        yield
 
 
-def with_index_sampler(loader: Any, indices: Any) -> Any:
-    """A copy of a DataLoader that fetches these batches of indices, or single ones if it does."""
+def _set_up_edited(loop: Any, edit: Any, setup_data: Any) -> None:
+    before = loop._combined_loader
+    setup_data()
+    if loop._combined_loader is not before:
+        loop._combined_loader.flattened = edit(loop._combined_loader.flattened)
+
+
+def with_batch_sampler(loader: Any, batches: Any) -> Any:
+    """A copy of a DataLoader that fetches these batches of indices."""
     made = copy.copy(loader)
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    vars(made).update({name: indices, "_iterator": None})  # a DataLoader refuses the assignment
+    vars(made).update(batch_sampler=batches, _iterator=None)  # a DataLoader refuses the assignment
     return made
 
 

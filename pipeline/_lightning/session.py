@@ -121,11 +121,13 @@ class Session:
         self.monitored = [step for step in steps if issubclass(step.cls, Monitoring)]
         run.placements = placements(trainer, run)
         self._step = (checkpoint or {}).get("global_step", trainer.global_step)
-        schedule = Schedule(run, stages, self.fitted, checkpoint is not None, stored)
+        # The command's test without a checkpoint is of the model as all stages leave it.
+        in_full = self.fitted or (self.given is not None and checkpoint is None)
+        schedule = Schedule(run, stages, in_full, checkpoint is not None, stored)
         if run.model is not None:
             self._before = Tree(run.model).parameters
         with self._recording(trainer, run):
-            self._checks = schedule.carry_out(checks_wait=not devices.may_shard(trainer))
+            self._checks = schedule.carry_out(self.fitted and not devices.may_shard(trainer))
             if stored is not None:
                 catch_up(run.network, stored)
             if checkpoint is not None:

@@ -80,9 +80,10 @@ def check_calls(parsed: dict[str, Any], data: dict[str, Any], problems: Problems
         if call is not None:
             with problems.collect():
                 _check_call(key, call, problems)
-    if str(data.get("mode")).lower() == "fit":
+    mode = str(data.get("mode")).lower()
+    if mode in ("fit", "test"):
         _check_fit(parsed.get("task", True) is not None, data, problems)
-    if data.get("ckpt_path") not in (None, "None"):
+    if data.get("ckpt_path") not in (None, "None") and mode != "test":  # it needs no checkpoint
         with problems.collect():
             checkpoint_file(str(data["ckpt_path"]))
 
@@ -158,7 +159,7 @@ def _check_fit(has_task: bool, data: dict[str, Any], problems: Problems) -> None
 
 
 NO_TASK = (
-    "is missing, and `mode=fit` needs one.",
+    "is missing, and a fit or a test needs one.",
     "Add `task: classification`, `regression` or `causal_lm`, or make `model` a LightningModule.",
 )
 TWO_TASKS = (
@@ -166,7 +167,7 @@ TWO_TASKS = (
     "Remove `task`, or name the network inside it as `model`.",
 )
 NO_DATA = (
-    "is missing, and `mode=fit` needs it: `inputs` is only an example batch.",
+    "is missing, and a fit or a test needs it: `inputs` is only an example batch.",
     "Add the `_target_` of a LightningDataModule, DataLoader or Dataset, or try `data=images`.",
 )
 

@@ -13,7 +13,7 @@ class Settings(TrainingKeys):
 
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     """Decides every random value. 0 on the command line; in Python, `torch.initial_seed()`."""
-    mode: Annotated[str, one_of("prep", "fit", "plan", "inspect")] = "prep"
+    mode: Annotated[str, one_of("prep", "fit", "test", "plan", "inspect")] = "prep"
     """What the command does."""
     model: Target | None = None
     """The `_target_` that constructs the model, and its arguments."""

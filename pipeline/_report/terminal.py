@@ -35,25 +35,28 @@ def line(*parts: str | tuple[str, str]) -> Text:
     return Text.assemble(*((printable(text), style) for text, style in styled))
 
 
+def run_lines(manifest: Manifest, directory: Path | None = None) -> list[Text]:
+    """The summary of a run whose stages have begun."""
+    lines, width = [], max(len(record["name"]) for record in manifest["stages"])
+    for record in manifest["stages"]:
+        lines += _stage_lines(record, width, planned=manifest["mode"] == "plan")
+        lines += fix_lines(record["findings"], manifest.get("command"))
+    if manifest["parameters"]:
+        lines.append(line(_parameters(manifest)))
+    lines += _training_lines(manifest.get("training", {}))
+    if weights := weights_line(manifest):
+        lines.append(line(weights))
+    if manifest["metrics"]:
+        lines.append(line("  ".join(f"{k} {number(v)}" for k, v in manifest["metrics"].items())))
+    return [*lines, _verdict(manifest, directory)]
+
+
 def show_run(manifest: Manifest, directory: Path) -> None:
     out = console()
     show_earlier(directory, manifest.get("folder", {}))
     if manifest["stages"] and manifest["mode"] != "inspect":
-        width = max(len(record["name"]) for record in manifest["stages"])
-        for record in manifest["stages"]:
-            for text in _stage_lines(record, width, planned=manifest["mode"] == "plan"):
-                out.print(text)
-            for text in fix_lines(record["findings"], manifest.get("command")):
-                out.print(text)
-        if manifest["parameters"]:
-            out.print(line(_parameters(manifest)))
-        for text in _training_lines(manifest.get("training", {})):
+        for text in run_lines(manifest, directory):
             out.print(text)
-        if weights := weights_line(manifest):
-            out.print(line(weights))
-        if manifest["metrics"]:
-            out.print(line("  ".join(f"{k} {number(v)}" for k, v in manifest["metrics"].items())))
-        out.print(_verdict(manifest, directory))
     if "error" in manifest:
         sys.stdout.flush()
         print(printable(manifest["error"]["message"]), file=sys.stderr)
@@ -149,13 +152,14 @@ def _parameters(manifest: Manifest) -> str:
     )
 
 
-def _verdict(manifest: Manifest, directory: Path) -> Text:
+def _verdict(manifest: Manifest, directory: Path | None) -> Text:
     status = manifest["status"]
     word = "PLANNED" if (status, manifest["mode"]) == ("passed", "plan") else status.upper()
     found = [each for record in manifest["stages"] for each in record["findings"]]
     warnings = sum(each.get("severity") == "warning" for each in found)
     note = f" with {counted(warnings, 'warning')}" if warnings else ""
-    return line((word, f"bold {STYLES[status]}"), note, "  ", (shown_path(directory), "dim"))
+    place = "" if directory is None else f"  {shown_path(directory)}"
+    return line((word, f"bold {STYLES[status]}"), note, (place, "dim"))
 
 
 def shown_path(path: Path) -> str:

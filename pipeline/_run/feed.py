@@ -40,7 +40,8 @@ class Feed:
             return
         if settings.processor is not None:
             self._processor_of(model)
-        is_needed = settings.mode == "fit" or settings.processor or reads_files(self._recipe)
+        is_needed = settings.mode in ("fit", "test") or settings.processor is not None
+        is_needed = is_needed or reads_files(self._recipe)
         if settings.data is not None and is_needed:
             self.join(model)
 

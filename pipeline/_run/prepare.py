@@ -1,72 +1,12 @@
-"""Running a recipe from Python."""
+"""The fields of `trainprep.Result`, under the name that pickles of release 0.1.0 have for it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
-
-from trainprep._recipe import RecipeLike, load_recipe
-from trainprep._recipe.recipe import with_seed
-from trainprep._run.lock import exclusive
-from trainprep._run.ranks import first_ranks_seed
-from trainprep._run.runner import Run
-from trainprep._run.task import make_task
-from trainprep.core._errors import RecipeError, problem
-from trainprep.core._random import isolated_rng
-
-_OWN_SEED = "rank 0 did not prepare this recipe, so this rank used its own seed. Set `seed`."
 
 
 @dataclass(frozen=True)
 class Result:
-    """The prepared model, and the manifest as a plain dict."""
-
     model: nn.Module
     manifest: dict[str, Any] = field(repr=False)
-
-
-@exclusive()
-def prepare(
-    recipe: RecipeLike,
-    model: nn.Module | None = None,
-    inputs: Any = None,
-    optimizer: torch.optim.Optimizer | None = None,
-    overrides: Sequence[str] = (),
-) -> Result:
-    """Run a recipe's stages. Writes no file, prints nothing, and leaves the random state alone.
-
-    Args:
-        recipe: a path, a dict or a DictConfig.
-        model: a model to change in place, instead of the one that the recipe constructs.
-        inputs: an example batch: a tensor, a tuple of positional arguments, or a dict of keywords.
-        optimizer: an optimizer over `model`, kept in step with what stages add and remove.
-        overrides: as on the command line, such as `["seed=1", "stages.prune=null"]`.
-
-    Raises:
-        RecipeError: the recipe, or a file that it names, is wrong.
-        CheckFailed: a stage found an error in the model.
-    """
-    if model is not None and not isinstance(model, nn.Module):
-        raise RecipeError(problem("model", f"should be a torch.nn.Module, got {model!r:.80}."))
-    with isolated_rng():  # importing a `_target_` may draw or seed
-        loaded = load_recipe(recipe, overrides, handed_in=model is not None)
-    dry = loaded.settings.mode == "plan"
-    if dry and model is not None:
-        hint = "Name the model in the recipe's `model`, or leave `mode` out."
-        raise RecipeError(
-            problem("mode", "`plan` builds a model of its own, without weights.", hint)
-        )
-    seed = loaded.settings.seed
-    seed = first_ranks_seed(repr(loaded.stored)) if seed is None else seed
-    run = Run(
-        loaded if seed is None else with_seed(loaded, seed), model, inputs, optimizer, dry=dry
-    )
-    with loaded.imports(), isolated_rng():
-        make_task(run)
-    for step in loaded.steps:
-        run.execute(step)
-    if seed is None:
-        run.warn(loaded.steps[0], "seed", _OWN_SEED)
-    return Result(run.network, run.finish())

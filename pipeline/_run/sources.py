@@ -40,6 +40,11 @@ def parts_of(data: Any) -> dict[str, Any]:
 def make_data(recipe: Recipe) -> Any:
     config, task = recipe.settings.data, task_name(recipe)
     assert config is not None
+    if recipe.settings.mode == "test" and reads_files(recipe) and config.get("test") is not None:
+        # Where the training files are left out, the test's stand in for them.
+        key = "train" if locate(config["_target_"], "data") is table else "root"
+        if config.get(key) is None:
+            config = {**config, key: config["test"], "val_fraction": 0}
     if locate(config["_target_"], "data") is table:
         config = {name: value for name, value in config.items() if value is not None}
         return instantiate({"task": task, "train": None, **config}, "data")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import CrossEntropyLoss, NLLLoss
 
 from trainprep._recipe.calls import may_be_lightning, parameters_of
 from trainprep._recipe.targets import instantiate, locate
@@ -23,6 +24,17 @@ class LossTask(Task):
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         return self.criterion(self.prediction(output), self.target(batch))
+
+    def batch_weight(self, output: Any, batch: Batch) -> Tensor | float:
+        """As torch's losses divide: by the labels that are not ignored, each with its weight."""
+        target, criterion = self.target(batch), self.criterion
+        options = getattr(criterion, "keywords", None) or getattr(criterion, "__dict__", {})
+        if target.is_floating_point():
+            return len(target) if options.get("reduction") == "batchmean" else target.numel()
+        counts: Tensor = target != options.get("ignore_index", -100)
+        if isinstance(criterion, (CrossEntropyLoss, NLLLoss)) and criterion.weight is not None:
+            return (criterion.weight[target.long() * counts] * counts).sum()
+        return counts.sum()
 
 
 def task_loss(task: Task, output: Any, batch: Batch) -> Tensor | None:

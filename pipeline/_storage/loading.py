@@ -78,7 +78,7 @@ def load(
         is_export and path.with_name(MANIFEST).exists()
     ):
         path = path.parent
-    stored = _read_directory(path) if path.is_dir() else _read_checkpoint(path, trust)
+    stored = read_directory(path) if path.is_dir() else _read_checkpoint(path, trust)
     if model is not None:
         _build_layers(unwrap(model), filter(None, stored.runs))
     root, run = next(iter(stored.runs.items()))
@@ -191,7 +191,7 @@ def check_format(data: Any, source: object) -> None:
         raise RecipeError(problem(str(source), text, "Upgrade trainprep to open this newer file."))
 
 
-def _read_directory(directory: Path) -> _Stored:
+def read_directory(directory: Path) -> _Stored:
     file = directory / MANIFEST
     try:
         manifest = json.loads(file.read_bytes())

@@ -153,7 +153,7 @@ class KeepBest(Checkpoint):
             return
         strategy, module = trainer.strategy, trainer.lightning_module
         strategy.barrier()
-        # Other nodes may lack the file. A test starts by copying the weights of rank 0.
+        # Other nodes may lack the file, and only rank 0 saves a model that is not sharded.
         if trainer.is_global_zero or strategy.restore_checkpoint_after_setup:
             checkpoint = strategy.load_checkpoint(self.file, weights_only=True)
             module.on_load_checkpoint(checkpoint)

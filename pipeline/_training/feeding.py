@@ -22,7 +22,8 @@ def datamodule_for(data: Any, run: Run, package: str) -> Any:
     splits = as_splits(data)
     # A one-shot iterator is read through the stand-in that example batches come from.
     train = splits.train if is_dataset(splits.train) else run.loader
-    for key, part in (("training", train), ("validation", splits.val)):
+    tested = [("test", splits.test)] if run.recipe.settings.mode == "test" else []
+    for key, part in (("training", train), ("validation", splits.val), *tested):
         if is_dataset(part) and not isinstance(part, IterableDataset) and not len(part):
             raise RecipeError(problem("data", f"has no {key} samples."))
     layout = run.recipe.settings.batch
@@ -113,6 +114,9 @@ class Delegate(LightningDataModule):
 
     def val_dataloader(self) -> Any:
         return self._call("val_dataloader", [])
+
+    def test_dataloader(self) -> Any:
+        return self._call("test_dataloader", [])
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._call("on_before_batch_transfer", batch, batch, dataloader_idx)

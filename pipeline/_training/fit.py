@@ -1,4 +1,4 @@
-"""`mode=prep` and `mode=fit`: a recipe's stages, and its training, under a real Trainer."""
+"""The modes `prep`, `fit` and `test`: a recipe's stages, and what follows, under a Trainer."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from trainprep._compat.lightning import overrides, replaced_hook
+from trainprep._compat.lightning import editing_evaluation, overrides, replaced_hook
 from trainprep._lightning.checkpoints import read_ahead
 from trainprep._lightning.hooks import stage_callbacks
 from trainprep._recipe.calls import (
@@ -25,6 +25,7 @@ from trainprep._run.runner import Run
 from trainprep._run.task import make_task
 from trainprep._storage.claim import Claim
 from trainprep._storage.loading import runs_in
+from trainprep._storage.tested import tested_by
 from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
 from trainprep._training.messages import blaming_keys, quiet
@@ -33,8 +34,10 @@ from trainprep._training.optimizers import configure_optimizers
 from trainprep._training.outputs import Outputs
 from trainprep._training.packages import bound, package_for
 from trainprep._training.recording import Recorder
+from trainprep._training.repeats import Repeats
 from trainprep._training.result import Result
 from trainprep._training.resuming import resume_without_code
+from trainprep._training.testing import evaluate
 from trainprep._training.trainer import make_trainer
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -43,25 +46,28 @@ from trainprep.tasks import Task
 
 
 def run_with_trainer(run: Run, claim: Claim) -> None:
-    """Run the stages as callbacks; in `mode=fit`, then train. Writes only under `claim`."""
+    """Run the stages as callbacks, then train or test. Writes only under `claim`."""
     settings = run.recipe.settings
-    fit = settings.mode == "fit"
+    fit, has_steps = settings.mode == "fit", settings.mode != "prep"
     with run.recipe.imports(), isolated_rng(derive_seed(run.context.seed, "fit")), quiet(fit):
         problems = Problems()
         check_training(run.recipe.data, problems)
         problems.raise_any()
-        data = run.data if fit and settings.data is not None else None
+        tested = tested_by(run.recipe) if settings.mode == "test" else None
+        if tested is not None and tested.saved:  # a user's module is built before the restore
+            run.feed.saved_classes = tested.saved["manifest"].get("data", {}).get("classes")
+        data = run.data if has_steps and settings.data is not None else None
         if data is not None:
             check_source(data, settings.batch)
         task = make_task(run)
         module, root = _own_module(run, task)
         package = package_for(module, data, settings.trainer)
         extra = [] if module is None else [bound(OwnBatches, package)(run)]
-        if module is None and fit:
+        if module is None and has_steps:
             module, root = bound(TaskModule, package)(task, settings.batch), "net"
         elif module is None:
             module, root = bound(Host, package)(task), "net"
-        resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path else None
+        resumed = checkpoint_file(settings.ckpt_path) if settings.ckpt_path and not tested else None
         outputs = bound(Outputs, package)(run, claim, resumed)
         recorder = bound(Recorder, package)(run)
         extra += [outputs, recorder] if fit else []
@@ -70,6 +76,13 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
         datamodule = datamodule_for(data, run, package)
+        repeats = Repeats(module)
+        if settings.mode == "test":
+            with blaming_keys(run), editing_evaluation(trainer, repeats.leave_out):
+                evaluate(run, trainer, module, datamodule, tested)
+            for text in repeats.warnings:
+                run.warn(run.recipe.steps[0], "repeated_samples", text)
+            return
         ignored = _overruled_by(resumed, run) if resumed else []
         if resumed:
             resume_without_code(trainer)
@@ -77,11 +90,12 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         with (
             _recipe_optimizer(module, root, run, details),
             blaming_keys(run),
+            editing_evaluation(trainer, repeats.leave_out),
             _recorded(run, trainer, recorder, details),
         ):
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
         if result is not None:
-            details["warnings"] = [*details.get("warnings", []), *ignored]
+            details["warnings"] = [*details.get("warnings", []), *ignored, *repeats.warnings]
             result.record(details)
 
 
@@ -105,8 +119,8 @@ def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
     settings = run.recipe.settings
     if task is not None and may_be_lightning(settings.model):
         raise RecipeError(problem("task", *TWO_TASKS))
-    fit, wraps = settings.mode == "fit", task is None and settings.task is not None
-    if task is not None or not (fit or may_be_lightning(settings.model)):
+    has_steps, wraps = settings.mode != "prep", task is None and settings.task is not None
+    if task is not None or not (has_steps or may_be_lightning(settings.model)):
         return None, ""
     run.execute(run.recipe.steps[0])
     if wraps and settings.task is not None:

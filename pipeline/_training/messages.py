@@ -45,6 +45,10 @@ def blaming_keys(run: Run) -> Iterator[None]:
 
 def _mistake(error: Exception, settings: Settings) -> str | None:
     text = " ".join(str(error).split())[:600]
+    if lightning.raised_by_restore(error) and settings.mode == "test":
+        reason = f"cannot restore {settings.ckpt_path}."
+        hint = "The recipe must build the model that was trained, as the run's recipe.yaml does."
+        return problem("ckpt_path", reason, f"{type(error).__name__}: {text}", hint)
     if lightning.raised_by_restore(error):
         reason = f"cannot resume from {settings.ckpt_path}."
         hint = (

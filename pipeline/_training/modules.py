@@ -53,6 +53,8 @@ class TaskModule(LightningModule):
         self.task, self.layout = task, layout
         self._has_run = False
         self.metric_names: list[str] = []
+        #: The (loader, batch) indices of an evaluation's batches that another rank has counted.
+        self.repeated_batches: set[tuple[int, int]] = set()
         #: The last finite loss.
         self._step_loss: Tensor | float = torch.nan
 
@@ -64,13 +66,18 @@ class TaskModule(LightningModule):
         if hasattr(self.net, "training_step"):  # from a function, so it did not show earlier
             raise RecipeError(problem("task", *TWO_TASKS))
 
+    on_test_start = on_fit_start
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self._step(batch, "train")
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        return self._step(batch, "val")
+        return self._step(batch, "val", (dataloader_idx, batch_idx) in self.repeated_batches)
 
-    def _step(self, raw: Any, split: str) -> Tensor:
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self._step(batch, "test", (dataloader_idx, batch_idx) in self.repeated_batches)
+
+    def _step(self, raw: Any, split: str, is_repeated: bool = False) -> Tensor:
         assert self.net is not None
         batch = split_batch(raw, self.layout)
         if isinstance(source := getattr(self.trainer, "datamodule", None), Loaders):
@@ -81,14 +88,18 @@ class TaskModule(LightningModule):
         loss = self.task.loss(output, batch)
         with torch.no_grad():
             values = {"loss": loss.detach(), **self.task.metrics(output, batch)}
+            weight = 0 if is_repeated else self.task.batch_weight(output, batch)
         self.metric_names = list(values)
-        size: Any = next((len(each) for each in batch.tensors() if each.ndim), 1)
+        # Lightning sums in this dtype, and would round the ranks' mean of whole numbers down.
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64
+        size: Any = torch.zeros((), dtype=dtype, device=self.device) + weight
         if split == "train":
             # A batch that a scaler or a guard drops must not spoil the epoch's means.
-            counts = loss.detach().isfinite().all()
-            values = {name: torch.where(counts, value, 0.0) for name, value in values.items()}
-            size = counts * size
-            self._step_loss = torch.where(counts, loss.detach(), self._step_loss)
+            is_finite = loss.detach().isfinite().all()
+            size = is_finite * size
+            self._step_loss = torch.where(is_finite, loss.detach(), self._step_loss)
+        # A mean over no labels may be NaN.
+        values = {name: torch.where(size > 0, value, 0.0) for name, value in values.items()}
         self.log_dict(
             {f"{split}_{name}": value for name, value in values.items()},
             on_step=False,

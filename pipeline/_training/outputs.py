@@ -40,8 +40,6 @@ class Outputs(Callback):
         self._writes_files = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
-            return
         announce = partial(self._announce, trainer)
         self._writes_files = lightning.route_checkpoints(trainer.strategy, announce, _save)
         # The stages' callbacks come later, so their window opens ahead of this.

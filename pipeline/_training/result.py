@@ -68,6 +68,5 @@ def _metrics_beside(checkpoint: Path, steps: int) -> dict[str, float]:
         manifest = read_record(checkpoint.absolute().parent.parent / MANIFEST)
         training = manifest.get("training", {})
         if training.get("steps") == steps and checkpoint.match(training.get("checkpoint", "?")):
-            metrics = training.get("last_metrics", manifest["metrics"])
-            return {k: v for k, v in metrics.items() if not k.startswith("test_")}
+            return dict(training.get("last_metrics", manifest["metrics"]))
     return {}

@@ -42,7 +42,7 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
     written = {k: v for k, v in settings.trainer.items() if v not in (None, "None")}
     written |= flags_spelled_out(lightning.Trainer, written)
     written |= validated(TrainerCounts, written, "trainer").model_dump(exclude_none=True)
-    if settings.mode == "fit":
+    if settings.mode in ("fit", "test"):
         options = _for_training(_made(written), lightning, claim)
         options["callbacks"].append(bound(Repeatable, package)(run.context.seed))
     else:
@@ -54,7 +54,8 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
         trainer = lightning.Trainer(**options)
     except Exception as error:
         raise _refusal(error, written, options, lightning) from error
-    _check_saving(trainer.strategy, settings.save, lightning)
+    if settings.mode != "test":
+        _check_saving(trainer.strategy, settings.save, lightning)
     leave_sigterm(trainer)
     return trainer
 

@@ -3,7 +3,7 @@
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from tests.pipeline.training_parts import net, points
 
@@ -49,3 +49,35 @@ class Scripted(pl.LightningModule):
 def scripted(scores, epochs, **keys):
     model = {"_target_": f"{HERE}.Scripted", "scores": scores}
     return {"mode": "fit", "model": model, "trainer": {"max_epochs": epochs}, **keys}
+
+
+def tagger():
+    return nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 5))
+
+
+class PerToken(nn.Sequential):
+    """Has its classes second, as torch's losses want them."""
+
+    def __init__(self):
+        super().__init__(*tagger())
+
+    def forward(self, tokens):
+        return super().forward(tokens).transpose(1, 2)
+
+
+def tagged(rows=13):
+    """Rows with ten labels, one or none."""
+    tokens, labels = torch.randint(5, (2, rows, 10), generator=torch.Generator().manual_seed(0))
+    labels[1::3, 1:] = labels[2::3] = -100
+    return TensorDataset(tokens, labels)
+
+
+def class_weighted():
+    return nn.CrossEntropyLoss(torch.arange(1.0, 6.0))
+
+
+def tagging(**keys):
+    splits = dict.fromkeys(("train", "val", "test"), {"_target_": f"{HERE}.tagged"})  # noqa: RUF024
+    data = {"_target_": "trainprep.data.Splits", **splits}
+    model = {"_target_": f"{HERE}.tagger"}
+    return {"mode": "fit", "model": model, "data": data, "task": "classification", **keys}

@@ -95,6 +95,6 @@ def _status(sweep: Sweep) -> int:
         mistake = problem("objective.metric", text, did_you_mean(metric, sweep.metrics))
         print(terminal.printable(mistake), file=sys.stderr)
         # A recipe made for training may be swept in another mode.
-        if mode == "fit" or (mode == "prep" and not metric.startswith(("train", "val"))):
+        if mode == "fit" or (mode in ("prep", "test") and not metric.startswith(("train", "val"))):
             return WRONG_RECIPE
     return PASSED if len(passed) == len(sweep.jobs) else FAILED

@@ -82,7 +82,7 @@ class SweepJob:
     def _import_ahead(self, config: DictConfig) -> None:
         written: Any = OmegaConf.to_container(config)
         names = [str(target) for _, target in targets_in(written) if target]
-        if written.get("mode") in ("prep", "fit"):
+        if written.get("mode") in ("prep", "fit", "test"):
             # Lightning first: it has torch look for GPUs in a way that leaves CUDA to the forks.
             names = ["pytorch_lightning", "trainprep._training.fit", *names]
         html.compile_templates()

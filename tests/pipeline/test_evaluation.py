@@ -1,0 +1,132 @@
+"""Exact metrics, and `mode=test`."""
+
+import pytest
+import torch
+
+import trainprep
+from tests.helpers import record
+from tests.pipeline import data_parts
+from tests.pipeline.result_parts import HERE, PerToken, class_weighted, scripted, tagged, tagging
+from tests.pipeline.training_parts import FIT, SPLITS, Result, net, points
+
+TESTED = {**FIT, "data": {**SPLITS, "test": {**FIT["data"], "samples": 33}}}
+
+
+def on_all_labels(run, split):
+    tokens, labels = tagged().tensors
+    logits = trainprep.load(run.directory, trust=True)(tokens)[labels >= 0]
+    labels = labels[labels >= 0]
+    loss = torch.nn.functional.cross_entropy(logits, labels).item()
+    accuracy = (logits.argmax(1) == labels).double().mean().item()
+    return pytest.approx({f"{split}_loss": loss, f"{split}_accuracy": accuracy}, rel=1e-6)
+
+
+def of(split, run):
+    return {name: value for name, value in run.metrics.items() if name.startswith(split)}
+
+
+def loss_of(model):
+    x, y = points(33).tensors
+    return pytest.approx(torch.nn.functional.cross_entropy(model.eval()(x), y).item(), rel=1e-6)
+
+
+def test_metrics_weigh_labels_at_any_batch_size(tmp_path):
+    run = Result(tmp_path, tagging(), "batch.size=4")
+    assert of("val", run) == on_all_labels(run, "val")
+    for size in (1, 5):
+        test = Result(
+            tmp_path, tagging(mode="test"), f"ckpt_path={run.directory}", f"batch.size={size}"
+        )
+        assert test.metrics == on_all_labels(run, "test")
+
+
+def test_a_plain_loss_weighs_as_it_divides(tmp_path):
+    keys = {"model": {"_target_": f"{HERE}.PerToken"}, "task": f"{HERE}.class_weighted"}
+    run = Result(tmp_path, tagging(**keys), "batch.size=1")
+    tokens, labels = tagged().tensors
+    loss = class_weighted()(trainprep.load(run.directory, PerToken())(tokens), labels)
+    assert run.metrics["val_loss"] == pytest.approx(loss.item(), rel=1e-6)
+
+
+@pytest.mark.slow
+def test_two_ranks_count_each_sample_once(tmp_path):
+    # Of 13 rows, rank 1 gets the first again: in a batch of its own at size 3, not at size 4.
+    ranks = ("trainer.devices=2", "trainer.strategy=ddp", "save.best=true")
+    run = Result(tmp_path, tagging(), *ranks, "batch.size=4", apart=True)
+    assert of("val", run) == on_all_labels(run, "val")
+    arguments = (*ranks, "batch.size=3", f"ckpt_path={run.directory}")
+    test = Result(tmp_path, tagging(mode="test"), *arguments, apart=True)
+    assert test.metrics == on_all_labels(run, "test")
+
+
+def test_a_folder_gives_the_kept_weights_and_a_checkpoint_its_own(tmp_path, capsys):
+    recipe = scripted([1, 5, 2], 3, save={"best": {"metric": "score", "direction": "max"}})
+    run = Result(tmp_path, recipe)
+    best = Result(tmp_path, recipe, "mode=test", f"ckpt_path={run.directory}")
+    assert best.metrics["test_epochs"] == best.job()["weights"]["epoch"] == 2
+    assert "weights: the best by score, from epoch 2 (step 4), in " in capsys.readouterr().out
+    assert best.job()["files"] == [] and not list(best.directory.rglob("*.safetensors"))
+    last = Result(tmp_path, recipe, "mode=test", f"ckpt_path={run.directory}/checkpoints/last.ckpt")
+    assert last.metrics["test_epochs"] == last.job()["weights"]["epoch"] == 3
+    (run.directory / "manifest.json").unlink()  # as after a kill
+    killed = Result(tmp_path, recipe, "mode=test", f"ckpt_path={run.directory}")
+    assert killed.metrics == best.metrics
+
+
+def test_a_run_without_checkpoints_and_a_prepared_model(tmp_path):
+    init = {"rules": {"all": {"type": "linear", "scheme": "orthogonal"}}}
+    recipe = {**TESTED, "stages": {"init": init, "prune": {"fetch": "act"}, "verify": {}}}
+    run = Result(tmp_path, recipe, "trainer.enable_checkpointing=false")
+    test = Result(tmp_path, recipe, "mode=test", f"ckpt_path={run.directory}")
+    assert test.metrics["test_loss"] == loss_of(trainprep.load(run.directory, net()))
+    other = Result(tmp_path, TESTED, "mode=test", f"ckpt_path={run.directory}")
+    assert "another structure" in other.mistake
+    fresh = Result(tmp_path, recipe, "mode=test")
+    prepared = trainprep.prepare({**recipe, "mode": "prep", "seed": 0}).model
+    assert fresh.metrics["test_loss"] == loss_of(prepared)
+    assert fresh.job()["weights"] == {"kind": "prepared"}
+    assert record(fresh.job(), "verify")["status"] == "passed"
+
+
+def test_what_cannot_be_tested_is_named(tmp_path, capsys):
+    assert "has no test split" in Result(tmp_path, FIT, "mode=test").mistake
+    assert "does not exist" in Result(tmp_path, TESTED, "mode=test", "ckpt_path=gone").mistake
+    run = Result(tmp_path, TESTED)
+    wider = Result(tmp_path, TESTED, "mode=test", f"ckpt_path={run.directory}", "+model.outputs=4")
+    assert "must build the model that was trained" in wider.mistake
+    before = run.job()
+    for each in tmp_path.glob("run[2-9].yaml"):
+        each.unlink()  # the next run gets the fit's folder
+    in_place = Result(tmp_path, TESTED, "mode=test", f"ckpt_path={run.directory}")
+    assert in_place.status == 2 and in_place.job() == before
+    assert "holds the run to test" in capsys.readouterr().err
+
+
+def test_the_runs_classes_and_processor_are_reused(tmp_path):
+    pytest.importorskip("duckdb")
+    model = data_parts.saved(tmp_path / "m", "bert", "ForSequenceClassification", num_labels=3)
+    rows = [(text.replace("both", "<a>"), label) for text, label in data_parts.reviews()]
+    data = {"_target_": "trainprep.data.table"}
+    recipe = {**FIT, "model": model, "optimizer": {"lr": 0.02}, "trainer": {"max_epochs": 8}}
+    train = {**data, "train": data_parts.write_csv(tmp_path / "train.csv", rows)}
+    run = Result(tmp_path, {**recipe, "data": train, "processor": {"add_tokens": ["<a>"]}})
+    assert run.metrics["val_accuracy"] == 1
+    without_first = [row for row in rows if row[1] != "bad"]
+    recipe["data"] = {**data, "test": data_parts.write_csv(tmp_path / "new.csv", without_first)}
+    recipe |= {"mode": "test", "ckpt_path": str(run.directory)}
+    test = Result(tmp_path, recipe)
+    assert test.metrics["test_accuracy"] == 1
+    assert test.job()["data"]["classes"] == run.job()["data"]["classes"]
+    assert test.job()["processor"] == run.job()["processor"]
+    other = Result(tmp_path, {**recipe, "processor": {"add_tokens": ["<b>"]}})
+    assert "differs from that of the tested run" in other.mistake
+
+
+def test_a_results_summary_is_the_terminals_text(tmp_path, capsys):
+    init = {"rules": {"all": {"type": "linear", "scheme": "orthogonal"}}}
+    recipe = {"seed": 0, "model": FIT["model"], "stages": {"init": init}}
+    run = Result(tmp_path, recipe)
+    result = trainprep.prepare(recipe)
+    for ours, theirs in zip(result.manifest["stages"], run.job()["stages"], strict=True):
+        ours["seconds"] = theirs["seconds"]
+    assert capsys.readouterr().out == f"{result.summary()}  {run.directory}\n"
