@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from tests.pipeline.data_parts import WORDS, reviews, saved, tokenizer, write_csv
 from tests.pipeline.result_parts import scripted
 from tests.pipeline.training_parts import FIT, SPLITS, Result, same
 
@@ -109,3 +110,28 @@ def test_a_modules_own_model_checkpoint_called_best_keeps_its_file(tmp_path):
     run = Result(tmp_path, recipe)
     held = {file.name: epochs_in(file) for file in run.directory.rglob("*.ckpt")}
     assert kept(run) == (1, 5) and held == {"best.ckpt": 2, "best-weights.ckpt": 1, "last.ckpt": 3}
+
+
+def test_exports_and_a_test_have_the_best_weights_under_lora_and_a_thaw(tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    model = saved(tmp_path / "m", "bert", "ForSequenceClassification", num_labels=3)
+    file = write_csv(tmp_path / "t.csv", reviews(30))
+    thaw = {"rules": {"norms": {"type": "LayerNorm", "set": {"requires_grad": True}}}}
+    stages = {
+        "lora": {"rules": {"values": {"path": "**.value", "r": 2}}},
+        "thaw": {"kind": "setattr", "at": {"epoch": 1}, **thaw},
+    }
+    data = {"_target_": "trainprep.data.table", "train": file, "val": file, "test": file}
+    recipe = {**FIT, "model": model, "data": data, "stages": stages, "trainer": {"max_epochs": 4}}
+    worst = ("save.best.metric=val_loss", "save.best.direction=max")
+    run = Result(tmp_path, recipe, *worst, "save.format=adapter")
+    assert run.metrics["val_loss"] > run.job()["training"]["last_metrics"]["val_loss"]
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "m")
+    exported = peft.PeftModel.from_pretrained(base, run.directory / "adapter").eval()
+    texts, labels = zip(*reviews(30), strict=True)
+    batch = tokenizer()(list(texts), padding=True, return_tensors="pt")
+    loss = exported(**batch, labels=torch.tensor([sorted(WORDS).index(x) for x in labels])).loss
+    test = Result(
+        tmp_path, recipe, "mode=test", "save.format=adapter", f"ckpt_path={run.directory}"
+    )
+    assert [loss.item(), test.metrics["test_loss"]] == pytest.approx([run.metrics["val_loss"]] * 2)
