@@ -30,7 +30,10 @@ def holds_settings(value: Any) -> bool:
 def get_dotted(start: Any, attribute: str) -> Any:
     *steps, name = attribute.split(".")
     holder = reduce(getattr, steps, start)
-    return holder.to_dict().get(name) if name == OVERRIDES else getattr(holder, name, None)
+    if name == OVERRIDES:
+        return holder.to_dict().get(name)
+    own = getattr(holder, "__dict__", {})  # a config refuses to tell what some layers override
+    return own[name] if name in own else getattr(holder, name, None)
 
 
 def set_dotted(start: Any, attribute: str, value: Any) -> None:

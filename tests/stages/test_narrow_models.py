@@ -106,6 +106,15 @@ def test_a_width_for_which_the_config_has_no_number_is_a_warning():
     assert "dense_h_to_4h" in found["config"]
 
 
+def test_a_config_with_values_for_single_layers_follows():
+    if not hasattr(transformers.PretrainedConfig, "per_layer_config"):
+        pytest.skip("this version has none")
+    sizes = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 128}
+    model = of_type("gemma4_text", **sizes, attention_k_eq_v=True, num_global_key_value_heads=1)
+    narrow(model, ZOO["llama"].batch(), units=["inner", "heads"], by="magnitude")
+    assert model.config.intermediate_size == model.model.layers[0].mlp.up_proj.out_features == 48
+
+
 def test_a_scale_that_comes_from_the_width_is_a_warning():
     record = narrow(of_type("gemma", head_dim=8), ZOO["llama"].batch(), units="stream")
     if transformers.__version__.startswith("4."):  # its forward reads the config at each call
