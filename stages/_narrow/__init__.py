@@ -11,17 +11,23 @@ from trainprep.core._adapters import adapted_layers
 from trainprep.core._configs import dummy_batch
 from trainprep.core._errors import problem
 from trainprep.core._trace.fake import needs_values
-from trainprep.stages._narrow.choice import Choice
+from trainprep.stages._narrow.choice import Choice, Request
 from trainprep.stages._narrow.config import with_true_config
+from trainprep.stages._narrow.experts import Stack, stack_of
 from trainprep.stages._narrow.follower import Escapes, Follower
-from trainprep.stages._narrow.forwards import Forwards
+from trainprep.stages._narrow.forwards import Forwards, with_ordinary_tensors
 from trainprep.stages._narrow.groups import Coupling
 from trainprep.stages._narrow.importance import Importance
 from trainprep.stages._narrow.labels import OUTPUT, Links
 from trainprep.stages._narrow.options import NarrowOptions
 from trainprep.stages._narrow.plan import NarrowPlan
 from trainprep.stages._narrow.proof import Pass, Prover
-from trainprep.stages._narrow.report import describe_narrowed, describe_unused, describe_whole
+from trainprep.stages._narrow.report import (
+    describe_experts,
+    describe_narrowed,
+    describe_unused,
+    describe_whole,
+)
 from trainprep.stages._narrow.surgery import set_sizes, slice_tensors
 
 
@@ -33,12 +39,12 @@ class Narrow(Stage):
 
     @torch.inference_mode(False)  # there, operators come whole, and new weights could not train
     def plan(self, model: nn.Module, context: Context) -> NarrowPlan:
+        with with_ordinary_tensors(model) as tree:
+            return self._plan(model, tree, context)
+
+    def _plan(self, model: nn.Module, tree: Tree, context: Context) -> NarrowPlan:
         plan = NarrowPlan(changes=[], findings=[], summary=[], sizes=[], groups=[], whole=[])
-        tree = Tree(model)
-        if adapted := adapted_layers(tree):
-            text = f"cannot narrow a model with adapters, as at {adapted[0].path}."
-            hint = "Narrow it before the adapters are added, or merge them first."
-            raise RecipeError(problem(self.key, text, hint))
+        self._refuse_unfit(tree)
         choice = Choice(tree, self.options.rules, self.key)
         forwards = Forwards(model, tree, self._example(model, context), context.dry)
         links = Links(tree)
@@ -51,12 +57,16 @@ class Narrow(Stage):
             return plan
         coupling = Coupling(links)
         requests = choice.requests(coupling.groups)
-        importance = Importance(coupling, forwards, context, self.key, self.options.batches)
+        stacks = {r.group: stack for r in requests if (stack := _stack(r, coupling))}
+        own = {r.group for r in requests if r.rule.per_expert and not context.dry}
+        apart = {group: stack for group, stack in stacks.items() if group in own}
+        importance = Importance(coupling, forwards, context, self.key, self.options.batches, apart)
         prover = Prover(coupling, forwards, importance, passes)
         prover.settle([request for request in requests if request.shrinks], choice)
         plan.changes = prover.proved.slices
         plan.sizes, plan.findings = with_true_config(prover)
         describe_narrowed(plan, prover, importance, context.dry)
+        describe_experts(plan, prover, importance, stacks, context.dry)
         describe_whole(plan, requests, prover)
         describe_unused(plan, links, choice)
         if context.dry:
@@ -71,6 +81,16 @@ class Narrow(Stage):
         slice_tensors(model, plan.changes, self.key)
         set_sizes(model, plan.sizes)
 
+    def _refuse_unfit(self, tree: Tree) -> None:
+        if adapted := adapted_layers(tree):
+            text = f"cannot narrow a model with adapters, as at {adapted[0].path}."
+            hint = "Narrow it before the adapters are added, or merge them first."
+            raise RecipeError(problem(self.key, text, hint))
+        if isinstance(tree.root.value, torch.jit.ScriptModule):
+            text = "cannot narrow a TorchScript model, whose sizes are compiled in."
+            hint = "Narrow the `nn.Module` that it was made from, and script or trace the result."
+            raise RecipeError(problem(self.key, text, hint))
+
     def _example(self, model: nn.Module, context: Context) -> Batch:
         """transformers' models bring a batch that shows the coupling, but not what matters."""
         if context.has_batches:
@@ -84,6 +104,11 @@ class Narrow(Stage):
                 key, other = f"{self.key}.rules.{name}.by", "Or use `by: magnitude`."
                 raise RecipeError(problem(key, f"`{rule.by}` needs a batch.", hint, other))
         return batch
+
+
+def _stack(request: Request, coupling: Coupling) -> Stack | None:
+    is_ranked = request.shrinks and request.rule.by != "random"
+    return stack_of(request.group, coupling) if is_ranked else None
 
 
 def _follow(links: Links, forwards: Forwards) -> list[Pass]:

@@ -59,6 +59,7 @@ class Follower(Listener):
                 return
             sized = (f for f, t in zip(operands, step.tensors, strict=True) if t.ndim)
             is_weight = step.name not in products.RULES and all(f and f.is_weight for f in sized)
+            is_weight = is_weight or moves.picks_matrices(step)
             for output, maps in zip(outputs, self._results(step, outputs), strict=True):
                 if step.name != "as_strided" and any(output is t for t in step.tensors):
                     with suppress(*UNFORESEEN):

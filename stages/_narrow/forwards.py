@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import BatchNormBase, is_mutable, is_plain_operator
+from trainprep._compat.torch import BatchNormBase, has_values, is_mutable, is_plain_operator
 from trainprep.core import (
     Batch,
     FunctionCall,
@@ -19,8 +19,11 @@ from trainprep.core import (
     trace,
 )
 from trainprep.core._layers.code import reads_of
-from trainprep.core._trace.fake import fake_forward
-from trainprep.stages._narrow.step import operator_name
+from trainprep.core._trace.fake import fake_forward, substitute
+from trainprep.core._trace.snapshot import kept_attributes
+from trainprep.stages._narrow.labels import Orders, picked
+from trainprep.stages._narrow.step import is_dense, operator_name
+from trainprep.stages._narrow.surgery import in_place_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 _DRAWS = dict.fromkeys(("uniform", "rand", "rand_like", "normal", "randn", "randn_like"), 0.5)
@@ -72,8 +75,14 @@ class Forwards:
             if not type(node.value).__module__.startswith("torch.nn.")
         )
 
-    def run(self, *listeners: Listener, training: bool = False, exact: bool = True) -> list[Tensor]:
-        """The results of the example batch.
+    def run(
+        self,
+        *listeners: Listener,
+        training: bool = False,
+        exact: bool = True,
+        orders: Orders | None = None,
+    ) -> list[Tensor]:
+        """The results of the example batch, with the units of stacked experts in these `orders`.
 
         With `exact`, half precision gives way to float32, and weights that are all zero to others,
         so that no mistake can hide in rounding or behind a zero.
@@ -90,6 +99,8 @@ class Forwards:
                 batch = batch.map(stack.enter_context(fake_forward(self.model)))
             for path in self._zeros if exact else ():
                 tree[path].value.data = torch.full_like(tree[path].value, 0.02)
+            for axis, order in (orders or {}).items():
+                axis.node.value.data = picked(axis.node.value.data, axis.axis, order)
             with torch.no_grad(), trace(self.model, _Steady(), *listeners):
                 return results_in(batch.run(self.model))
 
@@ -105,6 +116,22 @@ class Forwards:
                 yield tree
         finally:
             torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+@contextmanager
+def with_ordinary_tensors(model: nn.Module) -> Iterator[Tree]:
+    """Those made in inference mode take no writes and no gradients, so others stand in."""
+    tree, stand_ins = Tree(model), {}
+    for old in (node.value for node in tree.tensors if not node.dropped):
+        if has_values(old) and is_dense(old) and old.is_inference():
+            place = old.untyped_storage(), old.storage_offset(), old.shape, old.stride()
+            stand_ins[id(old)] = in_place_of(old, old.new_empty(0).set_(*place))
+    if not stand_ins:
+        yield tree
+        return
+    with kept_attributes(node.value for node in tree.modules):
+        substitute(tree, stand_ins)
+        yield Tree(model)
 
 
 def _is_zero(tensor: Tensor) -> bool:

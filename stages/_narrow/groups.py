@@ -154,6 +154,13 @@ class Coupling:
             kind, channels = "heads", max((axes[axis] for axis in read), default=channels)
             counted = max(channels // int(self._head_width[unit]), 1)
         pin = self.links.pins[at][1] if (at := int(self._pins[unit])) >= 0 else None
+        holders = (owner for axis in axes for owner, _ in axis.node.links)
+        scripted = next((n for n in holders if isinstance(n.value, torch.jit.ScriptModule)), None)
+        if pin is None and scripted is not None:
+            pin = Pin(
+                f"pass through {scripted.path}, a TorchScript layer whose sizes are compiled in. "
+                "Narrow the model before you script or trace a part of it"
+            )
         if pin is None and not read:
             pin = Pin("go into no layer with weights", expected=True)
         if pin is None and len(row) == 1:

@@ -1,28 +1,33 @@
 """How much each unit matters. Every measure is a sum by label, so batches take no memory."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.torch import base_of
 from trainprep._protocol import Context
 from trainprep.core import Batch, FunctionCall, Listener, ModuleCall, RecipeError, trace
 from trainprep.core._errors import problem
+from trainprep.core._layers.products import PRODUCTS
+from trainprep.stages._narrow.experts import Stack
 from trainprep.stages._narrow.follower import Follower
 from trainprep.stages._narrow.forwards import Forwards
 from trainprep.stages._narrow.groups import Coupling, Group
 from trainprep.stages._narrow.labels import Axis
-from trainprep.stages._narrow.products import reading_of
+from trainprep.stages._narrow.products import Reading, reading_of
 from trainprep.stages._narrow.recurrent import cells_of, floats_in, row_of
-from trainprep.stages._narrow.step import is_dense
+from trainprep.stages._narrow.step import Step, is_dense
 
 
 class _Energy(Listener):
     """For each column of a weight, the sum of the squares of its inputs."""
 
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: Follower, of_experts: dict[Axis, slice]) -> None:
         self._follower, self.sums = follower, torch.zeros(0)
+        self._stacked = {id(axis.node.value): (axis, span) for axis, span in of_experts.items()}
 
     def _add(self, columns: Tensor, signal: Tensor, dim: int) -> None:
         if is_dense(signal) and signal.shape[dim] == len(columns):
@@ -32,6 +37,24 @@ class _Energy(Listener):
         reading = reading_of(step) if (step := self._follower.step) else None
         if reading is not None and reading.columns is not None:
             self._add(reading.columns, call.args[reading.position], reading.dim)
+            if self._stacked and step is not None and step.name in PRODUCTS:
+                self._add_to_experts(step, reading)
+
+    def _add_to_experts(self, step: Step, reading: Reading) -> None:
+        """The product is with one expert's matrix, or with all of them."""
+        signal = step.args[reading.position]
+        weight = step.args[2 * PRODUCTS[step.name] + 1 - reading.position]
+        stack = weight if (base := base_of(weight)) is None else base
+        axis, span = self._stacked.get(id(stack), (None, None))
+        if axis is None or reading.columns is None or int(reading.columns[0]) != axis.start:
+            return
+        first = (weight.storage_offset() - stack.storage_offset()) // max(stack.stride(0), 1)
+        parts = [signal] if weight.ndim == 2 else signal
+        if weight.ndim > signal.ndim:  # the rows are sorted by expert, and these are their ends
+            parts = signal.tensor_split(step.argument(2, "offs").tolist())[:-1]
+        for sums, part in zip(self.sums[span].view(-1, axis.size)[first:], parts, strict=False):
+            if part.numel():
+                sums.index_add_(0, reading.columns - axis.start, _squares(part, reading.dim))
 
     def leave_module(self, call: ModuleCall) -> None:
         """Of an RNN's inner layers, only the last states can be seen."""
@@ -44,28 +67,46 @@ class _Energy(Listener):
 
 
 def _sums(tensor: Tensor, dim: int) -> Tensor:
-    others = [other for other in range(tensor.ndim) if other != dim % tensor.ndim]
-    return (tensor.sum(others) if others else tensor).cpu().double()
+    """The outer dimensions first, which is several times faster than all at once."""
+    if dim := dim % tensor.ndim:
+        tensor = tensor.sum(list(range(dim)))
+    return tensor.reshape(len(tensor), -1).sum(1).cpu().double()
 
 
 def _squares(tensor: Tensor, dim: int) -> Tensor:
     """Summed over all but `dim`, a piece at a time, so that a large weight is not copied."""
-    pieces = tensor.detach().chunk(1 + (tensor.numel() >> 20))
+    pieces = tensor.detach().chunk(1 + (tensor.numel() >> 18))
     sums = [_sums(piece.float().square(), dim) for piece in pieces]
     return torch.cat(sums) if dim % tensor.ndim == 0 else torch.stack(sums).sum(0)
 
 
 class Importance:
     def __init__(
-        self, coupling: Coupling, forwards: Forwards, context: Context, key: str, batches: int
+        self,
+        coupling: Coupling,
+        forwards: Forwards,
+        context: Context,
+        key: str,
+        batches: int,
+        stacks: dict[Group, Stack],
     ):
+        """`stacks` are the groups in which each expert is measured too."""
         self._coupling, self._forwards, self._context = coupling, forwards, context
         self._key, self._batches = key, batches
         self._known: dict[tuple[Group, str], Tensor] = {}
-        self._energy: Tensor | None = None
-        self._slopes: Tensor | None = None
         #: Whether the model refused a batch without its padding.
         self.counts_padding = False
+        self.stacks = stacks
+        #: Those of them whose unit 0 now stands for each expert's most important, and so on.
+        self.ordered: set[Group] = set()
+        #: How many of a stack's experts the batches told nothing of.
+        self.unmeasured: dict[Group, int] = {}
+        #: After the sums by label come those for each expert and column of the stacks' weights.
+        self._of_experts: dict[Axis, slice] = {}
+        self._length = len(coupling.root)
+        for axis in (axis for group in stacks for axis in group.read):
+            start, self._length = self._length, self._length + len(axis.node.value) * axis.size
+            self._of_experts[axis] = slice(start, self._length)
 
     def of(self, group: Group, by: str) -> Tensor:
         """A number for each of the group's units. Without values, the first units matter most."""
@@ -73,13 +114,34 @@ class Importance:
             self._known[group, by] = self._measured(group, by)
         return self._known[group, by]
 
+    def of_experts(self, group: Group, by: str) -> Tensor:
+        """A row for each expert. One that no batch reached goes by its weights."""
+        stack = self.stacks[group]
+        scores = torch.zeros(stack.experts, group.size, dtype=torch.double, device="cpu")
+        for axis in sorted(
+            group.read | group.made if by == "magnitude" else group.read, key=_place
+        ):
+            if by == "gradient":
+                values = self._slopes[self._of_experts[axis]].view(-1, axis.size)
+            else:
+                values = torch.stack([_squares(each, axis.axis - 1) for each in axis.node.value])
+            if by == "activation":
+                values *= self._energy[self._of_experts[axis]].view(-1, axis.size)
+            scores += stack.by_unit(axis, values)
+        scores = scores if by == "gradient" else scores.sqrt()
+        if by == "magnitude" or (reached := scores.any(1, keepdim=True)).all():
+            return scores
+        self.unmeasured[group] = int((~reached).sum())
+        return scores.where(reached, self.of_experts(group, "magnitude"))
+
     def _measured(self, group: Group, by: str) -> Tensor:
         if self._context.dry:
             return torch.zeros(group.units.shape, device="cpu")
         if by == "random":
             return torch.rand(group.units.shape, device="cpu")
-        if by == "gradient":
-            self._slopes = self._gradient() if self._slopes is None else self._slopes
+        if group in self.ordered:
+            scores = self.of_experts(group, by).sort(descending=True).values.mean(0, keepdim=True)
+        elif by == "gradient":
             scores = self._slopes[group.units]
         else:
             scores = self._norms(group, by == "activation")
@@ -90,13 +152,11 @@ class Importance:
         return scores if scores.any() or by == "magnitude" else self.of(group, "magnitude")
 
     def _norms(self, group: Group, weighted: bool) -> Tensor:
-        if weighted and self._energy is None:
-            self._energy = self._activation()
         classes, order = group.units.flatten().sort()
         sums = torch.zeros(len(classes), dtype=torch.double, device="cpu")
         for axis in sorted(group.read if weighted else group.read | group.made, key=_place):
             squares = _squares(axis.node.value, axis.axis)
-            if weighted and self._energy is not None:
+            if weighted:
                 squares *= self._energy[axis.span]
             roots = self._coupling.root[axis.span]
             at = torch.searchsorted(classes, roots).clamp(max=len(classes) - 1)
@@ -104,7 +164,7 @@ class Importance:
         return sums.sqrt().view(group.units.shape)
 
     def _zeros(self) -> Tensor:
-        return torch.zeros_like(self._coupling.root, dtype=torch.double)
+        return torch.zeros(self._length, dtype=torch.double, device="cpu")
 
     def _summed(self, measure: Callable[[Batch], Tensor]) -> Tensor:
         model, sums = self._forwards.model, self._zeros()
@@ -117,9 +177,10 @@ class Importance:
                 self.counts_padding = True
         return sums
 
-    def _activation(self) -> Tensor:
+    @cached_property
+    def _energy(self) -> Tensor:
         model, follower = self._forwards.model, Follower(self._coupling.links)
-        energy = _Energy(follower)
+        energy = _Energy(follower, self._of_experts)
 
         def measure(batch: Batch) -> Tensor:
             energy.sums = self._zeros()
@@ -129,7 +190,8 @@ class Importance:
         with self._forwards.undone(), torch.no_grad(), trace(model, follower, energy):
             return self._summed(measure)
 
-    def _gradient(self) -> Tensor:
+    @cached_property
+    def _slopes(self) -> Tensor:
         """For each class, how far the loss would move without it, to the first order."""
         model, root = self._forwards.model, self._coupling.root
         groups = (group for group in self._coupling.groups if group.pin is None)
@@ -144,6 +206,8 @@ class Importance:
                 if gradient is not None:
                     product = gradient.to_dense().float() * weight.detach()
                     slopes.index_add_(0, root[axis.span], _sums(product, axis.axis))
+                    if span := self._of_experts.get(axis):
+                        slopes[span] = torch.cat([_sums(each, axis.axis - 1) for each in product])
             return slopes.abs()
 
         with self._forwards.undone(), torch.enable_grad():

@@ -32,6 +32,18 @@ class Axis(NamedTuple):
         return slice(self.start, self.start + self.size)
 
 
+#: For an axis of stacked experts, a row for each expert with its indices in a new order.
+Orders = dict[Axis, Tensor]
+
+
+def picked(stack: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """Each entry of the stack with its own row of `indices` along `axis`."""
+    shape = [1] * stack.ndim
+    shape[0], shape[axis] = indices.shape
+    sizes = (*stack.shape[:axis], -1, *stack.shape[axis + 1 :])
+    return stack.gather(axis, indices.to(stack.device).view(shape).expand(sizes))
+
+
 class Pin(NamedTuple):
     """Why channels stay whole."""
 

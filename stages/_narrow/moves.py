@@ -117,6 +117,13 @@ def _index(step: Step) -> Maps:
     return tuple(torch.ops.aten.index(labels, firsts) for labels in maps)
 
 
+def picks_matrices(step: Step) -> bool:
+    """Whether it takes each token's expert out of a stack, which leaves them weights."""
+    if step.name not in ("index", "index_select") or not step.is_weight(stack := step.args[0]):
+        return False
+    return bool(stack.ndim == 3 and step.output.shape[-2:] == stack.shape[1:])
+
+
 def _pick(step: Step) -> Maps:
     return step.without(step.maps(step.args[0]), [step.args[1]])
 

@@ -37,6 +37,8 @@ class NarrowRule(Rule):
     """What decides which units stay."""
     round_to: Annotated[int, Field(ge=1, strict=True)] = 1
     """The channels that stay are a multiple of this."""
+    per_expert: bool = False
+    """Whether each of several experts stacked in one tensor keeps its own best units."""
 
 
 class NarrowOptions(Options):

@@ -11,7 +11,8 @@ class Slice(Change):
     """One axis of one tensor keeps these indices, and goes from `old` to `new` in size."""
 
     axis: int
-    kept: list[int]
+    #: With `per_expert`, a list for each entry of the first axis.
+    kept: list[int] | list[list[int]]
     old: int
     new: int
 

@@ -14,11 +14,12 @@ from trainprep.core import Node
 from trainprep.core._configs import first_line
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.stages._narrow.choice import Choice, Request, heads_as_wide_as
+from trainprep.stages._narrow.experts import changes_outputs, orders_of
 from trainprep.stages._narrow.follower import Follower
 from trainprep.stages._narrow.forwards import Forwards
 from trainprep.stages._narrow.groups import Coupling, Group
 from trainprep.stages._narrow.importance import Importance
-from trainprep.stages._narrow.labels import Links, Pin
+from trainprep.stages._narrow.labels import Links, Orders, Pin
 from trainprep.stages._narrow.plan import SizeEdit, Slice
 from trainprep.stages._narrow.reference import Comparison, Differs, Masked, Sample, differs
 from trainprep.stages._narrow.sizes import Settings, Sizes
@@ -74,9 +75,14 @@ class Prover:
         self.failed: dict[Group, Pin] = {}
         self._incurable: set[str] = set()
         self._spare = _MOST_FAILED_TRIALS
+        #: The order of each expert's units, in which they are narrowed and checked.
+        self._orders: Orders = {}
+        #: The data of the last trial's narrowed tensors, which the search for a config needs again.
+        self._sliced: tuple[Proved | None, dict[object, Tensor]] = None, {}
 
     def settle(self, requests: list[Request], choice: Choice) -> None:
         """Prove all at once. Only if that fails, find those that are to blame."""
+        self._order_experts(requests)
         if not requests or self._add(requests) is None:
             return
         asked = {request.group: request for request in requests}
@@ -95,6 +101,15 @@ class Prover:
                 "Heads that must fill the residual width go only with it: `units: [heads, stream]`"
             )
             self.failed[group] = pin._replace(reason=f"{pin.reason}. {hint}")
+
+    def _order_experts(self, requests: list[Request]) -> None:
+        stacks, importance = self._importance.stacks, self._importance
+        ranked = {r.group: r.rule.by for r in requests if r.group in stacks}
+        orders = orders_of((stacks[g], importance.of_experts(g, by)) for g, by in ranked.items())
+        modes = [each.training for each in self._passes if each.exact]
+        if orders and not any(changes_outputs(self._forwards, orders, mode) for mode in modes):
+            self._orders = orders
+            importance.ordered |= ranked.keys()
 
     def _add_stream(
         self, stream: Request, heads: list[Group], asked: dict[Group, Request], choice: Choice
@@ -142,9 +157,9 @@ class Prover:
         """Check these together with those proved so far."""
         requests = [*self.proved.requests, *more]
         gone = self._coupling.gone(r.group.units[~self.kept(r)] for r in requests)
-        trial = Proved(
-            requests, _slices(self._coupling.links, requests, gone), settings=self.proved.settings
-        )
+        slices = _slices(self._coupling.links, requests, gone, self._orders)
+        trial = Proved(requests, slices, settings=self.proved.settings)
+        self._sliced = None, {}
         try:
             trial.expected = [self._expected(each, gone) for each in self._passes]
         except UNFORESEEN as error:
@@ -182,13 +197,15 @@ class Prover:
             return None
         follower = Follower(self._coupling.links)
         masked = Masked(follower, gone)
-        results = self._forwards.run(follower, masked, training=each.training)
+        results = self._forwards.run(follower, masked, training=each.training, orders=self._orders)
         return _Expected(masked.samples, results, masked.telling)
 
     @contextmanager
     def sliced(self, trial: Proved) -> Iterator[None]:
+        if self._sliced[0] is not trial:
+            self._sliced = trial, {}
         with kept_attributes(node.value for node in self._coupling.links.tree.modules):
-            slice_tensors(self._forwards.model, trial.slices, "")
+            slice_tensors(self._forwards.model, trial.slices, "", self._sliced[1])
             yield
 
     def failure(
@@ -224,13 +241,14 @@ class Prover:
         return None if found is None else f"gives an output that {found}"
 
 
-def _slices(links: Links, requests: list[Request], gone: Tensor) -> list[Slice]:
+def _slices(links: Links, requests: list[Request], gone: Tensor, orders: Orders) -> list[Slice]:
     rules = {axis: request.name for request in requests for axis in request.group.axes}
     slices = []
     for axis in (axis for own in links.axes.values() for axis in own if axis in rules):
-        kept = (~gone[axis.span]).nonzero()[:, 0].tolist()
+        stay = (~gone[axis.span]).nonzero()[:, 0]
+        kept = (orders[axis][:, stay] if axis in orders else stay).tolist()
         path, rule = axis.node.path, rules[axis]
         slices.append(
-            Slice(path=path, rule=rule, axis=axis.axis, kept=kept, old=axis.size, new=len(kept))
+            Slice(path=path, rule=rule, axis=axis.axis, kept=kept, old=axis.size, new=len(stay))
         )
     return slices

@@ -1,10 +1,12 @@
 """What the plan says of each group."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 
 from trainprep._protocol import finding
 from trainprep.core._errors import counted, listing
 from trainprep.stages._narrow.choice import Choice, Request
+from trainprep.stages._narrow.groups import Group
 from trainprep.stages._narrow.importance import Importance
 from trainprep.stages._narrow.labels import Links, Pin
 from trainprep.stages._narrow.plan import Narrowed, NarrowPlan, Whole
@@ -38,6 +40,26 @@ def describe_narrowed(plan: NarrowPlan, prover: Prover, importance: Importance, 
         plan.summary.append(
             f"{rule}: {_NOUNS[units]} {listing(own, 4)}, in {counted(own.total(), 'group')}"
         )
+
+
+def describe_experts(
+    plan: NarrowPlan, prover: Prover, importance: Importance, stacks: Collection[Group], dry: bool
+) -> None:
+    """Say where stacked experts all keep the same indices, and how many go by their weights."""
+    apart = importance.ordered & {request.group for request in prover.proved.requests}
+    if count := sum(importance.unmeasured.get(group, 0) for group in apart):
+        plan.summary.append(
+            f"`magnitude` ranks the units of {counted(count, 'expert')} without a measure"
+        )
+    shared = (r for r in prover.proved.requests if r.group not in importance.ordered)
+    firsts = {r.name: r for r in reversed(list(shared)) if r.group in stacks}
+    for name, request in firsts.items():
+        same = f"the stacked experts of {request.group.path or 'the model'} keep the same indices"
+        if not request.rule.per_expert:
+            plan.summary.append(f"{name}: {same}. With `per_expert: true` each keeps its own best")
+        elif not dry:
+            message = f"{same}, as the outputs change if each has its units in another order."
+            plan.findings.append(finding("per_expert", "warning", request.group.path, message))
 
 
 def describe_whole(plan: NarrowPlan, requests: list[Request], prover: Prover) -> None:

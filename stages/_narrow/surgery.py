@@ -9,12 +9,18 @@ from trainprep.core import Node, TrainprepError, Tree
 from trainprep.core._errors import problem
 from trainprep.core._settings import own_configs, set_dotted
 from trainprep.core._trace.fake import copy_attributes, substitute
-from trainprep.stages._narrow.labels import memory_key
+from trainprep.stages._narrow.labels import memory_key, picked
 from trainprep.stages._narrow.plan import SizeEdit, Slice
 
 
-def slice_tensors(model: nn.Module, slices: list[Slice], key: str) -> None:
-    """New tensors take the old ones' places, as a live graph would hold on to the old shapes."""
+def slice_tensors(
+    model: nn.Module, slices: list[Slice], key: str, sliced: dict[object, Tensor] | None = None
+) -> None:
+    """New tensors take the old ones' places, as a live graph would hold on to the old shapes.
+
+    Args:
+        sliced: is filled with their data, for another call with the same tensors and slices.
+    """
     tree = Tree(model)
     by_node: dict[Node, list[Slice]] = defaultdict(list)
     for each in slices:
@@ -24,29 +30,35 @@ def slice_tensors(model: nn.Module, slices: list[Slice], key: str) -> None:
             raise TrainprepError(problem(key, text, f"Here its shape is {list(node.value.shape)}."))
         by_node[node].append(each)
     stand_ins: dict[int, Tensor] = {}
-    sliced: dict[object, Tensor] = {}
+    sliced = {} if sliced is None else sliced
     for node, own in by_node.items():
         old = node.value
         if (memory := memory_key(old)) not in sliced:
             sliced[memory] = _sliced(old, own)
-        new = sliced[memory].detach()
-        if isinstance(old, nn.Parameter):
-            new = nn.Parameter(new, old.requires_grad)
-        elif old.is_leaf:
-            new.requires_grad_(old.requires_grad)
-        copy_attributes(old, new)
-        stand_ins[id(old)] = new
+        stand_ins[id(old)] = in_place_of(old, sliced[memory])
     substitute(tree, stand_ins)
     for node in tree.modules:
         if isinstance(node.value, nn.RNNBase):
             node.value.flatten_parameters()
 
 
+def in_place_of(old: Tensor, data: Tensor) -> Tensor:
+    """A tensor of the old one's kind, with this data."""
+    new = data.detach()
+    if isinstance(old, nn.Parameter):
+        new = nn.Parameter(new, old.requires_grad)
+    elif old.is_leaf:
+        new.requires_grad_(old.requires_grad)
+    copy_attributes(old, new)
+    return new
+
+
 def _sliced(old: Tensor, slices: list[Slice]) -> Tensor:
     data = old.detach()
-    for each in sorted(slices, key=lambda each: each.axis):
-        kept = torch.tensor(each.kept, device=old.device)
-        data = data.index_select(each.axis, kept)
+    indices = [(torch.tensor(each.kept, device=old.device), each.axis) for each in slices]
+    # Rows of indices come first, while the first axis is whole.
+    for kept, axis in sorted(indices, key=lambda each: (-each[0].ndim, each[1])):
+        data = picked(data, axis, kept) if kept.ndim > 1 else data.index_select(axis, kept)
     if old.ndim == 4 and old.stride(1) == 1 and old.stride(3) > 1:
         return data.contiguous(memory_format=torch.channels_last)
     return data.contiguous()

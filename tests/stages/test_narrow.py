@@ -387,6 +387,24 @@ def test_a_model_narrowed_in_inference_mode_trains():
     assert model[0].weight.grad.shape == (12, 6)
 
 
+@pytest.mark.parametrize("by", ["activation", "gradient"])
+def test_a_model_built_in_inference_mode_shrinks_as_any_other(by):
+    class Loss(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    def made():
+        torch.manual_seed(0)
+        return Loss(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)), torch.randn(4, 6)
+
+    expected = narrow(*made(), by=by)
+    with torch.inference_mode():
+        model, x = made()
+    got = narrow(model, x, by=by)
+    assert model[1].num_features == 6
+    assert (got["changes"], got["metrics"]) == (expected["changes"], expected["metrics"])
+
+
 def test_a_weight_norm_is_taken_over_the_kept_columns():
     model = mlp()
     for layer in model[::2]:
@@ -476,3 +494,14 @@ def test_the_dtype_and_the_memory_format_stay(dtype):
     assert narrow(model, torch.randn(PICTURES))["findings"] == []
     assert (model[1].weight.shape[1], model[1].weight.dtype) == (6, dtype)
     assert model[1].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+def test_torchscript_is_named_as_the_reason():
+    x = torch.randn(ROWS)
+    for model in (torch.jit.script(mlp()), torch.jit.trace(mlp(), x)):
+        with pytest.raises(RecipeError, match="cannot narrow a TorchScript model"):
+            narrow(model, x)
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), torch.jit.script(mlp()))
+    assert "2.2, a TorchScript layer" in warnings_of(narrow(model, x))["stays_whole"]
+    assert (model[0].out_features, model[1].out_features) == (6, 6)

@@ -69,7 +69,9 @@ def probe(
                     if stay_lazy:
                         undo.enter_context(kept_lazy(node.value, place))
                 elif has_values(node.value) and node.value.is_leaf:
-                    undo.enter_context(_scratch_data(node, _scratch(node, place, copies)))
+                    # An inference tensor has no version counter, which other data would need.
+                    with torch.inference_mode(node.value.is_inference()):
+                        undo.enter_context(_scratch_data(node, _scratch(node, place, copies)))
         copies.clear()  # a forward that gives tensors new memory must be able to free the old
         # After the move, which may be what starts CUDA and its generators.
         undo.enter_context(isolated_rng(seed))
