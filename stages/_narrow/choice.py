@@ -95,14 +95,17 @@ class Choice:
 
 
 def heads_as_wide_as(stream: Group, groups: list[Group]) -> list[Group]:
-    """The heads that read the stream, and fill its width. A forward may count on that."""
-    readers = {axis.node for axis in stream.read}
+    """The heads that read or write the stream, and fill its width. A forward may count on that."""
+    readers, writers = ({axis.node for axis in axes} for axes in (stream.read, stream.made))
     return [
         group
         for group in groups
         if group.kind == "heads"
         and group.size * group.channels == stream.size * stream.channels
-        and any(axis.node in readers for axis in group.made)
+        and (
+            any(axis.node in readers for axis in group.made)
+            or any(axis.node in writers for axis in group.read)
+        )
     ]
 
 

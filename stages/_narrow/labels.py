@@ -5,6 +5,7 @@ has any number of *maps*: tensors of labels that broadcast to its shape, with 0 
 goes away if one of its labels does.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -52,6 +53,11 @@ class Pin(NamedTuple):
     operator: str | None = None
     #: Whether a user would expect it, as of a model's outputs.
     expected: bool = False
+
+    @property
+    def symptom(self) -> str:
+        """The reason as it is in each of several repeated blocks."""
+        return re.sub(r"\.\d+", "", self.reason)
 
 
 OUTPUT = Pin("are the model's output", expected=True)

@@ -86,20 +86,24 @@ class Prover:
         if not requests or self._add(requests) is None:
             return
         asked = {request.group: request for request in requests}
-        tied: set[Group] = set()
+        tied: dict[Group, Group] = {}
         for stream in (group for group in self._coupling.groups if group.kind == "stream"):
             heads = heads_as_wide_as(stream, self._coupling.groups)
-            tied.update(heads)
+            tied |= dict.fromkeys(heads, stream)
             if stream in asked and heads:
                 self._add_stream(asked.pop(stream), heads, asked, choice)
         taken = {request.group for request in self.proved.requests}
         self._bisect([request for group, request in asked.items() if group not in taken])
-        only_heads = {request.group for request in requests if "stream" not in request.rule.units}
-        for group in tied & only_heads & self.failed.keys():
-            pin = self.failed[group]
-            hint = (
-                "Heads that must fill the residual width go only with it: `units: [heads, stream]`"
-            )
+        requested = {request.group for request in requests}
+        for group in tied.keys() & self.failed.keys():
+            pin, stream = self.failed[group], tied[group]
+            hint = "Heads that must fill the residual width go only with it"
+            if stream.pin is not None:
+                hint += f", and its channels {stream.pin.reason}"
+            elif stream not in requested:
+                hint += ": `units: [heads, stream]`"
+            else:
+                continue
             self.failed[group] = pin._replace(reason=f"{pin.reason}. {hint}")
 
     def _order_experts(self, requests: list[Request]) -> None:
@@ -179,8 +183,7 @@ class Prover:
 
     def _further(self, trial: Proved, sizes: Sizes, failure: Failure) -> Failure | None:
         """Give `trial` other sizes with which it gets further. If none do, return `failure`."""
-        symptom = re.sub(r"\.\d+", "", failure.pin.reason)  # the same in each repeated block
-        if symptom not in self._incurable:
+        if (symptom := failure.pin.symptom) not in self._incurable:
             for settings in islice(
                 sizes.alternatives(trial.settings, failure.suspects), self._spare
             ):

@@ -83,7 +83,8 @@ def describe_whole(plan: NarrowPlan, requests: list[Request], prover: Prover) ->
         )
         plan.whole.append(whole)
         warns = not pin.expected or (request.name not in active and not rule.optional)
-        alike[warns, request.name, group.kind, pin.operator or pin.reason].append(whole)
+        symptom = pin.operator or pin.symptom
+        alike[warns, request.name, group.kind, symptom].append(whole)
     lines = []
     for (warns, *_), (first, *others) in alike.items():  # type: ignore[misc]
         more = f" So do those of {counted(len(others), 'more layer')}." if others else ""

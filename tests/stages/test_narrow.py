@@ -479,6 +479,13 @@ def test_multihead_attention_says_what_it_needs():
     assert count(model) == before
 
 
+@pytest.mark.parametrize("units", [ALL, "heads"])
+def test_heads_that_fill_a_stream_which_stays_whole_say_so_once(units):
+    (found,) = narrow(encoder().blocks, torch.randn(2, 3, 16), units=units)["findings"]
+    assert found["paths"] == ["layers.0.self_attn", "layers.1.self_attn"]
+    assert "go only with it, and its channels are the model's output" in found["message"]
+
+
 def test_half_precision_hides_no_mistake_and_suits_an_lstm():
     model = between(lambda h: h * (1 + h.shape[-1] / 1000)).bfloat16()
     narrow(model, torch.randn(ROWS))
