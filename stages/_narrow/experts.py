@@ -68,15 +68,17 @@ class _Outputs(Listener):
             self.tensors += [t.clone() for t in tensors_in(call.output) if is_dense(t)]
 
 
-def changes_outputs(forwards: Forwards, orders: Orders, training: bool) -> bool:
-    """As where experts add up their hidden units. Their own outputs count, behind any gain."""
+def changes_outputs(
+    forwards: Forwards, groups: Iterable[Group], orders: Orders, modes: Iterable[bool]
+) -> bool:
+    """As where experts add up their hidden units. Their readers' outputs count, behind any gain."""
 
-    def outputs(orders: Orders) -> list[Tensor]:
-        seen = _Outputs(holders)
+    def outputs(orders: Orders, training: bool) -> list[Tensor]:
+        seen = _Outputs(readers)
         return [*forwards.run(seen, training=training, orders=orders), *seen.tensors]
 
-    holders = {owner for axis in orders for owner, _ in axis.node.links}
+    readers = {owner for group in groups for axis in group.read for owner, _ in axis.node.links}
     try:
-        return differs(outputs(orders), outputs({})) is not None
+        return any(differs(outputs(orders, mode), outputs({}, mode)) for mode in modes)
     except UNFORESEEN:
         return True

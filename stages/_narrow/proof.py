@@ -111,7 +111,7 @@ class Prover:
         ranked = {r.group: r.rule.by for r in requests if r.group in stacks}
         orders = orders_of((stacks[g], importance.of_experts(g, by)) for g, by in ranked.items())
         modes = [each.training for each in self._passes if each.exact]
-        if orders and not any(changes_outputs(self._forwards, orders, mode) for mode in modes):
+        if orders and not changes_outputs(self._forwards, ranked, orders, modes):
             self._orders = orders
             importance.ordered |= ranked.keys()
 

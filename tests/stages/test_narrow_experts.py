@@ -86,6 +86,26 @@ def test_experts_that_mix_their_units_keep_the_same_ones():
     assert all(len(change["kept"]) == 6 for change in record["changes"])
 
 
+class Products(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(shape))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def test_experts_in_two_modules_keep_their_own_units():
+    model = nn.Sequential(Products(3, 6, 8), nn.ReLU(), Products(3, 8, 2))
+    for expert in range(3):
+        model[0].weight.data[expert, :, expert : expert + 2] = 0
+    x = torch.randn(16, 6)
+    expected = model(x)
+    assert narrow(model, x, per_expert=True)["findings"] == []
+    assert model[2].weight.shape == (3, 6, 2)
+    torch.testing.assert_close(model(x), expected)
+
+
 def test_each_experts_units_are_loaded_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "recipe.yaml").write_text(
