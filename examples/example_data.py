@@ -34,3 +34,11 @@ def python_manual(length: int = 64, tokenizer: str | None = None) -> Splits:
     rows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
     held_out = len(rows) // 50
     return Splits(TensorDataset(rows[held_out:]), TensorDataset(rows[:held_out]))
+
+
+def python_paragraphs():
+    """The same reference as a table of plain text, with a row for each longer paragraph."""
+    from datasets import Dataset
+
+    paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
+    return Dataset.from_dict({"text": [p for p in dict.fromkeys(paragraphs) if len(p) >= 200]})

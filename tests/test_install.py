@@ -119,7 +119,8 @@ def test_the_example_runs_after_an_install(repository, wheel, tmp_path, source):
 def with_extras(wheel, tmp_path_factory):
     """Options for a process that has the wheel and the examples' extras, and not the checkout."""
     folder = tmp_path_factory.mktemp("environment")
-    scripts = installed(wheel, folder, ["torchvision", "timm", "transformers", "peft", "digits"])
+    extras = ["torchvision", "timm", "transformers", "peft", "datasets", "digits"]
+    scripts = installed(wheel, folder, extras)
     options = {"interpreter": scripts / "python", "env": {"PYTHONPATH": str(STARTUP)}}
     done = python("-c", "import trainprep; print(trainprep.__file__)", cwd=folder, **options)
     assert Path(done.stdout).is_relative_to(folder), done.stderr
@@ -198,21 +199,24 @@ def test_shorten_distilgpt2(trained, tmp_path):
     assert model.generate(torch.tensor([[464]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
 
 
+@pytest.mark.pretrained
 def test_shrink_smollm2(trained, tmp_path):
-    """On a small model of its architecture. benchmarks/shrink_smollm2.py has the real weights."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    """With its tokenizer, on a small model of its architecture: the real one takes minutes."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
-    sizes = {"hidden_size": 36, "intermediate_size": 96, "num_hidden_layers": 10, "vocab_size": 256}
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    config = LlamaConfig(**sizes, **heads, tie_word_embeddings=True)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path / "small")
-    brief = ["trainer.max_steps=2", "trainer.limit_val_batches=1"]
-    manifest = trained("shrink_smollm2", "vars.name=small", "data.tokenizer=null", *brief)
-    depth, width = (record(manifest, name)["metrics"] for name in ("prune", "narrow"))
+    name = "HuggingFaceTB/SmolLM2-135M"
+    sizes = {"hidden_size": 36, "head_dim": 4, "intermediate_size": 96, "num_hidden_layers": 10}
+    config = AutoConfig.from_pretrained(name, **sizes)
+    for part in AutoModelForCausalLM.from_config(config), AutoTokenizer.from_pretrained(name):
+        part.save_pretrained(tmp_path / "small")
+    brief = ["data.max_length=16", "trainer.max_steps=2", "trainer.limit_val_batches=1"]
+    manifest = trained("shrink_smollm2", "model.pretrained_model_name_or_path=small", *brief)
+    depth, width = (record(manifest, stage)["metrics"] for stage in ("prune", "narrow"))
     assert depth["loss_before"] != depth["loss_after"] == width["loss_before"]
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "pretrained")
+    generate = pipeline("text-generation", str(tmp_path / "pretrained"))
+    model = generate.model
     assert (model.config.num_hidden_layers, model.config.intermediate_size) == (4, 72)
     assert model.num_parameters() == width["parameters"]
-    prompt, length = torch.tensor([[84, 104]]), {"min_new_tokens": 3, "max_new_tokens": 3}
-    cached, uncached = (model.generate(prompt, use_cache=use, **length) for use in (True, False))
-    assert cached.shape == (1, 5) and torch.equal(cached, uncached)
+    steps = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False}
+    cached, uncached = (generate("A class", use_cache=use, **steps) for use in (True, False))
+    assert cached == uncached and len(cached[0]["generated_text"]) > len("A class")
