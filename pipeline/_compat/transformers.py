@@ -59,3 +59,10 @@ def forget_adapters(module: Any) -> None:
     """Take PEFT's notes off a merged module, or `save_pretrained` would write an adapter."""
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(module).pop(name, None)
+
+
+def ask_for_label_count(model: Any) -> None:
+    """Have the Trainer pass `num_items_in_batch`, and count the first label of each row too."""
+    model.accepts_loss_kwargs = True
+    if hasattr(model, "save_pretrained") and getattr(model, "loss_type", None):
+        model.loss_type = None

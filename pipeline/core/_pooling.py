@@ -1,5 +1,6 @@
 """The part of a task head that lives on in the model. Pickled models hold these classes."""
 
+import inspect
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainprep._compat.transformers import ask_for_label_count
 from trainprep.core._errors import TrainprepError
 from trainprep.core._forwards import WrappedForward
+from trainprep.core._head_loss import summed_loss
 
 HEAD = "task_head"
 
@@ -41,13 +44,48 @@ class AppendedLinear(nn.Linear):
 
 
 class HeadForward(WrappedForward):
-    """The model's own forward, then the pooling, then `task_head`."""
+    """The model's own forward, then the pooling, then `task_head`.
+
+    transformers' Trainer passes `labels` with their count, and gets a loss. Any other caller gets
+    the head's tensor.
+    """
+
+    #: Whether the model's own forward can be given `labels`. Earlier pickles lack the attribute.
+    passes_labels = True
 
     def __init__(self, module: nn.Module, pooling: Pooling) -> None:
         super().__init__(module)
         self.pooling = pooling
+        own = inspect.signature(self.__wrapped__).parameters.values()
+        self.passes_labels = any(p.name == "labels" or p.kind is p.VAR_KEYWORD for p in own)
+        ask_for_label_count(module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """A model of transformers gains `labels`, as the Trainer drops a column not named here."""
+        own = inspect.signature(self.__wrapped__)
+        if "labels" in own.parameters or not hasattr(self.module, "save_pretrained"):
+            return own
+        labels = inspect.Parameter("labels", inspect.Parameter.KEYWORD_ONLY, default=None)
+        return own.replace(
+            parameters=sorted([*own.parameters.values(), labels], key=lambda each: each.kind)
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        count, labels = kwargs.pop("num_items_in_batch", None), kwargs.get("labels")
+        if count is not None or not self.passes_labels:
+            kwargs.pop("labels", None)
+        scores = result = self._scores(args, kwargs)
+        if self.pooling.pool == "none" and self.pooling.layout != "channels_last":
+            is_map = self.pooling.layout == "channels_first"
+            result = scores.movedim(-1, 1) if is_map else scores.movedim(0, 1)
+        if count is None or labels is None:
+            return result
+        problem_type = getattr(getattr(self.module, "config", None), "problem_type", None)
+        total = summed_loss(scores, labels, problem_type)
+        return {"loss": total / torch.as_tensor(count).clamp(min=1).to(total), "logits": result}
+
+    def _scores(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         head, pooling = getattr(self.module, HEAD), self.pooling
         if isinstance(head, AppendedLinear):
             outer, _thread.waiting = getattr(_thread, "waiting", None), head
@@ -64,7 +102,7 @@ class HeadForward(WrappedForward):
             features = features.to(head.weight.dtype)
         features = pooled(features, pooling, mask_of(pooling, args, kwargs))
         try:
-            result = head(features)
+            return head(features)
         except RuntimeError as error:
             if isinstance(head, nn.Linear) and features.shape[-1] != head.in_features:
                 raise RuntimeError(
@@ -73,9 +111,6 @@ class HeadForward(WrappedForward):
                     "width is fixed, or cut the model at such a layer with `prune`."
                 ) from error
             raise
-        if pooling.pool != "none" or pooling.layout == "channels_last":
-            return result
-        return result.movedim(-1, 1) if pooling.layout == "channels_first" else result.movedim(0, 1)
 
 
 def parts_of(output: Any) -> dict[str, Any]:
