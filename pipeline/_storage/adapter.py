@@ -19,8 +19,9 @@ from trainprep._data.tokenizers import grow, rows_of, transformer_in
 from trainprep._run.reload import eval_outputs, output_fault
 from trainprep._storage.copies import sharing_copy
 from trainprep._storage.exporting import KEY, OTHERWISE, Export, no_progress_bars
-from trainprep._storage.merge import adapted_layers, has_adapters, inside_wrapper
+from trainprep._storage.merge import wrapped_layers, has_adapters, inside_wrapper
 from trainprep._storage.weights import State, state_of, write_state
+from trainprep.core._adapters import adapter_parts
 from trainprep.core._configs import first_line
 from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -66,16 +67,23 @@ def _write(job: Export, folder: Path) -> None:
     job.save_processor(folder)
     batch = job.batch(network)
     expected = eval_outputs(job.model, batch)
+    if any(value.is_floating_point() and value.itemsize < 4 for value in _adapter_weights(network)):
+        job.record["half_adapters"] = True
     # A layer that PEFT wraps may not suit the code around it. Loaded into the base, it always does.
     for layers in dict.fromkeys([_whole_layers(Tree(network), changed), ()]):
         whole = {f"{_PREFIX}{path}.": state_of(network.get_submodule(path)) for path in layers}
         rest = {stem + key: value for stem, part in whole.items() for key, value in part.items()}
         write_state(folder / _WEIGHTS, state | rest)
         _write_config(config, layers, type(base), folder)
-        if not (fault := _reload_fault(base, folder, batch, expected)):
+        if not (fault := _reload_fault(job, base, folder, batch, expected)):
             break
     else:
-        raise _refusal(job, base, f"on a fresh base, {fault}.")
+        text = f"on a fresh base, {fault}."
+        if (hint := _pad_like_the_run(job, base)) and not _reload_fault(
+            job, base, folder, batch, expected
+        ):
+            raise RecipeError(problem(KEY, text, hint, _MERGED, OTHERWISE))
+        raise _refusal(job, text)
     _describe(job, base, changed, folder)
 
 
@@ -128,7 +136,7 @@ def _with_adapters(job: Export, base: nn.Module, config: Any, name: str) -> nn.M
         wrapped = peft.get_peft_model(sharing_copy(base), copy.deepcopy(config), name)
     except Exception as error:
         text = f"PEFT cannot add the adapter to a fresh base ({first_line(error)})."
-        raise _refusal(job, base, text) from error
+        raise _refusal(job, text) from error
     network: nn.Module = inside_wrapper(wrapped)
     return network
 
@@ -147,7 +155,7 @@ def _changed(job: Export, fresh: nn.Module, saved: State) -> State:
     }
     if said := [f"{verb} {listing(keys, 2)}" for verb, keys in kinds.items() if keys]:
         text = f"an adapter cannot change a model's structure, and a fresh base {said[0]}."
-        raise _refusal(job, fresh, text)
+        raise _refusal(job, text)
     known = {value.data_ptr() for value in saved.values()}
     unread = _unread_rows(Tree(network))
     changed = {}
@@ -178,7 +186,7 @@ def _unread_rows(tree: Tree) -> dict[int, set[int]]:
 
 def _whole_layers(tree: Tree, changed: State) -> tuple[str, ...]:
     """The changed layers to list as `modules_to_save`, which leaves the base as it is."""
-    adapted = set(adapted_layers(tree))
+    adapted = set(wrapped_layers(tree))
     paths = [path for node in tree.modules for path in node.aliases]
 
     def is_whole(node: Node) -> bool:
@@ -187,7 +195,7 @@ def _whole_layers(tree: Tree, changed: State) -> tuple[str, ...]:
         holders = {each.owner for each in tensors}
         if not holders or holders != {each.owner for each in tensors if each.path in changed}:
             return False
-        if isinstance(node.value, _CONTAINERS) or adapted_layers(inner):
+        if isinstance(node.value, _CONTAINERS) or wrapped_layers(inner):
             return False
         arguments = inspect.signature(node.value.forward).parameters.values()
         if sum(each.kind is not each.VAR_KEYWORD for each in arguments) != 1:
@@ -221,28 +229,44 @@ def _write_config(config: Any, layers: tuple[str, ...], base: type, folder: Path
     config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else auto)
 
 
-def _reload_fault(base: nn.Module, folder: Path, batch: Any, expected: Any) -> str | None:
+def _adapter_weights(network: nn.Module) -> list[Tensor]:
+    return [node.value for node in adapter_parts(Tree(network)) if node.kind == "parameter"]
+
+
+def _reload_fault(
+    job: Export, base: nn.Module, folder: Path, batch: Any, expected: Any
+) -> str | None:
     import peft
 
+    widens = not job.record.get("half_adapters")
     try:
-        reloaded = peft.PeftModel.from_pretrained(sharing_copy(base), folder, torch_device="cpu")
+        reloaded = peft.PeftModel.from_pretrained(
+            sharing_copy(base), folder, torch_device="cpu", autocast_adapter_dtype=widens
+        )
     except Exception as error:
         return f"PEFT cannot open what was saved ({first_line(error)})"
     return output_fault(reloaded, batch, expected)
 
 
-def _refusal(job: Export, base: nn.Module, text: str) -> RecipeError:
-    """The error, with the likely cause and what works instead."""
-    ours, theirs = (
-        getattr(each and each.config.get_text_config(), "pad_token_id", None)
-        for each in map(transformer_in, (job.model, base))
+def _pad_like_the_run(job: Export, base: nn.Module) -> str | None:
+    """Give the base the run's pad id, if it has another, and say how a recipe does that."""
+    models = [transformer_in(each) for each in (job.model, base)]
+    if None in models:
+        return None
+    configs = [each.config.get_text_config() for each in models]
+    ours, theirs = (getattr(each, "pad_token_id", None) for each in configs)
+    if ours == theirs:
+        return None
+    configs[1].pad_token_id = ours
+    return (
+        f"The run pads with the id {ours}, and the base's config has {theirs}. "
+        f"Write: ++{_base_config(job)[1]}.pad_token_id={ours}"
     )
+
+
+def _refusal(job: Export, text: str) -> RecipeError:
+    """The error, with the likely cause and what works instead."""
     hints = []
-    if ours != theirs:
-        hints.append(
-            f"The run pads with the id {ours}, and the base's config has {theirs}. "
-            f"Write: ++{_base_config(job)[1]}.pad_token_id={ours}"
-        )
     records = (
         each for each in job.context.records if each["effect"] in ("structure", "attributes")
     )
@@ -273,6 +297,8 @@ def _describe(job: Export, base: nn.Module, changed: State, folder: Path) -> Non
         lines.append(f"It has added tokens: first call `base.resize_token_embeddings({rows})`.")
     if dtype := job.record.get("dtype"):
         lines.append(f"It was trained with the base in `{dtype}`.")
+    if job.record.get("half_adapters"):
+        lines.append("The adapters ran in half precision, as with `autocast_adapter_dtype=False`.")
     if job.classes:
         names = yaml.safe_dump(dict(enumerate(job.classes)), allow_unicode=True)
         lines += ["Its classes are:", f"```yaml\n{names}```"]

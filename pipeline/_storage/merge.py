@@ -31,7 +31,7 @@ def inside_wrapper(model: nn.Module) -> Any:
     return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
 
 
-def adapted_layers(tree: Tree) -> list[Node]:
+def wrapped_layers(tree: Tree) -> list[Node]:
     """The outermost layers that PEFT has put in the place of others."""
     if "peft" not in sys.modules:
         return []
@@ -44,17 +44,17 @@ def adapted_layers(tree: Tree) -> list[Node]:
 
 
 def has_adapters(model: nn.Module) -> bool:
-    return inside_wrapper(model) is not model or bool(adapted_layers(Tree(model, tensors=False)))
+    return inside_wrapper(model) is not model or bool(wrapped_layers(Tree(model, tensors=False)))
 
 
 def merged(job: Export) -> nn.Module:
     """A copy without adapters that gives the same outputs. Only adapted weights take new memory."""
-    if not adapted_layers(Tree(job.model, tensors=False)):
+    if not wrapped_layers(Tree(job.model, tensors=False)):
         text = "the adapter is a learnt prompt, which no weight can hold."
         raise RecipeError(problem(KEY, text, _UNMERGED))
     model: nn.Module = sharing_copy(inside_wrapper(job.model))
     tree, merge = Tree(model), _Merge()
-    layers = adapted_layers(tree)
+    layers = wrapped_layers(tree)
     merge.sparse = {id(node.value) for node in held_weights(tree)}
     for node in layers:
         plain = merge.of_layer(node)

@@ -65,6 +65,7 @@ def _check_reload(job: Export, network: Any, folder: Path) -> None:
     batch, context = job.batch(network), job.context
     expected = eval_outputs(network, batch)
     reloaded = _reloaded(network, folder).to(placement(network)[0])
+    _match_buffers(reloaded, network)
     if fault := output_fault(reloaded, batch, expected):
         raise RecipeError(problem(KEY, f"{fault}: a stage changed what no config records."))
     # A setting such as an attention window shows only on inputs longer than the example.
@@ -74,6 +75,14 @@ def _check_reload(job: Export, network: Any, folder: Path) -> None:
         ours, theirs = (getattr(getattr(t.get(layer), "value", None), name, None) for t in trees)
         if ours != theirs:
             raise RecipeError(problem(KEY, f"a reload has {theirs!r} for {path}, not {ours!r}."))
+
+
+def _match_buffers(reloaded: Any, network: Any) -> None:
+    """A fit in `bf16-true` also casts the buffers that `from_pretrained` makes in float32."""
+    dtypes = {node.path: node.value.dtype for node in Tree(network).tensors}
+    for node in Tree(reloaded).tensors:
+        if node.kind == "buffer":
+            node.value.data = node.value.to(dtypes.get(node.path, node.value.dtype))
 
 
 def _reloaded(network: Any, folder: Path) -> Any:
