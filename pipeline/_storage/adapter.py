@@ -19,7 +19,7 @@ from trainprep._data.tokenizers import grow, rows_of, transformer_in
 from trainprep._run.reload import eval_outputs, output_fault
 from trainprep._storage.copies import sharing_copy
 from trainprep._storage.exporting import KEY, OTHERWISE, Export, no_progress_bars
-from trainprep._storage.merge import wrapped_layers, has_adapters, inside_wrapper
+from trainprep._storage.merge import has_adapters, inside_wrapper, wrapped_layers
 from trainprep._storage.weights import State, state_of, write_state
 from trainprep.core._adapters import adapter_parts
 from trainprep.core._configs import first_line
@@ -177,7 +177,7 @@ def _unread_rows(tree: Tree) -> dict[int, set[int]]:
     found: dict[int, set[int]] = {}
     for node in tree.parameters:
         above = [layer.parent for layer, _ in node.links]
-        indices = [vars(each).get("token_indices") for each in above if each is not None]
+        indices = [vars(each).get("token_indices", {}) for each in above if each is not None]
         if node.name == "weight" and indices and len(indices) == len(above) and all(indices):
             rows = ({row for each in by_name.values() for row in each} for by_name in indices)
             found[node.value.data_ptr()] = set.intersection(*rows)

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -159,7 +159,6 @@ class _Merge:
 
 
 def _unloaded(layer: Any) -> nn.Module:
-    plain: nn.Module
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if hasattr(type(layer), "unload_and_optionally_merge_module"):
@@ -168,7 +167,7 @@ def _unloaded(layer: Any) -> nn.Module:
         else:
             layer.merge()
             plain = layer.get_base_layer()
-    return plain
+    return cast("nn.Module", plain)
 
 
 def _untie(model: Any) -> None:

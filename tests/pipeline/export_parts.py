@@ -4,9 +4,13 @@ import torch
 from torch import nn
 
 import trainprep
+from tests.helpers import findings
 from tests.pipeline.data_parts import reviews, write_csv
 
 HERE = "tests.pipeline.export_parts"
+ADAPTER, PRETRAINED = "save.format=adapter", "save.format=pretrained"
+CLASSIFIER = "ForSequenceClassification"
+NET = {"_target_": f"{HERE}.Net"}
 IDS = torch.tensor([[3, 4, 5, 6, 7], [4, 8, 9, 10, 11]])
 PIXELS = torch.linspace(-1, 1, 2 * 3 * 8 * 8).view(2, 3, 8, 8)
 
@@ -26,6 +30,16 @@ def fit(folder, task="classification", **keys):
     data = {"_target_": "trainprep.data.table", "train": write_csv(folder / "t.csv", reviews(24))}
     recipe = {"mode": "fit", "task": task, "data": data, "optimizer": {"lr": 0.05}}
     return recipe | {"batch": {"size": 8}, "trainer": {"max_epochs": 1}} | keys
+
+
+def thaw(*paths, **keys):
+    rule = {"path": list(paths), "set": {"requires_grad": True}}
+    return {"kind": "setattr", "rules": {"some": rule}, **keys}
+
+
+def warned(run):
+    assert run.status == 0, run.job().get("error")
+    return {each["check"]: each["message"] for each in findings(run.job(), "warning")}
 
 
 def trained(run):

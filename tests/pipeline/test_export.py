@@ -8,31 +8,30 @@ import torch
 from safetensors.torch import load_file
 
 import trainprep
-from tests.helpers import findings
 from tests.pipeline.data_parts import saved, write_images
-from tests.pipeline.export_parts import HERE, IDS, PIXELS, Net, assert_same, fit, trained, wrapped
+from tests.pipeline.export_parts import (
+    ADAPTER,
+    CLASSIFIER,
+    IDS,
+    NET,
+    PIXELS,
+    PRETRAINED,
+    Net,
+    assert_same,
+    fit,
+    thaw,
+    trained,
+    warned,
+    wrapped,
+)
 from tests.pipeline.training_parts import Result
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-ADAPTER, PRETRAINED = "save.format=adapter", "save.format=pretrained"
-CLASSIFIER = "ForSequenceClassification"
-NET = {"_target_": f"{HERE}.Net"}
-
-
-def warned(run):
-    assert run.status == 0, run.job().get("error")
-    return {each["check"]: each["message"] for each in findings(run.job(), "warning")}
-
 
 def adapter_config(run):
     return json.loads((run.directory / "adapter/adapter_config.json").read_text())
-
-
-def thaw(*paths, **keys):
-    rule = {"path": list(paths), "set": {"requires_grad": True}}
-    return {"kind": "setattr", "rules": {"some": rule}, **keys}
 
 
 @pytest.fixture
