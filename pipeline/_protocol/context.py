@@ -45,6 +45,8 @@ class Context:
     loaded: set[str] = field(default_factory=set)
     #: The paths of new tensors to which the running stage gives loaded values.
     carried: set[str] = field(default_factory=set, kw_only=True)
+    #: The paths of old tensors whose values the running stage sums or interpolates into fewer.
+    condensed: set[str] = field(default_factory=set, kw_only=True)
     #: The attributes that a train forward read, if the running stage tried its changes on one.
     read: Read | None = field(default=None, kw_only=True)
     #: The constructor's postponed fills, from build to the end of the init stages right after it.

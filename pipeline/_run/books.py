@@ -90,7 +90,10 @@ class Books:
             inherited[source] += 0 if node.dropped else size_of(node)
         staying = (node.value for node in after.tensors if self._sizes and not node.dropped)
         merged = set[Node]().union(*map(self.lineage.ingredients_of, staying))
+        condensed, self._context.condensed = self._context.condensed, set()
         for node, size in self._sizes.items():
+            if not condensed.isdisjoint(node.aliases):
+                continue
             left = after.find(node.value) is None or bool(node.dropped)
             if left:
                 is_merged = node in merged and not node.dropped and not inherited[node]

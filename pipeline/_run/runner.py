@@ -278,6 +278,13 @@ class Run:
         with self._running(build):
             self.context.settle()
 
+    def set_dtype(self) -> None:
+        """Give a handed-in model build's `dtype`, where the rest of build does not run."""
+        build: Any = self.recipe.steps[0].create()
+        build.context = self.context
+        if self.model is not None:
+            build.set_dtype(unwrap(self.model))
+
     def replay(self, step: Step, stored: Record) -> Record:
         """Apply the plan in a stage's stored record, without planning and without a forward."""
         with self._running(step) as (stage, model, record):

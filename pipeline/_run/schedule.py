@@ -87,6 +87,8 @@ class Schedule:
         run, saved = self.run, self._saved[step.name]
         if run.model is None and self._restoring:
             run.construct()
+        elif step.kind == "build" and (self._restoring or not self._fitting):
+            run.set_dtype()
         if self._restoring and saved is not None:
             run.inherit(step, saved, "the checkpoint's weights are kept", repeated=False)
         elif self._restoring:

@@ -164,7 +164,7 @@ def _replayed_recipe(
     if problems.found and withheld:
         raise _untrusted("evaluate what the saved recipe holds", withheld, handed_in)
     problems.raise_any()
-    defer = {k: v for k, v in resolved["stages"][build].items() if k in ("kind", "defer")}
+    built = {k: v for k, v in resolved["stages"][build].items() if k in ("defer", "dtype")}
     data: dict[str, Any] = {key: resolved.get(key) for key in wanted if "." not in key}
     data["stages"] = {name: resolved["stages"][name] for name in plans}
     planned = {"stages": {name: unredacted(plan, f"stages.{name}") for name, plan in plans.items()}}
@@ -172,7 +172,7 @@ def _replayed_recipe(
     if targets and not trust:
         named = [f"{key}: {target}" for target, key in targets.items()]
         raise _untrusted("run code that the saved recipe names", named, handed_in)
-    data["stages"] = {"build": {} if handed_in else {**defer, "kind": "build"}, **data["stages"]}
+    data["stages"] = {"build": {} if handed_in else {**built, "kind": "build"}, **data["stages"]}
     return load_recipe(escaped(data), handed_in=handed_in)
 
 

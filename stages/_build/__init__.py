@@ -1,10 +1,20 @@
 """The build stage: construct the model, and load its weights."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+import torch
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 from torch import nn
 
 from trainprep._protocol import Context, Options, PathName, Selectors, Stage
@@ -14,11 +24,15 @@ from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise, re
 from trainprep.core._construct.postpone import postponing
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._random import derive_seed, isolated_rng
-from trainprep.core._walk import Tree
+from trainprep.core._walk import Node, Tree
 from trainprep.core._construct.weightless import weightless
+from trainprep.stages._build import draws, dtypes, trained
 from trainprep.stages._build.checkpoints import Checkpoint, locate
 from trainprep.stages._build.headers import headers_only
+from trainprep.stages._build.loaders import has_own_loaders
 from trainprep.stages._build.notices import modes_kept, unregistered_layers
+from trainprep.stages._build.renaming import Renames, rename
+from trainprep.stages._build.resizing import Resizing
 from trainprep.stages._build.weights import BuildPlan, give_shapes, load_weights, plan_weights
 
 
@@ -31,6 +45,13 @@ def _all_or_none(value: Any) -> Any:
     return ([{}] if value else []) if isinstance(value, bool) else value
 
 
+_Tensors = Annotated[Selectors, BeforeValidator(_all_or_none)]
+
+
+def _auto_or_tensors(value: Any, tensors: ValidatorFunctionWrapHandler) -> Any:
+    return value if value == "auto" else tensors(value)
+
+
 class BuildOptions(Options):
     weights: Annotated[str, AfterValidator(_existing)] | None = None
     """A safetensors file or index, a torch state dict, a Lightning checkpoint, or their folder."""
@@ -40,15 +61,23 @@ class BuildOptions(Options):
     """The layer that the file's weights are for, such as `backbone`. By default, the model."""
     strict: bool = False
     """Whether missing, unexpected and misshapen keys are errors instead of warnings."""
-    loaded: Annotated[Selectors, BeforeValidator(_all_or_none)] = Field(default=[])
-    """Further tensors that hold trained values, which init must keep. `true` means all."""
+    rename: Renames = Field(default=[])
+    """Regular expressions on the file's keys, each with its replacement. They apply in order."""
+    resize: _Tensors = Field(default=[])
+    """The vocabularies, input channels and position tables to adapt. `true` means all."""
+    dtype: dtypes.DtypeName | None = None
+    """The model's floating-point type. By default, the one that it is constructed with."""
+    loaded: Annotated[_Tensors, WrapValidator(_auto_or_tensors)] = Field(default=[])
+    """Further tensors with trained values, which init must keep. `true` is all; `auto` measures."""
     defer: bool = True
-    """Whether to skip the constructor's draws for tensors that init overwrites."""
+    """Whether to skip the constructor's draws for tensors that init or `weights` overwrite."""
 
     @model_validator(mode="after")
     def _needs_weights(self) -> Self:
         if self.weights is None and (self.prefix or self.into):
             raise ValueError("has `prefix` or `into`, but no `weights`.\nName the file to load.")
+        if self.weights is None and (self.rename or self.resize):
+            raise ValueError("has `rename` or `resize`, but no `weights`.\nName the file to load.")
         return self
 
 
@@ -62,51 +91,100 @@ class Build(Stage):
 
     def construct(self, context: Context) -> nn.Module:
         """Make the model. The runner calls this before `plan`, unless one was handed in."""
-
-        def make() -> nn.Module:
-            model = context.instantiate(context.recipe["model"], "model")
-            if not isinstance(model, nn.Module):
-                text = f"gave a {type(model).__name__}, not a torch.nn.Module."
-                raise RecipeError(problem("model._target_", text))
-            for node in Tree(model, tensors=False).modules:
-                if node.owner is None or (node.owner.registered and not node.registered):
-                    node.value.train()
-            model.train()  # a wrapper's own flag
+        if context.dry:
+            provenance = Provenance(marks_blanks=False)
+            with isolated_rng(context.seed), headers_only(provenance):
+                model, context.loaded = weightless(self._make, provenance)
             return model
+        if self.options.defer and _init_is_next(context):
+            return self._watched(postponed=True)
+        if self.options.defer and self._file_bytes() >= draws.WORTH_SKIPPING:
+            model = self._watched(postponed=True)
+            if self._needs_no_draws(model):
+                return model
+            del model
+            context.deferred = None
+        return self._watched(postponed=False)
 
-        provenance = Provenance(marks_blanks=not context.dry)
+    def _watched(self, postponed: bool) -> nn.Module:
+        context, provenance = self.context, Provenance(marks_blanks=True)
         with ExitStack() as stack:
             stack.enter_context(isolated_rng(context.seed))
-            if context.dry:
-                stack.enter_context(headers_only(provenance))
-                model, context.loaded = weightless(make, provenance)
-                return model
-            if self.options.defer and _init_is_next(context):
+            if postponed:
                 context.deferred = stack.enter_context(postponing())
             with provenance:
-                model = make()
+                model = self._make()
         context.loaded = provenance.loaded_paths(model)
         return model
 
-    def plan(self, model: nn.Module, context: Context) -> BuildPlan:
-        tree, problems = Tree(model), Problems()
-        plan = BuildPlan()
-        declared: set[str] = set()
-        for selection in self.options.loaded:
-            with problems.collect():
-                sites = selection.tensors(tree, f"{self.key}.loaded")
-                declared.update(site.tensor.path for site in sites)
+    def _make(self) -> nn.Module:
+        config, dtype = self.context.recipe["model"], self._dtype
+        told = dtype and dtypes.told_to_transformers(config, dtype)
+        model = self.context.instantiate(told or config, "model")
+        if not isinstance(model, nn.Module):
+            text = f"gave a {type(model).__name__}, not a torch.nn.Module."
+            raise RecipeError(problem("model._target_", text))
+        for node in Tree(model, tensors=False).modules:
+            if node.owner is None or (node.owner.registered and not node.registered):
+                node.value.train()
+        model.train()  # a wrapper's own flag
+        if dtype and not told:
+            dtypes.cast(model, dtype)
+        return model
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.options.dtype) if self.options.dtype else None
+
+    @cached_property
+    def _file(self) -> tuple[Checkpoint, dict[str, str]]:
+        """The weights under their new names, and the keys that were renamed."""
+        checkpoint = Checkpoint(Path(self.options.weights or ""), f"{self.key}.weights")
+        return checkpoint, rename(checkpoint, self.options.rename, f"{self.key}.rename")
+
+    def _file_bytes(self) -> int:
         if self.options.weights is not None:
+            with suppress(RecipeError):  # planning reports it, and a resume does not read it
+                return sum(file.stat().st_size for file in self._file[0].files)
+        return 0
+
+    def _needs_no_draws(self, model: nn.Module) -> bool:
+        tree, deferred = Tree(model), self.context.deferred
+        if deferred is None or has_own_loaders(model) or lazy_layers(tree):
+            return False
+        try:
+            plan = self._plan_weights(model, tree, set(), replace(self.context, dry=True))
+        except RecipeError:  # planning reports it
+            return False
+        return draws.are_overwritten(model, deferred, plan)
+
+    def plan(self, model: nn.Module, context: Context) -> BuildPlan:
+        tree, problems, options = Tree(model), Problems(), self.options
+        plan = BuildPlan()
+        is_auto = isinstance(options.loaded, str)
+        declared: set[str] = set()
+        with problems.collect():
+            nodes = self._trained(model) if is_auto else self._selected(tree, "loaded")
+            declared = {node.path for node in nodes}
+        if options.weights is not None:
             with problems.collect():
-                plan = self._plan_weights(model, tree, Path(self.options.weights))
+                plan = self._plan_weights(model, tree, declared, context)
         problems.raise_any()
+        if options.dtype is not None:
+            plan.summary.append(dtypes.described(tree, options.dtype, context.handed_in))
+        if is_auto and (context.dry or not declared):
+            why = "needs the weights' values" if context.dry else "found no trained tensor"
+            plan.summary.append(f"`loaded: auto` {why}")
         accelerated = context.device is not None and context.device.type != "cpu"
         if accelerated and context.has_batches and lazy_layers(tree):
             with rehearsal(model):  # planning is what finds the device on which the forward runs
                 self._materialise(model)
         from_file = {change.path for change in plan.changes}
         earlier = "earlier" if context.handed_in else "by the model's own loader"
-        sources = {earlier: context.loaded, "as declared": declared}
+        sources = {earlier: context.loaded}
+        sources |= (
+            {"as measured": declared - context.loaded} if is_auto else {"as declared": declared}
+        )
         for source, paths in sources.items():
             plan.summary += _loaded_summary(tree, paths - from_file, source)
         loaded = from_file | declared | context.loaded
@@ -123,24 +201,61 @@ class Build(Stage):
         context = self.context
         if context.has_batches and lazy_layers(Tree(model)):
             self._materialise(model)
+        self.set_dtype(model)
         if self.options.weights is not None:
-            checkpoint = Checkpoint(Path(self.options.weights), f"{self.key}.weights")
-            load_weights(model, checkpoint, plan, self.options.into, context)
+            if has_own_loaders(model):  # they may have written to the file's tensors
+                vars(self).pop("_file", None)
+            load_weights(model, self._file[0], plan, self.options.into, context)
+            del self._file
         tree = Tree(model)
         context.loaded |= {alias for path in plan.loaded for alias in tree[path].aliases}
 
-    def _plan_weights(self, model: nn.Module, tree: Tree, path: Path) -> BuildPlan:
-        options = self.options
-        return plan_weights(
+    def set_dtype(self, model: nn.Module) -> None:
+        """Cast a handed-in model. The runner calls this too, if the weights are restored."""
+        if self.context.handed_in and self._dtype is not None:
+            dtypes.cast(model, self._dtype)
+
+    def _selected(self, tree: Tree, option: str) -> set[Node]:
+        problems, nodes = Problems(), set[Node]()
+        for selection in getattr(self.options, option):
+            with problems.collect():
+                nodes.update(s.tensor for s in selection.tensors(tree, f"{self.key}.{option}"))
+        problems.raise_any()
+        return nodes
+
+    def _trained(self, model: nn.Module) -> set[Node]:
+        context = self.context
+        if context.dry:
+            return set()
+        if context.handed_in:
+            return trained.by_their_values(Tree(model))
+        context.settle()
+        with isolated_rng(derive_seed(context.seed, "other")), Provenance(marks_blanks=True):
+            other = self._make()
+        return trained.whatever_the_seed(model, trained.digests(other))
+
+    def _plan_weights(
+        self, model: nn.Module, tree: Tree, declared: set[str], context: Context
+    ) -> BuildPlan:
+        options, (checkpoint, renamed) = self.options, self._file
+        takes_all = any(not selection.model_fields_set for selection in options.resize)
+        tokens = (context.recipe.get("processor") or {}).get("add_tokens") or []
+        plan = plan_weights(
             tree,
-            Checkpoint(path, f"{self.key}.weights"),
+            checkpoint,
             self._lazy_shapes(model) if lazy_layers(tree) else {},
-            self.context,
+            context,
             key=self.key,
             prefix=options.prefix,
             into=options.into,
             strict=options.strict,
+            resizing=Resizing(None if takes_all else self._selected(tree, "resize"), len(tokens)),
+            dtypes=dtypes.dtypes_for(tree, self._dtype) if self._dtype else {},
+            held=context.loaded | declared,
         )
+        plan.renamed = renamed
+        plan.summary += [f"renamed {counted(len(renamed), 'key')}"] if renamed else []
+        return plan
 
     def _lazy_shapes(self, model: nn.Module) -> dict[str, list[int]]:
         if not self.context.has_batches:

@@ -56,6 +56,8 @@ class Checkpoint:
             self.path = locate(path)
         except ValueError as error:
             raise RecipeError(problem(key, *str(error).splitlines())) from None
+        #: Those that were opened: an index has several.
+        self.files: list[Path] = []
         content = self._shards() if self.path.suffix.lower() == ".json" else self._read(self.path)
         #: Tensors and extra state.
         self.entries: dict[str, Any] = {}
@@ -76,6 +78,16 @@ class Checkpoint:
     def below(self, start: str) -> list[str]:
         """The rest of each key that has this start."""
         return [key[len(start) :] for key in self.entries if key.startswith(start)]
+
+    def names(self) -> list[str]:
+        """The keys of all that the file holds."""
+        return [*self.entries, *self.plain, *self.objects, *self.versions]
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        self.entries, self.plain, self.objects, self.versions = (
+            {names.get(key, key): value for key, value in table.items()}
+            for table in (self.entries, self.plain, self.objects, self.versions)
+        )
 
     def names_in(self, layer: str) -> list[str]:
         """The last part of each key that has nothing else after this start."""
@@ -114,7 +126,9 @@ class Checkpoint:
                 hint = "Convert them with `torch.from_numpy`."
                 self._refuse(self.path, "holds NumPy arrays in place of tensors.", hint)
         if objects and not has_weights:
-            text = f"holds pickled code ({objects[0]}) in place of a state dict, which is never run."
+            text = (
+                f"holds pickled code ({objects[0]}) in place of a state dict, which is never run."
+            )
             hint = "If you trust the file, open it yourself and save only its state_dict."
             self._refuse(self.path, text, hint)
 
@@ -134,6 +148,7 @@ class Checkpoint:
         return {key: shards[name][key] for key, name in places.items()}
 
     def _read(self, path: Path) -> Mapping[str, Any]:
+        self.files.append(path)
         try:
             with path.open("rb") as file:
                 start = file.read(9)

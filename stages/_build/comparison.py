@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +10,12 @@ from torch.nn.parameter import is_lazy
 
 from trainprep._protocol import Change, Context
 from trainprep.core._errors import listing
+from trainprep.core._resize import Resize
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._build import values
 from trainprep.stages._build.loaders import EXTRA_STATE, Arrivals, Source
+from trainprep.stages._build.pages import Pages
+from trainprep.stages._build.resizing import Resizing, methods_for
 
 # torch adds and drops this counter itself when a file is older or a norm is frozen.
 OPTIONAL = "num_batches_tracked"
@@ -26,6 +28,8 @@ class Load(Change):
     scale: str | None = None
     #: The name that it arrives under, if that is not `path`.
     name: str | None = None
+    #: How the file's values are fitted to another shape.
+    resize: str | None = None
 
 
 @dataclass
@@ -38,9 +42,16 @@ class Comparison:
     state: dict[str, Any]
     source: Source
     arrivals: Arrivals
+    pages: Pages
+    #: The dtypes that tensors are about to get.
+    dtypes: dict[Node, torch.dtype]
+    #: The names whose absence from the file is no mismatch.
+    not_expected: set[str]
     changes: list[Load] = field(default_factory=list)
     #: By kind of mismatch, the description of each path or key.
     mismatches: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: By path, what arrives for each tensor that differs from it in shape alone.
+    others: dict[str, tuple[Load, Tensor]] = field(default_factory=dict)
 
     def add(self, kind: str, path: str, detail: str = "") -> None:
         self.mismatches.setdefault(kind, {})[path] = f"{path} ({detail})" if detail else path
@@ -67,6 +78,9 @@ class Comparison:
                 change.name = self.scope + name
             if misfit := values.misfit(own, given, shape) or self._scale(change, own, given):
                 self.add("misshapen", path, misfit)
+                is_plain = node and not is_lazy(node.value) and not values.is_fp8(given)
+                if is_plain and not values.misfit(own, given, None):
+                    self.others[path] = change, given
                 continue
             self.changes.append(change)
             if context.dry or own is None:
@@ -78,6 +92,36 @@ class Comparison:
                 self._check(change, own, given, context)
         if not context.dry:
             self._check_converted()
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {path: list(given.shape) for path, (_, given) in self.others.items()}
+
+    def resize(self, allowed: Resizing, context: Context) -> tuple[dict[str, Resize], int | None]:
+        """Take the misshapen tensors that may be adapted.
+
+        Returns the method of each that has one, and the rows to which the model must grow first.
+        """
+        methods, rows = methods_for(self.tree, self.shapes), None
+        sizes = allowed.token_rows(self.tree, self.shapes)
+        for path, method in methods.items():
+            (change, given), node = self.others[path], self.tree[path]
+            differing = set(zip(given.shape, node.value.shape, strict=False))
+            is_for_tokens = method.kind == "vocabulary" and sizes in differing
+            if not is_for_tokens and not allowed.takes(node):
+                continue
+            del self.mismatches["misshapen"][path]
+            if method.write is None:
+                continue
+            if is_for_tokens and sizes is not None and method.drops:
+                rows = sizes[0]
+            else:
+                change.resize = method.how
+            self.changes.append(change)
+            if change.key and not context.dry:
+                self._check(change, node.value, given, context)
+        self.mismatches = {kind: found for kind, found in self.mismatches.items() if found}
+        return methods, rows
 
     def _names_by_holder(self) -> dict[Node | str, list[str]]:
         """A state dict's hook may show a tensor under another name than the one that it loads."""
@@ -96,6 +140,8 @@ class Comparison:
         # A key without a tensor is one that a layer's own code saves and reads.
         if aliases & arrivals.written or (key and node is None):
             self.changes.append(Load(path=path, rule="weights", key=key))
+            return
+        if aliases & self.not_expected:
             return
         reported = aliases if arrivals.missing is None else arrivals.missing
         if (reported & aliases if node else reported) and not path.endswith(OPTIONAL):
@@ -132,10 +178,12 @@ class Comparison:
 
         if change.scale is not None:
             given = values.scaled(given, self.source.checkpoint.entries[change.scale])
-        dtype = own.dtype
+        node = self.tree.get(change.path)
+        dtype = self.dtypes.get(node, own.dtype) if node else own.dtype
         if context.dtype is not None and own.is_floating_point():
             dtype = min(dtype, context.dtype, key=lambda each: torch.finfo(each).max)
-        if flaw := values.flaw(given, dtype, not isinstance(own, nn.Parameter), constructed):
+        is_buffer = not isinstance(own, nn.Parameter)
+        if flaw := values.flaw(given, dtype, is_buffer, constructed, self.pages):
             self.add(flaw[0], change.path, flaw[1])
 
     def _check_converted(self) -> None:
@@ -150,7 +198,7 @@ class Comparison:
             value = self.source.checkpoint.entries[key]
             unused = key in used or name in (self.arrivals.unexpected or ())
             if isinstance(value, Tensor) and not unused and not value.is_meta:
-                if flaw := values.flaw(value, dtypes[0], True, lambda: None):
+                if flaw := values.flaw(value, dtypes[0], True, lambda: None, self.pages):
                     self.add(flaw[0], key, flaw[1])
 
 

@@ -26,6 +26,7 @@ from trainprep.core._random import isolated_rng
 from trainprep.core._trace.fake import copy_attributes, is_fake, substitute
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.core._walk import Tree
+from trainprep.stages._build.adapters import Adapters
 from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.prefixes import uncompiled
 
@@ -43,7 +44,10 @@ Gate = Callable[[str, Tensor | None, Any], Any]
 class Source:
     """A part of a file, under the names that a layer knows: `start` is exchanged for `added`."""
 
-    def __init__(self, checkpoint: Checkpoint, start: str, added: str, old: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, adapters: Adapters, start: str, added: str, old: bool = False
+    ) -> None:
+        self.adapters = adapters
         #: Whether a layer with an absent key is given no version number of the model's own.
         self.old = old
         self.checkpoint, self.start, self.added = checkpoint, start, added
@@ -53,7 +57,8 @@ class Source:
     def _named(self, keys: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for key in keys:
             if key.startswith(self.start):
-                yield key, self.added + uncompiled(key[len(self.start) :])
+                name = self.added + uncompiled(key[len(self.start) :])
+                yield from ((key, each) for each in self.adapters.names_for(name))
 
     def state_for(self, own: dict[str, Any]) -> dict[str, Any]:
         """The state dict to give to the layer whose state dict is `own`."""

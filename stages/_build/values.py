@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from trainprep.core._errors import number
 from trainprep.core._unpickler import stand_ins
+from trainprep.stages._build.pages import Pages
 
 #: The names under which quantisers store the factor that restores a tensor.
 _SCALES = ("{}_scale", "{}_scale_inv", "scale_{}")
-_CHUNK = 1 << 22
 
 
 def misfit(own: Any, given: Any, shape: list[int] | None) -> str:
@@ -86,7 +86,11 @@ def scaled(value: Tensor, scale: Tensor) -> Tensor:
 
 
 def flaw(
-    given: Tensor, dtype: torch.dtype, is_buffer: bool, constructed: Callable[[], Tensor | None]
+    given: Tensor,
+    dtype: torch.dtype,
+    is_buffer: bool,
+    constructed: Callable[[], Tensor | None],
+    pages: Pages,
 ) -> tuple[str, str] | None:
     """The kind and the description of what is wrong with values that are to become `dtype`.
 
@@ -95,7 +99,7 @@ def flaw(
     """
     if not _is_fraction(given) or not given.numel() or given.layout != torch.strided:
         return None
-    low, high = _bounds(given)
+    low, high = _bounds(given, pages)
     limit = torch.finfo(dtype).max if dtype.is_floating_point or dtype.is_complex else math.inf
     if math.isfinite(high) and high <= limit and (is_buffer or (-math.inf < low >= -limit)):
         return None
@@ -126,9 +130,8 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor.float() if is_fp8(tensor) else tensor
 
 
-def _bounds(tensor: Tensor) -> tuple[float, float]:
+def _bounds(tensor: Tensor, pages: Pages) -> tuple[float, float]:
     """The least and the greatest value; NaN if there is one. It reads a piece at a time."""
-    rows = max(1, _CHUNK * len(tensor) // tensor.numel()) if tensor.ndim else 1
-    pieces = torch.atleast_1d(tensor).split(rows)
+    pieces = pages.pieces(tensor)
     low, high = torch.stack([end for piece in pieces for end in _real(piece).aminmax()]).aminmax()
     return float(low), float(high)

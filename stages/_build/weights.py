@@ -13,11 +13,13 @@ from trainprep.core._construct.weightless import weightless
 from trainprep.core._cut.surgery import IgnoreKeys
 from trainprep.core._errors import RecipeError, counted, did_you_mean, listing, problem
 from trainprep.core._trace.lazy import lazy_layers, materialise_shapes
-from trainprep.core._walk import Tree, join
+from trainprep.core._walk import Node, Tree, join
 from trainprep.stages._build import loaders
+from trainprep.stages._build.adapters import Adapters
 from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.comparison import OPTIONAL, Comparison, Load
 from trainprep.stages._build.loaders import Arrivals, Source
+from trainprep.stages._build.pages import Pages
 from trainprep.stages._build.prefixes import (
     ambiguous,
     common_starts,
@@ -28,6 +30,7 @@ from trainprep.stages._build.prefixes import (
     stated_start,
     uncompiled,
 )
+from trainprep.stages._build.resizing import Resizing, grow, methods_for
 from trainprep.stages._build.values import scaled
 
 #: By kind of mismatch: the finding's name, what it counts, the rest of its head, and its advice.
@@ -70,6 +73,12 @@ class BuildPlan(Plan):
     exchange: tuple[str, str] = ("", "")
     #: Whether a file without version numbers is taken for an old one.
     old: bool = False
+    #: The new name of each key that `rename` changed.
+    renamed: dict[str, str] = Field(default_factory=dict)
+    #: By path, the file's shape of each tensor that has another in the model.
+    shapes: dict[str, list[int]] = Field(default_factory=dict)
+    #: The rows to which the vocabulary grows, for a file that has the added tokens.
+    rows: int | None = None
     #: Every tensor that holds loaded values after the stage.
     loaded: list[str] = Field(default_factory=list)
 
@@ -84,17 +93,33 @@ def plan_weights(
     prefix: str | None,
     into: str,
     strict: bool,
+    resizing: Resizing,
+    dtypes: dict[Node, torch.dtype],
+    held: set[str],
 ) -> BuildPlan:
-    """A change for each tensor that the file fills, and a finding for each kind of mismatch."""
+    """A change for each tensor that the file fills, and a finding for each kind of mismatch.
+
+    Args:
+        dtypes: those that tensors are about to get.
+        held: the paths that hold trained values without the file.
+    """
     scope = _scope(tree, into, f"{key}.into")
     layer = tree[scope.removesuffix(".")].value
-    if loaders.has_own_loaders(layer):  # they may read any tensor
+    has_loaders = loaders.has_own_loaders(layer)
+    if has_loaders:  # they may read any tensor
         context.settle()
     state = {uncompiled(k): v for k, v in layer.state_dict(keep_vars=True).items()}
-    dropped = _dropped_keys(Tree(layer))
-    source, arrivals = _align(layer, checkpoint, state, dropped, prefix, key)
-    found, start = Comparison(tree, scope, state, source, arrivals), source.start
+    dropped = _dropped_keys(Tree(layer) if scope else tree)
+    source, arrivals = _align(layer, checkpoint, state, dropped, prefix, key, has_loaders)
+    start, adapters = source.start, source.adapters
+    held = {path.removeprefix(scope) for path in held if path.startswith(scope)}
+    is_known = bool(held) or not context.handed_in
+    adapters.check(source.keys, held if is_known else None, f"{key}.weights")
+    absent = adapters.not_expected(source.keys, held if is_known else state)
+    pages = _pages(checkpoint, has_loaders)
+    found = Comparison(tree, scope, state, source, arrivals, pages, dtypes, absent)
     found.compare(lazy_shapes, context)
+    methods, rows = found.resize(resizing, context)
     ignored = _sort_the_rest(found, start if prefix is not None else checkpoint.root, dropped)
     warnings = [_finding(kind, found.mismatches[kind], checkpoint) for kind in found.mismatches]
     numbered = []
@@ -107,6 +132,11 @@ def plan_weights(
             left = source.keys if arrivals.unexpected is None else sorted(arrivals.unexpected)
             causes = numbered or longer_lists(left, state)
             warning["message"] = " ".join([warning["message"], *causes])
+        if warning["check"] == "misshapen_keys":
+            if fitting := [path for path in found.mismatches["misshapen"] if path in methods]:
+                warning["message"] += f" `resize: true` adapts {listing(fitting, 3)}."
+            elif any(resizing.takes(tree[path]) for path in found.others if path not in methods):
+                warning["message"] += " `resize` has no method for these."
     if warnings and (strict or not found.changes):
         hint = "Without `strict`, this is a warning, and all that fits is loaded."
         hint = hint if found.changes else "Nothing is left to load."
@@ -117,12 +147,24 @@ def plan_weights(
     summary += [f"ignored {counted(len(ignored), 'pruned key')}"] if ignored else []
     if scales := sum(change.scale is not None for change in found.changes):
         summary.append(f"applied the scales of {counted(scales, 'fp8 tensor')}")
+    for how in dict.fromkeys(change.resize for change in found.changes if change.resize):
+        paths = [change.path for change in found.changes if change.resize == how]
+        summary.append(f"resized {listing(paths, 3)}: {how}")
+    summary += [f"the vocabulary grows to the file's {rows:,} rows"] if rows else []
+    if adapters.layers and absent == set(adapters.layers):
+        summary.append("the file has no adapters, so the model's stay as they are")
     plan = BuildPlan(changes=found.changes, findings=warnings, summary=summary, prefix=stripped)
     plan.missing, plan.unexpected, plan.misshapen = (
         list(found.mismatches.get(kind, ())) for kind in ("missing", "unexpected", "misshapen")
     )
     plan.ignored, plan.exchange, plan.old = ignored, (start, source.added), source.old
+    plan.shapes, plan.rows = found.shapes, rows
     return plan
+
+
+def _pages(checkpoint: Checkpoint, has_loaders: bool) -> Pages:
+    """A layer's own loader may write to the file's tensors, and then their pages must stay."""
+    return Pages(() if has_loaders else checkpoint.files)
 
 
 def _scope(tree: Tree, into: str, key: str) -> str:
@@ -152,27 +194,30 @@ def _align(
     dropped: set[str],
     prefix: str | None,
     key: str,
+    has_loaders: bool,
 ) -> tuple[Source, Arrivals]:
     """The part of the file that fills most of the layer, and what arrives from it."""
     start = checkpoint.root if prefix is None else stated_start(checkpoint, prefix, f"{key}.prefix")
     keys = checkpoint.below(start)
     # A transformers base model's file fits the same model under a head.
     base = getattr(layer, "base_model_prefix", "")
-    fits = []
+    adapters, fits = Adapters(state), []
+    known = (*state, *dropped, *adapters.spellings)
     for added in dict.fromkeys(["", dotted(base if isinstance(base, str) else "")]):
-        names = {name[len(added) :] for name in (*state, *dropped) if name.startswith(added)}
+        names = {name[len(added) :] for name in known if name.startswith(added)}
         if prefix is None:
             fits.append((*fitting_prefixes(keys, names), added))
         else:
             fits.append((sum(uncompiled(name) in names for name in keys), [""], added))
     most, prefixes, added = max(fits, key=lambda fit: fit[0])
-    source = Source(checkpoint, start + "".join(prefixes[:1]), added)
-    if loaders.has_own_loaders(layer):
+    source = Source(checkpoint, adapters, start + "".join(prefixes[:1]), added)
+    if has_loaders:
         # Keys that a loader renames fit under no prefix by name, so others are tried too.
         others = common_starts(keys) if prefix is None else [""]
         exchanges = [(source.start, added), *((start + other, "") for other in others)]
         ages = [False] if checkpoint.versions else [False, True]
-        sources = [Source(checkpoint, *e, old) for e in dict.fromkeys(exchanges) for old in ages]
+        exchanges = list(dict.fromkeys(exchanges))
+        sources = [Source(checkpoint, adapters, *each, old) for each in exchanges for old in ages]
         source, arrivals = _best_rehearsed(layer, sources, key)
         if (source.start, source.added) != exchanges[0]:
             return source, arrivals
@@ -260,34 +305,48 @@ def load_weights(
 ) -> None:
     """Copy the planned keys into the model's own tensors, so that ties and optimizers hold."""
     entries, scope = checkpoint.entries, dotted(into)
-    if lazy_layers(Tree(model)):
+    if lazy_layers(tree := Tree(model)):
         values = {change.path: entries.get(change.key) for change in plan.changes}
         shapes = {path: value.shape for path, value in values.items() if isinstance(value, Tensor)}
         give_shapes(model, shapes, context.dry)
+        tree = Tree(model)
     if context.dry:
         return
-    tree = Tree(model)
+    methods = methods_for(tree, plan.shapes)
+    if plan.rows is not None:
+        paths = [each.path for each in plan.changes if each.path in methods and not each.resize]
+        grow(model, plan.rows, paths, context)
+        tree = Tree(model)
     layer = tree[scope.removesuffix(".")].value
-    if loaders.has_own_loaders(layer):
+    if has_loaders := loaders.has_own_loaders(layer):
         context.settle()
     changes = {change.name or change.path: change for change in plan.changes}
+    pages = _pages(checkpoint, has_loaders)
 
     def planned(name: str, own: Tensor | None, value: Any) -> Any:
         change = changes.get(scope + name)
         if change is None:
             return own
+        if change.resize and own is not None and (write := methods[change.path].write):
+            write(own.detach(), value.detach().to(own.device))
+            return own
         if change.scale is not None:
             return scaled(value, entries[change.scale])
         if own is not None and own.layout != value.layout:
             return value.to_sparse(layout=own.layout)
+        if own is not None and pages.copy(value, into=own):
+            return own
         return value
 
     with ExitStack() as stack:
         for change in plan.changes:
             if context.deferred is not None and (node := tree.get(change.path)):
+                if change.resize:  # it writes in parts
+                    context.deferred.resolve(node.value)
                 stack.enter_context(context.deferred.overwriting(node.value))
         names = {name.removeprefix(scope) for name in changes}
-        loaders.load(layer, Source(checkpoint, *plan.exchange, plan.old), names, planned)
+        adapters = Adapters(dict.fromkeys(map(uncompiled, layer.state_dict(keep_vars=True))))
+        loaders.load(layer, Source(checkpoint, adapters, *plan.exchange, plan.old), names, planned)
 
 
 def give_shapes(model: nn.Module, shapes: dict[str, Any], dry: bool) -> None:

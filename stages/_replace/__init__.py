@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 from torch import Tensor, nn
 
 from trainprep._protocol import (
@@ -30,10 +30,11 @@ from trainprep.core._errors import Problems, RecipeError, counted, did_you_mean,
 from trainprep.core._passed_over import described, passed_over
 from trainprep.core._pooling import AppendedLinear
 from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._resize import Resize
 from trainprep.core._select import spared_adapters
 from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import join
-from trainprep.stages._replace.swap import Placer, carry, swap
+from trainprep.stages._replace.swap import Placer, carry, carry_resized, swap
 
 
 def _layer(value: Any) -> Any:
@@ -56,13 +57,25 @@ _Arguments = Annotated[
 ]
 
 
+def _resize_or_flag(value: Any) -> Any:
+    if value == "resize":
+        return value
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"should be true, false or resize, got {value!r}.") from None
+
+
+_Carry = Annotated[bool | Literal["resize"], BeforeValidator(_resize_or_flag)]
+
+
 class ReplaceRule(Rule):
     with_: _Layer = Field(alias="with")
     """The new layer: a `_target_` and its arguments, or just the class's dotted path."""
     from_old: _Arguments = {}  # noqa: RUF012 - pydantic copies defaults
     """Arguments to fill from the old layer, as `{argument: attribute}`. `self` is the layer."""
-    carry_weights: bool = False
-    """Whether the new layer takes over the old one's tensors of the same name and shape."""
+    carry_weights: _Carry = False
+    """Whether to take over the old tensors of the same name and shape. `resize` adapts others."""
 
     @model_validator(mode="after")
     def _one_source(self) -> "ReplaceRule":
@@ -79,7 +92,7 @@ class ReplaceOptions(Options):
 class StoredRule(PlanPart):
     with_: Annotated[dict[str, Any], Field(alias="with")]
     from_old: dict[str, str]
-    carry: bool
+    carry: bool | Literal["resize"]
 
 
 class Replacement(Change):
@@ -104,6 +117,8 @@ class _Swap:
     carried: list[str]
     #: Those of the tensors that its constructor took from a checkpoint.
     loaded: set[str]
+    #: By name, how each carried tensor of another shape was adapted.
+    resized: dict[str, Resize] = field(default_factory=dict)
 
     @property
     def wraps(self) -> bool:
@@ -131,7 +146,7 @@ class Replace(Stage):
         # A constructor may write to what `from_old` hands it, and the trial swaps layers.
         with nullcontext() if context.dry else probe(model):
             swaps = self._construct(tree, plan)
-            plan.findings = [found for each in swaps for found in _untied(tree, each)]
+            plan.findings = [found for each in swaps for found in _untied(tree, each, swaps)]
             plan.findings += _lost_activations(swaps)
             plan.findings += _passed_over(tree, self.options.rules, swaps)
             if swaps and context.has_batches and not context.dry:
@@ -139,12 +154,20 @@ class Replace(Stage):
         for change, each in zip(plan.changes, swaps, strict=True):
             change.old, change.new = type(each.node.value).__name__, type(each.new).__name__
         plan.summary = [_carried(*pair) for pair in _by_carrying_rule(swaps, plan).items()]
+        plan.summary += [
+            f"resized {join(each.node.path, name)}: {method.how}"
+            for each in swaps
+            for name, method in each.resized.items()
+        ]
         return plan
 
     def apply(self, model: nn.Module, plan: ReplacePlan) -> None:
         for each in self._construct(Tree(model), plan):
             swap(each.node, each.node.value, each.new)
             self.context.carried |= {join(each.node.path, name) for name in each.loaded}
+            resized = {join(each.node.path, name): how for name, how in each.resized.items()}
+            self.context.carried |= resized.keys() & self.context.loaded
+            self.context.condensed |= {path for path, how in resized.items() if not how.drops}
 
     def _chosen(self, tree: Tree) -> dict[Node, str]:
         """The outermost of the selected layers, each with the last rule that selects it."""
@@ -178,11 +201,17 @@ class Replace(Stage):
                 failed.add(name)
                 where = f"While replacing {node.path} ({type(node.value).__name__})."
                 problems.found += [each.with_hints(where) for each in error.problems]
+        resizing = [each for each in swaps if plan.rules[each.rule].carry == "resize"]
+        adapted = carry_resized([(each.node, each.new) for each in resizing])
+        for each, resized in zip(resizing, adapted, strict=True):
+            each.resized.update(resized)
+            each.carried.extend(resized)
         for name, own in _by_carrying_rule(swaps, plan).items():
             if own and name not in failed and not any(each.carried or each.wraps for each in own):
                 text = "no tensor of the new layers has the name and shape of an old one."
                 hint = "Leave the key out, and the old layers' values are dropped."
-                problems.add(f"{self.key}.rules.{name}.carry_weights", text, hint)
+                fits = "`resize` adapts only vocabularies, input channels and position tables."
+                problems.add(f"{self.key}.rules.{name}.carry_weights", text, hint, fits)
         problems.raise_any()
         return swaps
 
@@ -348,10 +377,13 @@ def _by_carrying_rule(swaps: list[_Swap], plan: ReplacePlan) -> dict[str, list[_
     return found
 
 
-def _untied(tree: Tree, each: _Swap) -> Iterator[Finding]:
+def _untied(tree: Tree, each: _Swap, swaps: list[_Swap]) -> Iterator[Finding]:
     new, inside = Tree(each.new), tuple(f"{alias}." for alias in each.node.aliases)
     for tensor in Tree(each.node.value).parameters:
         others = [a for a in tree.node_of(tensor.value).aliases if not a.startswith(inside)]
+        if tensor.path in each.resized:
+            shared = {join(other.node.path, name) for other in swaps for name in other.resized}
+            others = [alias for alias in others if alias not in shared]
         if others and new.find(tensor.value) is None:
             message = (
                 f"its {tensor.path} was tied to {listing(others)}, and the new layer's is not. "

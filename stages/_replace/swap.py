@@ -10,7 +10,8 @@ from trainprep.core._families import in_family
 from trainprep.core._forwards import leave_fast_path
 from trainprep.core._layers.fans import is_transposed_linear
 from trainprep.core._modes import is_pinned, pin, set_mode
-from trainprep.core._walk import Node, Tree, unwrap
+from trainprep.core._resize import Misfit, Resize, resizes
+from trainprep.core._walk import Node, Tree, join, unwrap
 
 
 def swap(place: Node, old: nn.Module, new: nn.Module) -> None:
@@ -98,3 +99,38 @@ def carry(old: nn.Module, new: nn.Module) -> list[str]:
                 node.value.requires_grad_(found.value.requires_grad)
         carried.append(node.path)
     return carried
+
+
+def carry_resized(pairs: list[tuple[Node, nn.Module]]) -> list[dict[str, Resize]]:
+    """Adapt old tensors to the new layers' shapes. For each pair, says how, by the tensor's name.
+
+    All pairs come at once, as a head is known by its vocabulary. Tied tensors are tied again.
+    """
+    found: list[tuple[int, Misfit, Tensor]] = []
+    for index, (old, new) in enumerate(pairs):
+        source, around = Tree(old.value), [each.value for each in old.ancestors()]
+        for node in Tree(new).tensors:
+            given = source.get(node.path)
+            if given is None or given.kind == "module" or not node.registered:
+                continue
+            is_lazy = any(map(nn.parameter.is_lazy, (given.value, node.value)))
+            if not is_lazy and given.value.shape != node.value.shape:
+                above = [*(each.value for each in node.ancestors()), *around]
+                misfit = Misfit(node, tuple(given.value.shape), above, join(old.path, node.path))
+                found.append((index, misfit, given.value))
+    methods = resizes([misfit for _, misfit, _ in found])
+    done: list[dict[str, Resize]] = [{} for _ in pairs]
+    heirs: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+    for index, misfit, trained in found:
+        method, node = methods.get(misfit.path), misfit.node
+        if method is None or method.write is None:
+            continue
+        heir = heirs.setdefault((id(trained), misfit.new), node.value)
+        if heir is node.value:
+            method.write(heir.detach(), trained.detach())
+            heir.requires_grad_(trained.requires_grad and node.kind == "parameter")
+        else:
+            for layer, name in node.links:
+                setattr(layer.value, name, heir)
+        done[index][node.path] = method
+    return done

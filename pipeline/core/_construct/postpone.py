@@ -116,6 +116,7 @@ class _Postponer(Watcher):
             self.lose_sight()
         elif (result := self._postponed(func, tensors, args, kwargs)) is not None:
             return result
+        self.deferred.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags
         for value in (*map(storage_of, tensors), *args):
             if isinstance(value, UntypedStorage):
                 self.release(value)
@@ -136,7 +137,7 @@ class _Postponer(Watcher):
     def hand_over(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Stop postponing for good, and then let `function` give work to another thread."""
         if not self._stopped:
-            self._stopped = True
+            self._stopped = self.deferred.has_drawn = True
             self.lose_sight()
         return function(*args, **kwargs)
 
@@ -151,6 +152,7 @@ class _Postponer(Watcher):
         if self.deferred.is_pending(tensor):
             self._record(tensor, write, overwrites=True, random=True)
         else:
+            self.deferred.has_drawn = True
             write(tensor)
         return tensor
 
@@ -211,6 +213,7 @@ class _Postponer(Watcher):
         earlier = Program(()) if whole and overwrites else self.deferred.program_of(storage)
         if storage is None or storage not in self._private or earlier is None:
             self.deferred.unwritten -= {storage}
+            self.deferred.has_drawn |= random
             write(tensor)
             return
         with unwatched():
