@@ -7,6 +7,7 @@ from torch import nn
 
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._extras import optional
+from trainprep.core._trace.fake import copy_attributes
 from trainprep.core._walk import Tree
 
 #: transformers writes 1e30 for a tokenizer without a limit.
@@ -92,7 +93,12 @@ def set_class_names(transformer: Any, names: list[str]) -> None:
 def grow(transformer: Any, rows: int) -> None:
     """Give the embeddings, and a head over the vocabulary, at least so many rows."""
     if rows > rows_of(transformer):
+        head = transformer.get_output_embeddings()
+        old = {name: getattr(head, name, None) for name in ("weight", "bias")}
         transformer.resize_token_embeddings(rows, mean_resizing=False)
+        for name, tensor in old.items():  # an untied head is made anew, without the loader's marks
+            if isinstance(tensor, nn.Parameter):
+                copy_attributes(tensor, getattr(transformer.get_output_embeddings(), name))
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep._protocol import Context, Finding, finding
+from trainprep.core._adapters import set_aside
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._errors import counted, listing
 from trainprep.core._walk import Node, Tree
@@ -171,10 +172,12 @@ class Deliberate:
         """Each parameter that equals another by more than being constant, with that other."""
         first: dict[Hashable, Node] = {}
         twins: dict[Node, Node] = {}
+        unused = set_aside(self._slots.tree)
         for node in self._slots.tree.tensors:
             tensor = node.value
             if (
                 node.kind != "parameter"
+                or node in unused
                 or not self._is_legible(tensor)
                 or tensor.shape not in shapes
             ):

@@ -152,6 +152,7 @@ def _zero(survey: Survey, backward: Backward, sizes: dict[Node, float]) -> Itera
         and (use := survey.use_of(node)) is not None
         and (use in survey.main or not explained)
         and not is_left_out_by_chance(survey, node)
+        and "trainable_tokens_delta" not in node.path  # these batches may lack the added tokens
     ]
     if still:
         text = f"the gradient of {listing((node.path for node in reversed(still)), 3)} is zero"

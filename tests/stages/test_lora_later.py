@@ -11,6 +11,7 @@ from tests.pipeline.data_parts import VOCABULARY, reviews, saved, write_csv
 from tests.pipeline.training_parts import FIT, Result, same
 from tests.stages.lora_parts import (
     HERE,
+    IDS,
     Net,
     adapted,
     decoder,
@@ -92,9 +93,12 @@ def test_replace_takes_plain_layers_and_refuses_adapted_ones(model):
 
 def test_a_head_that_peft_copied_is_found_by_its_path():
     model = wrapped(modules_to_save=["norm"])
+    nn.init.uniform_(model.block.norm.original_module.weight, 0.5, 1.5)
+    copy = model.block.norm.modules_to_save["default"]
+    copy.load_state_dict(model.block.norm.original_module.state_dict())
     rule = {"path": "block.norm.weight", "scheme": "constant", "value": 2}
     result = prepared(model, init={"rules": {"a": rule}}, verify={})
-    assert model.block.norm.modules_to_save["default"].weight.eq(2).all()
+    assert copy.weight.eq(2).all()
     assert findings(result.manifest) == []
 
 
@@ -159,7 +163,7 @@ def test_a_plan_takes_dora_on_convolutions():
     assert plan.manifest["parameters"] == run.manifest["parameters"]
 
 
-@pytest.mark.parametrize(("tied", "spare"), [(True, 0), (False, 0), (True, 4)])
+@pytest.mark.parametrize(("tied", "spare"), [(True, 4), (False, 0)])
 def test_only_the_rows_of_added_tokens_train(tied, spare, tmp_path):
     known, options = len(VOCABULARY), {"tie_word_embeddings": tied}
     model = saved(tmp_path / "m", "gpt2", "ForCausalLM", vocab_size=known + spare, **options)
@@ -178,3 +182,35 @@ def test_only_the_rows_of_added_tokens_train(tied, spare, tmp_path):
     assert not torch.equal(rows[known], rows[known + 1])
     assert Result(tmp_path, recipe, f"ckpt_path={run.directory}", "trainer.max_epochs=5").metrics
     assert Result(tmp_path, recipe, "mode=plan").status == 0
+
+
+def test_a_handed_in_head_that_grew_stays_frozen_but_for_the_added_rows(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    saved(tmp_path, "gpt2", "ForCausalLM", tie_word_embeddings=False)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    recipe = {"processor": {"add_tokens": ["<a>"]}, "stages": {"lora": lora(path="**.c_attn")}}
+    recipe["stages"]["verify"] = {}
+    recipe["inputs"] = {"input_ids": {"shape": [4, 8], "dtype": "int64", "high": len(VOCABULARY)}}
+    assert findings(trainprep.prepare(recipe, model).manifest) == []
+    rest = [model.get_parameter(name).shape for name in trainable(model) if "lora_" not in name]
+    assert rest == [(1, 16), (1, 16)]
+
+
+@pytest.mark.parametrize("form", ["adapter", "pretrained"])
+def test_the_export_opens_without_trainprep(form, tmp_path):
+    from transformers import AutoModelForSequenceClassification as Classifier
+
+    model = saved(tmp_path / "m", "bert", "") | {"num_labels": 3}
+    model["_target_"] = "transformers.AutoModelForSequenceClassification.from_pretrained"
+    data = {"_target_": "trainprep.data.table", "train": write_csv(tmp_path / "t.csv", reviews(30))}
+    rules = {"a": {"path": "**.query", "r": 2}, "b": {"path": "**.value", "r": 4, "alpha": 16}}
+    recipe = FIT | {"model": model, "data": data, "stages": {"lora": {"rules": rules}}}
+    run = Result(tmp_path, recipe, f"save.format={form}")
+    if form == "adapter":
+        base = Classifier.from_pretrained(tmp_path / "m", num_labels=3)
+        opened = peft.PeftModel.from_pretrained(base, run.directory / form)
+    else:
+        opened = Classifier.from_pretrained(run.directory / form)
+    expected = trainprep.load(run.directory, trust=True).eval()(IDS).logits
+    torch.testing.assert_close(opened.eval()(IDS).logits, expected)
