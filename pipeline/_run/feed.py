@@ -30,8 +30,8 @@ class Feed:
         self._notes = Notes()
         self._processing: Processing | None = None
         self._is_joined = self._is_checked = False
-        #: The classes of the checkpoint that is restored, whose numbering the data must keep.
-        self.saved_classes: list[str] | None = None
+        #: The manifest's `data` of the weights that are restored, whose orders this data must keep.
+        self.saved: dict[str, Any] = {}
 
     def equip(self, model: nn.Module) -> None:
         """Do what the recipe is known to need. Other data is not constructed unless it is read."""
@@ -63,11 +63,20 @@ class Feed:
             self._processor_of(model).join(parts)
             self._renumber(parts, self._processor_of(model).transformer)
             self._describe(parts)
+            self._check_columns()
         self._is_joined = True
+
+    def _check_columns(self) -> None:
+        for name, key in (("features", "data.features"), ("targets", "data.label")):
+            then, now = self.saved.get(name, []), self._manifest["data"].get(name, [])
+            then, now = list(map(folded, then)), list(map(folded, now))
+            if then != now and sorted(then) == sorted(now):
+                text = "has its columns in another order than the checkpoint was trained on."
+                raise RecipeError(problem(key, text, f"List them as {self.saved[name]}."))
 
     def _renumber(self, parts: dict[str, Any], transformer: Any) -> None:
         """Keep the numbers that a trained head has for these classes."""
-        train, saved = parts["train"], self.saved_classes
+        train, saved = parts["train"], self.saved.get("classes")
         if not train.classes:
             return
         is_free = isinstance(train, Samples) and not train.is_ordered
@@ -88,13 +97,15 @@ class Feed:
 
     def _describe(self, parts: dict[str, Any]) -> None:
         parts = {split: part for split, part in parts.items() if hasattr(part, "classes")}
-        record: dict[str, Any] = {"rows": {split: len(part) for split, part in parts.items()}}
+        is_test = self._recipe.settings.mode == "test"
+        used = {split: part for split, part in parts.items() if split == "test" or not is_test}
+        record: dict[str, Any] = {"rows": {split: len(part) for split, part in used.items()}}
         text = "data: " + ", ".join(f"{n:,} {split}" for split, n in record["rows"].items())
         if classes := parts["train"].classes:
             record["classes"] = list(classes)
             text += f"; {len(classes):,} classes: {listing(classes)}"
         self._notes.summary.append(text)
-        if texts := {split: part for split, part in parts.items() if isinstance(part, Texts)}:
+        if texts := {split: part for split, part in used.items() if isinstance(part, Texts)}:
             record["max_length"] = limit = next(iter(texts.values())).source.max_length
             record["truncated"] = {split: part.truncated for split, part in texts.items()}
             count, total = sum(record["truncated"].values()), sum(map(len, texts.values()))
@@ -106,6 +117,8 @@ class Feed:
                 self._notes.summary += part.notes.summary
                 self._notes.warnings |= part.notes.warnings
                 record |= part.notes.record
+        for about_training in ("unseen_class", "no_validation") if is_test else ():
+            self._notes.warnings.pop(about_training, None)
         self._manifest["data"] = record
 
     def check_head(self, model: nn.Module) -> None:

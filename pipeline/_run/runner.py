@@ -129,7 +129,7 @@ class Run:
     def data(self) -> Any:
         """What the recipe's `data` constructs, made on first use."""
         with self.recipe.imports(), isolated_rng(derive_seed(self.context.seed, "data")):
-            return make_data(self.recipe)
+            return make_data(self.recipe, self.feed.saved)
 
     @functools.cached_property
     def loader(self) -> Any:

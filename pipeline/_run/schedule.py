@@ -29,7 +29,7 @@ class Schedule:
         recipe, on_network, self._stored = run.recipe, Past(run.earlier), Past(stored)
         self._has_stored = stored is not None
         if stored is not None:
-            run.feed.saved_classes = stored["manifest"].get("data", {}).get("classes")
+            run.feed.saved = stored["manifest"].get("data", {})
         self._steps = [s for s in recipe.steps if s.name in stages or s.kind == "build"]
         wanted = {step.name: applied(recipe.stored, step.name, step.kind) for step in self._steps}
         self._earlier = {name: on_network.take(stage) for name, stage in wanted.items()}

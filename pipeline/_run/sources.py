@@ -37,14 +37,24 @@ def parts_of(data: Any) -> dict[str, Any]:
     return {name: splits[name] for name in ("train", "val", "test") if splits.get(name) is not None}
 
 
-def make_data(recipe: Recipe) -> Any:
+def _for_test(config: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The tested run fills in what is left out, and the test's files stand in for training's."""
+    config = {name: value for name, value in config.items() if value is not None}
+    key = "train" if locate(config["_target_"], "data") is table else "root"
+    if "features" in saved and "text" not in config:
+        config.setdefault("features", saved["features"])
+    if key not in config and "test" in config:
+        config |= {key: config["test"], "val_fraction": 0}
+        config.setdefault("classes", saved.get("classes"))
+    return config
+
+
+def make_data(recipe: Recipe, saved: Mapping[str, Any]) -> Any:
+    """`saved` is the manifest's `data` of the run whose weights are restored."""
     config, task = recipe.settings.data, task_name(recipe)
     assert config is not None
-    if recipe.settings.mode == "test" and reads_files(recipe) and config.get("test") is not None:
-        # Where the training files are left out, the test's stand in for them.
-        key = "train" if locate(config["_target_"], "data") is table else "root"
-        if config.get(key) is None:
-            config = {**config, key: config["test"], "val_fraction": 0}
+    if recipe.settings.mode == "test" and reads_files(recipe):
+        config = _for_test(config, saved)
     if locate(config["_target_"], "data") is table:
         config = {name: value for name, value in config.items() if value is not None}
         return instantiate({"task": task, "train": None, **config}, "data")

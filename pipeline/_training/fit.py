@@ -55,7 +55,7 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         problems.raise_any()
         tested = tested_by(run.recipe) if settings.mode == "test" else None
         if tested is not None and tested.saved:  # a user's module is built before the restore
-            run.feed.saved_classes = tested.saved["manifest"].get("data", {}).get("classes")
+            run.feed.saved = tested.saved["manifest"].get("data", {})
         data = run.data if has_steps and settings.data is not None else None
         if data is not None:
             check_source(data, settings.batch)

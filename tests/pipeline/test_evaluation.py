@@ -1,13 +1,18 @@
 """Exact metrics, and `mode=test`."""
 
+import itertools
+
 import pytest
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 import trainprep
 from tests.helpers import record
 from tests.pipeline import data_parts
 from tests.pipeline.result_parts import HERE, PerToken, class_weighted, scripted, tagged, tagging
 from tests.pipeline.training_parts import FIT, SPLITS, Result, net, points
+from trainprep._training.modules import TaskModule
+from trainprep._training.repeats import Repeats
 
 TESTED = {**FIT, "data": {**SPLITS, "test": {**FIT["data"], "samples": 33}}}
 
@@ -103,7 +108,7 @@ def test_what_cannot_be_tested_is_named(tmp_path, capsys):
 
 
 def test_the_runs_classes_and_processor_are_reused(tmp_path):
-    pytest.importorskip("duckdb")
+    pytest.importorskip("transformers")
     model = data_parts.saved(tmp_path / "m", "bert", "ForSequenceClassification", num_labels=3)
     rows = [(text.replace("both", "<a>"), label) for text, label in data_parts.reviews()]
     data = {"_target_": "trainprep.data.table"}
@@ -120,6 +125,39 @@ def test_the_runs_classes_and_processor_are_reused(tmp_path):
     assert test.job()["processor"] == run.job()["processor"]
     other = Result(tmp_path, {**recipe, "processor": {"add_tokens": ["<b>"]}})
     assert "differs from that of the tested run" in other.mistake
+
+
+def test_features_keep_the_runs_order_and_one_class_will_do(tmp_path):
+    rows = [(*x.tolist(), "abc"[y]) for x, y in points()]
+    train = data_parts.write_csv(tmp_path / "train.csv", rows, [*"wxyz", "label"])
+    data = {"_target_": "trainprep.data.table"}
+    run = Result(tmp_path, {**FIT, "data": {**data, "train": train}})
+    rows = [row[::-1] for row in rows if row[-1] == "c"]
+    data["test"] = data_parts.write_csv(tmp_path / "new.csv", rows, ["label", *"zyxw"])
+    recipe = {**FIT, "data": data, "mode": "test", "ckpt_path": str(run.directory)}
+    test, (x, y) = Result(tmp_path, recipe), points().tensors
+    logits = trainprep.load(run.directory, net()).eval()(x[y == 2])
+    loss = torch.nn.functional.cross_entropy(logits, y[y == 2])
+    assert test.metrics["test_loss"] == pytest.approx(loss.item())
+    assert test.job()["data"]["rows"] == {"test": len(rows)}
+    assert not record(test.job(), "build")["findings"]
+    assert "another order" in Result(tmp_path, recipe, "+data.features=[z,'y',x,w]").mistake
+
+
+@pytest.mark.parametrize("size", [None, 1, 2, 3])
+def test_the_ranks_share_the_samples_and_take_as_many_steps(size):
+    for count, ranks in itertools.product(range(1, 10), (2, 3, 4)):
+        counted, steps, samples = [], set(), list(range(count))
+        for rank in range(ranks):
+            loader = DataLoader(samples, size, sampler=DistributedSampler(samples, ranks, rank))
+            module = TaskModule(None, None)
+            batches = list(*Repeats(module).leave_out([loader]))
+            steps.add(len(batches))
+            kept = (b for at, b in enumerate(batches) if (0, at) not in module.repeated_batches)
+            counted += [each for b in kept for each in torch.as_tensor(b).flatten().tolist()]
+        assert sorted(counted) == samples and len(steps) == 1
+    repeats = Repeats(object())  # a user's module
+    assert repeats.leave_out([loader]) == [loader] and "3 of 9 samples" in repeats.warnings[0]
 
 
 def test_a_results_summary_is_the_terminals_text(tmp_path, capsys):
