@@ -104,7 +104,7 @@ class Delimited(Table):
         while self.header and not self.header[-1]:
             self.header.pop()
         self._quote = dialect.quote
-        #: The rows of data that span lines, each with its first line and its cells.
+        #: The rows that span lines, each with its first line and its cells.
         self._spanning: list[Row] = []
 
     def _split(self, lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
@@ -118,9 +118,9 @@ class Delimited(Table):
             try:
                 for row, cells in enumerate(reader, 1):
                     line, end = end + 1, reader.line_num
+                    if end > line and row >= self._header_row:
+                        self._spanning.append((row, line, cells))
                     if row > self._header_row and self._is_data(row, line, cells):
-                        if end > line:
-                            self._spanning.append((row, line, cells))
                         yield row, line, [cells[at].strip() for at in columns]
             except csv.Error as error:
                 text = "a cell starts with a quote, and does not end with one."

@@ -114,6 +114,7 @@ def test_a_lone_quote_swallows_no_row(tmp_path):
         ('text,label\n"a\nb",x\n\nc,\n', {}, ["row 4 (line 5)", "'label' is empty"]),
         ('text,label\na,x\n"so it,y\nb,x\n', {}, ["row 3", "starts with a quote"]),
         ('text,label\na,y\n"so it,y\nb,x\n5",x\n', {}, ["row 3", "swallow"]),
+        ('text,label,"n\na,x,1\nb,y,2"\nc,x,3\nd,y,4\n', {}, ["row 1", "swallow"]),
         ('label,text\ny,a\nx,"so\ny,b, c\nx,d\ny,5"\n', {}, ["row 3", "swallow"]),
         ("text,label\na,1\nb,0\nc,1.0\n", {}, ["row 4", "'1.0'"]),
         ("text,label\na,x\nb,y\nc,d,y\n", {}, ["row 4", "more cells"]),
