@@ -5,7 +5,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from trainprep._compat.lightning import edit_checkpoints, stop_intercepting
-from trainprep._lightning import checkpoints, secrets, spawn
+from trainprep._lightning import checkpoints, optimizer_state, secrets, spawn
 from trainprep._lightning.session import Session
 from trainprep._lightning.timed import Moments
 from trainprep._lightning.watch import STATES, FitWatch, start_watches
@@ -80,6 +80,7 @@ class StageCallback(pl.Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoints.write([self.session], checkpoint)
+        optimizer_state.write_names(trainer, checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         secrets.restore(checkpoint, self.session.recipe.environment)

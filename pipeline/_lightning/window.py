@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from trainprep._compat import lightning
-from trainprep._lightning import checkpoints, devices
+from trainprep._lightning import checkpoints, devices, optimizer_state
 from trainprep._lightning.session import Session
 from trainprep._lightning.sync_batchnorm import SyncInPlace
 from trainprep._lightning.timed import Moments, moments_of
@@ -78,10 +78,16 @@ class Window:
         for moments in self.moments:
             moments.start()
             self._wrap("setup_optimizers", moments.make_optimizers)
+        if not late:  # sharded checkpoints have names of their own
+            self._wrap("load_optimizer_state_dict", self._restore_optimizers)
         setup(*args, **kwargs)
 
     def _wrap(self, name: str, handler: Callable[..., Any]) -> None:
         self._hooks.enter_context(lightning.wrapped(self.trainer.strategy, name, handler))
+
+    def _restore_optimizers(self, restore: Callable[..., None], checkpoint: dict[str, Any]) -> None:
+        optimizer_state.match_by_name(self.trainer, checkpoint, self.sessions)
+        restore(checkpoint)
 
     def start_fit(self) -> None:
         """The module's `on_fit_start` follows the callbacks', and may move or make tensors."""
