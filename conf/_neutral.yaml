@@ -27,7 +27,7 @@ save:
 batch: {size: null, shuffle: null, workers: null, inputs: null, target: null}
 processor: null
 task: null
-optimizer: {_target_: null, lr: null, weight_decay: null}
+optimizer: {_target_: null, lr: null, weight_decay: null, layer_decay: null}
 scheduler: null
 ckpt_path: null
 objective: {metric: null, direction: null, over: null}

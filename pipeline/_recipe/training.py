@@ -127,6 +127,8 @@ class OptimizerKeys(CallKeys):
     """The learning rate. The default is the optimizer's own: 0.001 for AdamW."""
     weight_decay: _Rate | None = None
     """The weight decay. The default is the optimizer's own: 0.01 for AdamW."""
+    layer_decay: Annotated[Number, Field(gt=0, le=1)] | None = None
+    """The factor on the rate for each depth below the head, in the order of the forward."""
     groups: Rules[Group] = {}  # noqa: RUF012
     """Selectors by name, each with options of its own. The later wins, per option."""
 

@@ -145,7 +145,7 @@ def _recipe_optimizer(
     if settings.mode != "fit":
         return replaced_hook(module, hook, _no_optimizer)
     if settings.optimizer is not None or not overrides(module, hook):
-        configure = partial(configure_optimizers, module, root, settings, details)
+        configure = partial(configure_optimizers, module, root, run, details)
         return replaced_hook(module, hook, configure)
     if settings.scheduler is not None:
         text = f"needs the recipe's `optimizer`: {type(module).__name__} configures its own."

@@ -8,38 +8,76 @@ import torch
 
 from trainprep._compat.lightning import will_validate
 from trainprep._recipe.calls import LENGTHS, TOTALS, parameters_of, with_totals
-from trainprep._recipe.settings import Settings
 from trainprep._recipe.targets import instantiate, locate
 from trainprep._recipe.training import OptimizerKeys, SchedulerKeys
+from trainprep._run.network import network_at
+from trainprep._run.runner import Run
+from trainprep._training.depths import Depths, depths_of
 from trainprep._training.groups import parameter_groups, unquoted
+from trainprep._training.ratios import RatioWatch, for_each_group, rates_of
 from trainprep.core._errors import RecipeError, problem
 
 _PER_STEP = {"total_steps", "num_training_steps", "num_warmup_steps", "step_size_up"}
 
 
 def configure_optimizers(
-    module: Any, root: str, settings: Settings, details: dict[str, Any]
+    module: Any, root: str, run: Run, details: dict[str, Any]
 ) -> dict[str, Any]:
     """Lightning's hook. It adds a description for the manifest to `details`."""
+    settings = run.recipe.settings
     keys, scheduler = settings.optimizer or OptimizerKeys.model_validate({}), settings.scheduler
-    groups, described = parameter_groups(module, root, keys)
+    depths = None
+    if keys.layer_decay not in (None, 1):
+        # Every rank runs the forward, as it may hold collectives.
+        depths = run.ranks.exchange(depths_of(network_at(module, root), run.context))[0]
+    groups, described = parameter_groups(module, root, keys, depths and depths.below_head)
     config = {"_target_": keys.target, **unquoted(keys.arguments)}
     optimizer = instantiate(config, "optimizer", groups)
     if not isinstance(optimizer, torch.optim.Optimizer):
         text = f"gave a {type(optimizer).__name__}, not a torch.optim.Optimizer."
         raise RecipeError(problem("optimizer._target_", text))
+    if depths is not None and keys.layer_decay is not None:
+        _decay(optimizer, keys.layer_decay, depths, described)
     made: dict[str, Any] = {"optimizer": optimizer}
     if scheduler is not None:
+        RatioWatch(optimizer, described["warnings"])
         made["lr_scheduler"] = schedule = _schedule(scheduler, optimizer, module.trainer)
         described |= {"scheduler": scheduler.target, "interval": schedule["interval"]}
     details.update(optimizer=keys.target, **described)
     return made
 
 
+def _decay(optimizer: Any, decay: float, depths: Depths, described: dict[str, Any]) -> None:
+    """Lower the rates by depth. Only the optimizer knows its default rate."""
+    groups, key = optimizer.param_groups, "optimizer.layer_decay"
+    if len(groups) != len(described["groups"]) or any(g.get("lr") is None for g in groups):
+        text = f"needs a rate for each group, which {type(optimizer).__name__} does not keep."
+        raise RecipeError(problem(key, text, "Set `optimizer.lr`, or leave `layer_decay` out."))
+    top = max(depths.units, default=0)
+    for group, listed in zip(groups, described["groups"], strict=True):
+        group["lr"] = group["lr"] * decay ** (top - listed["depth"])
+        listed["options"] = {**listed["options"], "lr": float(group["lr"])}
+    described["layer_decay"] = {
+        "order": "registration" if depths.untraced else "forward",
+        "depths": [
+            {"depth": top - below, "scale": decay**below, "paths": paths}
+            for below, paths in sorted(depths.units.items(), reverse=True)
+        ],
+    }
+    if depths.untraced:
+        described["warnings"].append(
+            f"{key}: goes by the order in which the layers were registered, as no forward could "
+            f"be traced: {depths.untraced.rstrip('.')}. Add `inputs` that the network takes."
+        )
+    if len({listed["depth"] for listed in described["groups"]}) == 1:
+        described["warnings"].append(f"{key}: all that trains is at one depth.")
+
+
 def _schedule(keys: SchedulerKeys, optimizer: Any, trainer: Any) -> dict[str, Any]:
     config = {"_target_": keys.target, **unquoted(keys.arguments)}
     interval = keys.interval or ("step" if _counts_steps(config) else "epoch")
-    scheduler = _scheduler(config, "scheduler", optimizer, partial(_total, trainer), interval)
+    total, rates = partial(_total, trainer), rates_of(optimizer)
+    scheduler = _scheduler(config, "scheduler", optimizer, total, interval, rates)
     if not isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
         text = f"gave a {type(scheduler).__name__}, not a torch LRScheduler."
         raise RecipeError(problem("scheduler._target_", text))
@@ -60,7 +98,9 @@ def _counts_steps(value: Any) -> bool:
     return isinstance(value, str) and any("steps" in name for name in TOTALS.findall(value))
 
 
-def _scheduler(config: dict[str, Any], key: str, optimizer: Any, total: Any, interval: str) -> Any:
+def _scheduler(
+    config: dict[str, Any], key: str, optimizer: Any, total: Any, interval: str, rates: list[float]
+) -> Any:
     """Make one scheduler, after those that it chains, which need the optimizer too."""
     config = {name: value for name, value in config.items() if name != "_partial_"}
     parameters = parameters_of(locate(config["_target_"], f"{key}._target_"))
@@ -71,12 +111,13 @@ def _scheduler(config: dict[str, Any], key: str, optimizer: Any, total: Any, int
     if isinstance(chain := config.get("schedulers"), list):
         del config["schedulers"]
         made["schedulers"] = [
-            _scheduler(each, f"{key}.schedulers.{at}", optimizer, total, interval)
+            _scheduler(each, f"{key}.schedulers.{at}", optimizer, total, interval, rates)
             for at, each in enumerate(chain)
         ]
     for name, value in config.items():
         annotation = parameters[name].annotation if name in parameters else None
         config[name] = with_totals(value, total, f"{key}.{name}", annotation)
+    config |= for_each_group(config, parameters, rates)
     first = () if "optimizer" in parameters else (made.pop("optimizer"),)
     return instantiate(config, key, *first, **made)
 

@@ -46,6 +46,17 @@ class Wrapped(nn.Module):
         }[self.form]
 
 
+class Backwards(nn.Module):
+    """Registers its layers against the order in which they run."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.middle, self.stem = nn.Linear(8, 3), nn.Linear(8, 8), nn.Linear(4, 8)
+
+    def forward(self, x):
+        return self.fc(self.middle(self.stem(x).tanh()).tanh())
+
+
 def points(samples=96, values=False, width=4):
     x = torch.randn(samples, width, generator=torch.Generator().manual_seed(0))
     return TensorDataset(x, x[:, 0] - x[:, 1] if values else x[:, :3].argmax(1))
