@@ -129,7 +129,7 @@ class Moments:
             self._thawed[name] = [n for n in changed if n.value.requires_grad and n.path in paths]
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """Verify saw the network before the thaw, so the first step after it is looked at."""
+        """No probe sees what a step calls, so the first one after a thaw is looked at."""
         if not self._thawed:
             return
         held = _held([optimizer])

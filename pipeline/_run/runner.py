@@ -201,7 +201,8 @@ class Run:
     ) -> Iterator[list[Loss]]:
         """Record what the block costs a trained model. The block adds the values that it lost."""
         losses: list[Loss] = []
-        if step.effect == "check" or step.kind == "build":
+        is_postponed = step.kind == "setattr" and "at" in record["details"]
+        if step.effect == "check" or step.kind == "build" or is_postponed:
             yield losses
             return
         is_trained = bool(loaded or self._trained) or (self.context.handed_in and shrinks(step))

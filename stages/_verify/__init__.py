@@ -3,6 +3,7 @@
 from torch import nn
 
 from trainprep._protocol import Context, Stage
+from trainprep.core._timed import all_thawed
 from trainprep.core._walk import Tree
 from trainprep.stages._verify import (
     bounds,
@@ -36,7 +37,10 @@ class Verify(Stage):
     options: VerifyOptions
 
     def plan(self, model: nn.Module, context: Context) -> report.VerifyPlan:
-        tree = Tree(model)
+        with all_thawed(tree := Tree(model)):  # or what a thaw brings would show only hours later
+            return self._check(tree, context)
+
+    def _check(self, tree: Tree, context: Context) -> report.VerifyPlan:
         rules = bounds.MatchedRules(tree, self.options.rules, f"{self.key}.rules")
         survey = Surveyor(tree, context).run(self.options, self.key)
         faults = [*finite.check(survey), *rules.check(survey), *bounds.own_ranges(survey)]

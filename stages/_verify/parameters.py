@@ -12,7 +12,6 @@ from trainprep.core._construct.blank import is_blank
 from trainprep.core._construct.provenance import has_loaders_mark, loaded_layers
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._errors import counted, listing, number
-from trainprep.core._timed import ever_trainable
 from trainprep.core._walk import Node
 from trainprep.stages._verify.findings import Fault, Tier, holder
 from trainprep.stages._verify.statistics import numbers, to_cpu
@@ -96,8 +95,7 @@ def _known_to_be_new(
 
 
 def _frozen_random(survey: Survey, new: list[Node]) -> Iterator[Fault]:
-    trains = set(ever_trainable(survey.tree))
-    frozen = [node for node in new if node not in trains and node.value.ndim > 1]
+    frozen = [node for node in new if not node.value.requires_grad and node.value.ndim > 1]
     if nodes := [node for node in frozen if survey.use_of(node) and _looks_drawn(survey, node)]:
         text = f"{counted(len(nodes), 'frozen weight')} will stay random: "
         text += listing((node.path for node in nodes), 3)

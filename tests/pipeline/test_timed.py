@@ -13,7 +13,7 @@ from torch import nn
 import trainprep
 from tests.helpers import findings, python, record
 from tests.pipeline.lightning_parts import loader, trainer, weights
-from tests.pipeline.training_parts import FIT, HERE, Result, net, same
+from tests.pipeline.training_parts import FIT, HERE, Backwards, Result, net, same
 from trainprep.core._timed import ever_trainable
 from trainprep.core._walk import Tree
 
@@ -173,6 +173,17 @@ def test_zeros_hold_in_a_layer_that_thaws():
     module, *_ = fit({**STAGES, "sparsify": sparsify})
     assert module.moved[-1] and torch.equal(module.stems[0] == 0, module.stems[-1] == 0)
     assert int((module.stems[-1] == 0).sum()) == 32
+
+
+def test_verify_checks_what_will_thaw():
+    model = Backwards()
+    model.spare = nn.Linear(2, 2)
+    thaw = setting(["stem", "spare"], {"epoch": 1}, requires_grad=True)
+    stages = {"freeze": setting(["stem", "spare"], requires_grad=False), "thaw": thaw, "verify": {}}
+    manifest = trainprep.prepare({"stages": stages}, model, torch.randn(8, 4)).manifest
+    found = {each["check"]: each["path"] for each in record(manifest, "verify")["findings"]}
+    assert found["no_gradient"].startswith("spare")
+    assert not model.stem.weight.requires_grad
 
 
 def test_a_thaw_that_no_gradient_reaches_is_said():

@@ -3,11 +3,14 @@
 import os
 from pathlib import Path
 
+import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 
+import trainprep
 from tests.pipeline.lightning_parts import weights
 from tests.pipeline.test_timed import STAGES, Module, fit, setting
 from tests.pipeline.training_parts import same
@@ -24,6 +27,11 @@ class Manual(Module):
         self.optimizers().zero_grad()
         self.manual_backward(super().training_step(batch, index))
         self.optimizers().step()
+
+
+class Sharded(Module):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
 def trained(module, ddp=None, **options):
@@ -46,6 +54,8 @@ def rank(number):
     trained(Module(), {"find_unused_parameters": True})
     trained(Module(), {"static_graph": True})
     trained(Manual())
+    with pytest.raises(trainprep.RecipeError, match=r"thaw\.at: cannot thaw or freeze"):
+        fit(STAGES, Sharded(), devices=2, strategy=ModelParallelStrategy(2, 1))
     dist.destroy_process_group()
 
 
