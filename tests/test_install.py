@@ -182,6 +182,28 @@ def test_classify_text(trained, tmp_path):
     assert [each["label"] for each in found] == ["billing", "delivery"]
 
 
+@pytest.mark.pretrained
+def test_classify_images(trained, tmp_path):
+    import timm
+    from PIL import Image
+    from sklearn.datasets import load_digits
+
+    digits = load_digits(n_class=2)
+    for index, (pixels, label) in enumerate(zip(digits.images[:100], digits.target, strict=False)):
+        (folder := tmp_path / "pictures" / ("zero", "one")[label]).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray((pixels * 15).astype("uint8")).save(folder / f"{index}.png")
+    manifest = trained("classify_images", "data.size=32", "trainer.max_epochs=4")
+    assert record(manifest, "thaw")["details"]["reached"]["step"] == 3
+    assert manifest["metrics"]["train_accuracy"] > 0.9
+    before = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    after = timm.create_model(f"local-dir:{tmp_path / 'pretrained'}", pretrained=True)
+    assert after.pretrained_cfg["label_names"] == ["one", "zero"]
+    assert not torch.equal(after.conv1.weight, before.conv1.weight)
+    assert after.bn1.num_batches_tracked - before.bn1.num_batches_tracked == 9
+
+
 def test_gpt2_from_scratch(trained, tmp_path):
     manifest = trained("gpt2_from_scratch", "trainer.max_steps=12")
     assert manifest["metrics"]["val_loss"] < 0.7 * math.log(256)
