@@ -66,7 +66,8 @@ def required(name, extras=(), seen=None):
         ):
             seen[key] = importlib.metadata.distribution(requirement.name)
             required(requirement.name, requirement.extras, seen)
-    return seen.values()
+    # One extra may name another, as `trainprep[transformers]`.
+    return [each for key, each in seen.items() if key[0] != "trainprep"]
 
 
 def installed(what, folder, extras=()):
