@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 _PIECE = 1 << 22
-_MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 4, 14, 23
+_MADV_DONTNEED, _MADV_POPULATE_WRITE = 4, 23
 
 
 class Pages:
@@ -48,12 +48,9 @@ class Pages:
         if not (is_plain and self.holds(tensor) and tensor.shape == into.shape):
             return False
         target, start = torch.atleast_1d(into.detach()), 0
-        is_local = target.is_cpu and target.is_contiguous()
-        if is_local:
-            _advise(target, _MADV_HUGEPAGE)
         for piece in self.pieces(tensor):
             part, start = target[start : start + len(piece)], start + len(piece)
-            if is_local:  # one call costs less than a fault a page
+            if part.is_cpu and part.is_contiguous():  # one call costs less than a fault a page
                 _advise(part, _MADV_POPULATE_WRITE)
             part.copy_(piece)
         return True

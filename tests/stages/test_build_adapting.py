@@ -1,6 +1,8 @@
 """Weights that differ from the model in their names, shapes or type."""
 
+import numpy as np
 import pytest
+import pytorch_lightning as pl
 import timm
 import torch
 import transformers
@@ -8,6 +10,7 @@ from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
 from torch import nn
 
+import trainprep
 from tests.helpers import record
 from tests.stages.test_build import Net, same
 from tests.stages.test_build_weights import ZERO, as_safetensors, build, saved, under
@@ -171,6 +174,9 @@ def test_dtype_widens_a_pretrained_model_which_stays_loaded(tmp_path):
     language_model().bfloat16().save_pretrained(tmp_path)
     spec = {"_target_": "transformers.AutoModelForCausalLM.from_pretrained"}
     spec["pretrained_model_name_or_path"] = str(tmp_path)
+    assert "kept in float32: model.rotary_emb" in summary(
+        build(spec=language(kind="llama"), mode="plan", dtype="half")
+    )
     for mode in ("prep", "plan"):
         result = build(spec=spec, mode=mode, dtype="float32", init=ZERO)
         assert "dtype float32" in summary(result) and "kept" not in summary(result)
@@ -185,9 +191,30 @@ def test_values_too_large_for_the_dtype_are_found_before_the_cast(tmp_path):
     assert model.head.weight.dtype == torch.float32
 
 
-def from_numpy(path):
-    import numpy as np
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(2, 1)
 
+    def training_step(self, batch, index):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def test_a_handed_in_model_is_cast_on_a_resume_too(tmp_path):
+    batches = torch.utils.data.DataLoader(torch.ones(2, 2, dtype=torch.float64))
+    for epochs, resumed in [(1, None), (2, tmp_path / "last.ckpt")]:
+        callbacks = trainprep.callbacks({"stages": {"build": {"dtype": "float64"}}}, root="net")
+        quiet = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+        module, trainer = Module(), pl.Trainer(callbacks=callbacks, max_epochs=epochs, **quiet)
+        trainer.fit(module, batches, ckpt_path=resumed)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        assert module.net.weight.dtype == torch.float64 and trainer.global_step == 2 * epochs
+
+
+def from_numpy(path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
     model[0].weight.data.copy_(torch.from_numpy(np.load(path)))
     model[0].bias.data.zero_()
@@ -195,8 +222,6 @@ def from_numpy(path):
 
 
 def test_auto_finds_what_does_not_depend_on_the_seed(tmp_path):
-    import numpy as np
-
     np.save(tmp_path / "w.npy", np.arange(16, dtype="float32").reshape(4, 4))
     spec = {"_target_": f"{HERE}.from_numpy", "path": str(tmp_path / "w.npy")}
     result = build(spec=spec, loaded="auto", init=ZERO)
