@@ -129,7 +129,7 @@ class Session:
         with self._recording(trainer, run):
             self._checks = schedule.carry_out(self.fitted and not devices.may_shard(trainer))
             if stored is not None:
-                catch_up(run.network, stored)
+                self._catch_up(run, stored)
             if checkpoint is not None:
                 run.context.loaded = history.paths_of(Tree(run.network).tensors)
             if not self.fitted:
@@ -146,6 +146,15 @@ class Session:
                 devices.copy_from_first_rank(run.network, trainer.strategy.root_device)
         if not self.fitted:
             self._forget_call()
+
+    def _catch_up(self, run: Run, stored: Saved) -> None:
+        for timed in catch_up(run.network, stored):
+            if self.fitted or not timed.is_for_training:
+                message = (
+                    f"the checkpoint is from before {timed}, but this copy of the model keeps the "
+                    "changes that were made then. Restore it into a freshly constructed model."
+                )
+                run.warn(run.recipe.steps[0], "resume", message)
 
     def _new_run(self, trainer: Any, stored: Saved | None) -> Run:
         module, recipe = trainer.lightning_module, self.recipe

@@ -117,11 +117,13 @@ class Moments:
         if not self._waiting:
             return
         now = {"epoch": self._trainer.current_epoch, "step": self._trainer.global_step}
-        due = [name for name, timed in self._waiting.items() if timed.count <= now[timed.unit]]
+        ahead = {name: timed.count - now[timed.unit] for name, timed in self._waiting.items()}
+        # Those that a resume has passed come first, and the others in the recipe's order.
+        due = sorted((name for name in ahead if ahead[name] <= 0), key=ahead.__getitem__)
         if not due:
             return
         before = {node: node.value.requires_grad for node in Tree(self._run.network).parameters}
-        self._reach(sorted(due, key=lambda name: self._stages[name].count))
+        self._reach(due)
         if changed := [node for node, old in before.items() if node.value.requires_grad != old]:
             wrap_ddp_again(self._trainer.strategy)  # it syncs only what trained when it wrapped
         for name in due:

@@ -13,6 +13,9 @@ from trainprep._recipe.secrets import unredacted
 from trainprep._run.books import Books
 from trainprep._run.manifest import Record
 from trainprep.core._errors import TrainprepError, listing, problem
+from trainprep.core._timed import count_later_stage
+
+REPLAYED = ("structure", "attributes")
 
 
 def plain_plan(stage: Stage, model: nn.Module, context: Context) -> Any:
@@ -51,6 +54,8 @@ def apply_plan(stage: Stage, books: Books, plan: Any, record: Record) -> object:
     if isinstance(outcome, nn.Module) and outcome is not model:
         hint = "A stage changes the model in place."
         raise TrainprepError(problem(stage.key, "its apply returned another module.", hint))
+    if stage.effect in REPLAYED:
+        count_later_stage(model)
     renames = plan.get("renames") if isinstance(plan, dict) else None
     if unmet := books.update(renames if isinstance(renames, dict) else {}):
         message = f"its plan renames {listing(unmet)}, but the old or the new path does not exist."

@@ -39,18 +39,16 @@ from trainprep._run.manifest import (
 from trainprep._run.network import network_as_forward
 from trainprep._run.order import suggest_reordering
 from trainprep._run.placements import Placement, first_that_works, tried_in_each
-from trainprep._run.plans import apply_plan, lasting, plain_plan, stored_plan, typed_plan
+from trainprep._run.plans import REPLAYED, apply_plan, lasting, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Ranks
 from trainprep._run.reload import Reloads
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.sources import make_data
-from trainprep._run.timed import previewed
+from trainprep._run.timed import note_reached, previewed
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._walk import Tree, unwrap
-
-REPLAYED = ("structure", "attributes")
 
 
 class Run:
@@ -157,7 +155,10 @@ class Run:
         of_stages = manifest["stages"][: len(self.records)]
         stages = [self._inherited.get(record["name"], record) for record in of_stages]
         manifest = {**manifest, "stages": stages}
-        return history.saved_run(self.recipe.stored, manifest, self.earlier, self._repeated)
+        saved = history.saved_run(self.recipe.stored, manifest, self.earlier, self._repeated)
+        if self.earlier is not None:
+            note_reached(self.network, saved["manifest"]["stages"])
+        return saved
 
     def execute(self, step: Step) -> Record:
         """Plan a stage and apply it. Raises CheckFailed if it finds an error."""

@@ -8,7 +8,8 @@ from trainprep._recipe import Step
 from trainprep._recipe.targets import targets_in
 from trainprep._run.history import Past, Saved, applied
 from trainprep._run.manifest import Record, passed
-from trainprep._run.runner import REPLAYED, Run
+from trainprep._run.plans import REPLAYED
+from trainprep._run.runner import Run
 from trainprep._run.shards import is_sharded
 from trainprep.core._errors import RecipeError, listing, problem
 

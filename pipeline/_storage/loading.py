@@ -25,8 +25,9 @@ from trainprep._run.history import Past
 from trainprep._run.lock import exclusive
 from trainprep._run.manifest import FORMAT, Record, passed
 from trainprep._run.network import network_at
-from trainprep._run.runner import REPLAYED, Run
-from trainprep._run.timed import catch_up
+from trainprep._run.plans import REPLAYED
+from trainprep._run.runner import Run
+from trainprep._run.timed import catch_up, make_reached
 from trainprep._storage.contents import EXPORTS, MANIFEST, RECIPE, UNREGISTERED, WEIGHTS
 from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
@@ -123,7 +124,8 @@ def replay(saved: dict[str, Any], model: nn.Module | None, *, trust: bool = True
         run.context.settle()
         with isolated_rng(run.context.seed):
             restore(unwrap(run.network), saved["manifest"])
-    for step in recipe.steps[1:]:
+    for index, step in enumerate(recipe.steps[1:], 1):
+        make_reached(run.network, saved, stages_left=len(recipe.steps) - index)
         run.replay(step, records[step.name])
     run.context.settle()
     catch_up(run.network, saved)

@@ -7,7 +7,9 @@ from typing import Any
 from trainprep._compat.lightning import will_validate
 from trainprep._recipe.best import Best, may_log, unknown_metric, usual_directions
 from trainprep._run.runner import Run
+from trainprep._run.timed import return_to_best
 from trainprep._storage.contents import BEST
+from trainprep._storage.loading import runs_in
 from trainprep._training.modules import TaskModule
 from trainprep._training.outputs import Outputs
 from trainprep._training.packages import Checkpoint
@@ -156,5 +158,7 @@ class KeepBest(Checkpoint):
         # Other nodes may lack the file, and only rank 0 saves a model that is not sharded.
         if trainer.is_global_zero or strategy.restore_checkpoint_after_setup:
             checkpoint = strategy.load_checkpoint(self.file, weights_only=True)
+            for saved in runs_in(checkpoint).values():
+                return_to_best(self._run.network, saved, list(self._run.records.values()))
             module.on_load_checkpoint(checkpoint)
             strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)

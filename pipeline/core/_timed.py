@@ -23,7 +23,8 @@ class Timed:
     count: int
     #: As a plan stores them, with the paths that they have now.
     changes: list[dict[str, Any]]
-    #: The `epoch` and `step` at which the changes were made, and their `order` among such.
+    #: The `epoch` and `step` at which the changes were made, their `order` among such, and the
+    #: number of later runs' stages that have `followed` them, if any has.
     reached: dict[str, int] | None = None
     #: The paths of the parameters that trained until then, and no longer.
     froze: list[str] = field(default_factory=list)
@@ -35,6 +36,11 @@ class Timed:
 
     def __str__(self) -> str:
         return f"{self.unit} {self.count}"
+
+    @property
+    def is_for_training(self) -> bool:
+        """Whether it only freezes and thaws, which no evaluation sees."""
+        return all(each["attribute"] in ("requires_grad", "training") for each in self.changes)
 
     @property
     def gradients(self) -> dict[str, bool]:
@@ -58,7 +64,8 @@ def ever_trainable(tree: Tree) -> list[Node]:
         if table := timetable(owner.value):
             below = tree if owner is tree.root else Tree(owner.value)
             for timed in table.values():
-                paths = [*timed.froze, *(path for path, new in timed.gradients.items() if new)]
+                thaws = [path for path, new in timed.gradients.items() if new]
+                paths = timed.froze if timed.reached else thaws
                 others.update(id(node.value) for node in map(below.get, paths) if node)
     return [n for n in tree.parameters if n.value.requires_grad or id(n.value) in others]
 
@@ -74,6 +81,14 @@ def all_thawed(tree: Tree) -> Iterator[list[Node]]:
         yield frozen
 
 
+def count_later_stage(model: nn.Module) -> None:
+    """Note that a stage came after the changes that were made, whose training is then over."""
+    for timed in timetable(model).values():
+        if timed.reached is not None:
+            timed.reached["followed"] = timed.reached.get("followed", 0) + 1
+            timed.froze = []
+
+
 def follow_timed(before: Tree, after: Tree, paths: dict[Node, str]) -> None:
     """Keep the changes with their layers and tensors, or with new ones in the same place."""
 
@@ -85,10 +100,21 @@ def follow_timed(before: Tree, after: Tree, paths: dict[Node, str]) -> None:
         is_heir = not before.find(new.value) and hasattr(new.value, attribute.partition(".")[0])
         return new.path if new.value is old.value or is_heir else None
 
+    def sharing_mode(path: str) -> Iterator[str]:
+        """The new layers in a layer's place, such as its adapter. They were given its pin."""
+        old = before.get(path)
+        for place in dict.fromkeys([path, paths[old]] if old else []):
+            if (top := after.get(place)) and top.kind == "module" and not before.find(top.value):
+                for part in Tree(top.value, tensors=False).modules:
+                    new = after.node_of(part.value)
+                    if not before.find(new.value) and (new is top or not before.get(new.path)):
+                        yield new.path
+
+    def followed(change: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        places = [moved(change["path"], change["attribute"])]
+        places += sharing_mode(change["path"]) if change["attribute"] == "training" else []
+        return ({**change, "path": path} for path in dict.fromkeys(places) if path is not None)
+
     for timed in timetable(after.root.value).values():
         timed.froze = list(filter(None, map(moved, timed.froze)))
-        timed.changes = [
-            {**change, "path": path}
-            for change in timed.changes
-            if (path := moved(change["path"], change["attribute"])) is not None
-        ]
+        timed.changes = [each for change in timed.changes for each in followed(change)]

@@ -13,7 +13,7 @@ from torch import nn
 import trainprep
 from tests.helpers import findings, python, record
 from tests.pipeline.lightning_parts import loader, trainer, weights
-from tests.pipeline.training_parts import FIT, HERE, Backwards, Result, net, same
+from tests.pipeline.training_parts import FIT, HERE, SPLITS, Backwards, Result, net, points, same
 from trainprep.core._timed import ever_trainable
 from trainprep.core._walk import Tree
 
@@ -127,6 +127,42 @@ def test_a_network_that_has_thawed_goes_back_for_an_earlier_checkpoint(tmp_path)
     assert pickle.loads(pickle.dumps(module.net)).stem.weight.requires_grad
 
 
+def test_a_copy_says_that_it_cannot_go_back(tmp_path):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    module, *_ = fit(STAGES, more=[saver], enable_checkpointing=True, default_root_dir=tmp_path)
+    copied = Module()
+    copied.net = copy.deepcopy(module.net)
+    assert checks(fit(STAGES, copied, tmp_path / "epoch=0.ckpt")[2]) == ["resume"]
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_best_weights_are_saved_with_the_attributes_of_their_time(tmp_path, resumes):
+    recipe = FIT | {"data": SPLITS, "save": {"best": True}}
+    first = Result(tmp_path, recipe, "trainer.max_epochs=1") if resumes else None
+    recipe["stages"] = {"spoil": setting("norm", {"epoch": 1}, eps=1e4)}
+    result = Result(tmp_path, recipe, *([f"ckpt_path={first.directory}"] if first else []))
+    model, (x, y) = trainprep.load(result.directory, trust=True).eval(), points().tensors
+    loss = nn.functional.cross_entropy(model(x), y).item()
+    assert loss == pytest.approx(result.metrics["val_loss"], rel=1e-5)
+    assert "not in the saved model" in record(result.job(), "spoil")["summary"][-1]
+    assert trainprep.load(result.directory / "checkpoints/last.ckpt", trust=True).norm.eps == 1e4
+
+
+def test_a_later_run_overrides_what_training_changed(tmp_path):
+    module, *_ = fit({**STAGES, "calm": setting("drop", {"step": 1}, p=0.3)})
+    stages = {"freeze": setting("stem", requires_grad=False), "calm": setting("drop", p=0.1)}
+    _, made, _ = fit(stages | {"late": setting("act", {"step": 1}, inplace=True)}, module)
+    made.save_checkpoint(tmp_path / "last.ckpt")
+    for model in (module.net, trainprep.load(tmp_path / "last.ckpt", net())):
+        assert model.drop.p == 0.1 and model.act.inplace
+        assert {node.owner.path for node in ever_trainable(Tree(model))} == {"norm", "fc"}
+
+
+def test_stages_of_one_moment_keep_their_order():
+    stages = {"a": setting("drop", {"step": 4}, p=0.3), "b": setting("drop", {"epoch": 1}, p=0.1)}
+    assert fit(stages)[0].net.drop.p == 0.1
+
+
 def test_a_moment_that_never_comes_is_said_until_a_resume_reaches_it(tmp_path, caplog):
     stages = {**STAGES, "late": setting("drop", {"step": 4}, p=0.2)}
     _, made, manifest = fit(stages, max_epochs=1)
@@ -166,6 +202,20 @@ def test_the_changes_follow_later_stages():
     module, _, manifest = fit(stages)
     assert module.net.stem.weight.requires_grad and module.net.norm.weight.requires_grad
     assert checks(manifest) == ["removed"]
+
+
+@pytest.mark.parametrize("kind", ["lora", "replace"])
+def test_a_thaw_unpins_the_layers_that_took_over_a_pin(kind):
+    rule = {"path": "stem"}
+    if kind == "lora":
+        pytest.importorskip("peft")
+    else:
+        rule["with"] = {"_target_": f"{HERE}.net", "outputs": 16}
+    module = Module()
+    module.on_train_batch_end = lambda *_: None
+    _, _, manifest = fit({**STAGES, kind: {"rules": {"it": rule}}}, module)
+    assert "reached" in record(manifest, "thaw")["details"]
+    assert all(each.training for each in module.net.train().modules())
 
 
 def test_zeros_hold_in_a_layer_that_thaws():
