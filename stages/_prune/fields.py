@@ -109,11 +109,11 @@ def _list_readings(name: str, value: list[Any], stack: Stack, stages: list[str])
         yield stages[: new + 1] if value == stages else list(dict.fromkeys(moved))
         return
     # A config that was given fewer layers than its default may still name the others.
-    is_clear = len(value) != old or name.endswith(("indices", "indexes"))
-    most = math.inf if _INDICES.search(name) and is_clear else old
+    most = math.inf if _INDICES.search(name) else old
     are_indices = all(type(each) is int and -old - 1 <= each <= most for each in value)
     are_indices = are_indices and len(set(value)) == len(value)
-    if are_indices and _INDICES.search(name) and (len(value) != old or value == sorted(value)):
+    is_likely = are_indices and (len(value) != old or (value == sorted(value) and value[-1] <= old))
+    if is_likely and _INDICES.search(name):
         yield from _index_readings(name, value, stack)
     if len(value) == old:
         yield [value[index] for index in stack.kept]

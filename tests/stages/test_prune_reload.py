@@ -142,9 +142,13 @@ def test_a_list_of_any_name_follows_and_one_that_is_as_long_by_chance_does_not()
 
 
 def test_a_list_of_indices_follows_though_some_are_past_the_last_block():
-    lists = {"probe_layers": [1, 3, 8], "probe_indexes": [2, 5, 8, 11], "per_layer": [2, 5, 8, 11]}
+    lists = {"probe_layers": [1, 3, 8], "probe_indexes": [2, 5, 8, 11]}
     cut(model := build("LlamaForCausalLM", **LLAMA | lists), None, remove="model.layers.1")
-    assert [getattr(model.config, name) for name in lists] == [[2, 7], [1, 4, 7, 10], [2, 8, 11]]
+    assert [getattr(model.config, name) for name in lists] == [[2, 7], [2, 8, 11]]
+    sizes = {"image_size": 64, "window_size": 2, "mlp_dim": 16, "output_channels": 8}
+    model = build("SamVisionModel", **SIZES, **sizes, global_attn_indexes=[2, 5, 8, 11])
+    assert not cut(model, None, remove="vision_encoder.layers.1")["findings"]
+    assert model.config.global_attn_indexes == [1, 4, 7, 10]  # as its constructor reads them
 
 
 def test_a_tensor_with_a_part_between_each_two_blocks_loses_one(tmp_path):
