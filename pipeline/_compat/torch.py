@@ -498,3 +498,22 @@ def meta_kernel_lacks_values(error: BaseException | None) -> bool:
     """Whether an operator failed on meta tensors for want of values, and not for their shapes."""
     worded = any(word in str(error).lower() for word in ("meta", "fake", "data-dependent"))
     return worded or isinstance(error, NotImplementedError)
+
+
+def label_generator(label: int) -> None:
+    """Give the CPU's generator a state that no seed leads to, and keep its initial seed."""
+    state = torch.get_rng_state()
+    _first_words(state).copy_(torch.tensor([0, 0, 0, label], device="cpu"))
+    torch.set_rng_state(state)
+
+
+def label_or_state() -> int | Tensor:
+    """The label that the CPU's generator has, or else its state."""
+    state = torch.get_rng_state()
+    *zeros, label = _first_words(state).tolist()
+    return state if any(zeros) else label
+
+
+def _first_words(state: Tensor) -> Tensor:
+    """The twister's words start at byte 24, and each is stored in 64 bits."""
+    return state[24:56].view(torch.int64)

@@ -3,7 +3,7 @@
 import hashlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,6 +63,13 @@ def set_random_state(state: dict[str, Any]) -> None:
     for backend, index in _generators():
         if (held := state["devices"].get(f"{_name(backend)}:{index}")) is not None:
             backend.set_rng_state(held, index)
+
+
+def drawn_from(state: torch.Tensor, draw: Callable[[torch.Generator], object]) -> torch.Tensor:
+    """Run `draw` on a CPU generator of its own in this state. Returns the state that it leaves."""
+    generator = torch.Generator().set_state(state)
+    draw(generator)
+    return generator.get_state()
 
 
 def _name(backend: Any) -> str:

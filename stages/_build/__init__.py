@@ -1,7 +1,6 @@
 """The build stage: construct the model, and load its weights."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -21,12 +20,13 @@ from trainprep._protocol import Context, Options, PathName, Selectors, Stage
 from trainprep.core._errors import Problems, RecipeError, counted, listing, problem
 from trainprep.core._trace.fake import needs_values
 from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise, rehearsal
+from trainprep.core._construct.deferred import Deferred
 from trainprep.core._construct.postpone import postponing
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._walk import Node, Tree
 from trainprep.core._construct.weightless import weightless
-from trainprep.stages._build import draws, dtypes, trained
+from trainprep.stages._build import dtypes, trained
 from trainprep.stages._build.checkpoints import Checkpoint, locate
 from trainprep.stages._build.headers import headers_only
 from trainprep.stages._build.loaders import has_own_loaders
@@ -34,6 +34,9 @@ from trainprep.stages._build.notices import modes_kept, unregistered_layers
 from trainprep.stages._build.renaming import Renames, rename
 from trainprep.stages._build.resizing import Resizing
 from trainprep.stages._build.weights import BuildPlan, give_shapes, load_weights, plan_weights
+
+#: Below this size of the weights, drawing costs less than postponing it.
+_WORTH_POSTPONING = 1 << 24
 
 
 def _existing(path: str) -> str:
@@ -96,22 +99,11 @@ class Build(Stage):
             with isolated_rng(context.seed), headers_only(provenance):
                 model, context.loaded = weightless(self._make, provenance)
             return model
-        if self.options.defer and _init_is_next(context):
-            return self._watched(postponed=True)
-        if self.options.defer and self._file_bytes() >= draws.WORTH_SKIPPING:
-            model = self._watched(postponed=True)
-            if self._needs_no_draws(model):
-                return model
-            del model
-            context.deferred = None
-        return self._watched(postponed=False)
-
-    def _watched(self, postponed: bool) -> nn.Module:
-        context, provenance = self.context, Provenance(marks_blanks=True)
+        provenance, init_is_next = Provenance(marks_blanks=True), _init_is_next(context)
         with ExitStack() as stack:
             stack.enter_context(isolated_rng(context.seed))
-            if postponed:
-                context.deferred = stack.enter_context(postponing())
+            if self.options.defer and (init_is_next or self._file_bytes() >= _WORTH_POSTPONING):
+                context.deferred = stack.enter_context(postponing(plain_bits=not init_is_next))
             with provenance:
                 model = self._make()
         context.loaded = provenance.loaded_paths(model)
@@ -147,16 +139,6 @@ class Build(Stage):
             with suppress(RecipeError):  # planning reports it, and a resume does not read it
                 return sum(file.stat().st_size for file in self._file[0].files)
         return 0
-
-    def _needs_no_draws(self, model: nn.Module) -> bool:
-        tree, deferred = Tree(model), self.context.deferred
-        if deferred is None or has_own_loaders(model) or lazy_layers(tree):
-            return False
-        try:
-            plan = self._plan_weights(model, tree, set(), replace(self.context, dry=True))
-        except RecipeError:  # planning reports it
-            return False
-        return draws.are_overwritten(model, deferred, plan)
 
     def plan(self, model: nn.Module, context: Context) -> BuildPlan:
         tree, problems, options = Tree(model), Problems(), self.options
@@ -205,6 +187,8 @@ class Build(Stage):
         if self.options.weights is not None:
             if has_own_loaders(model):  # they may have written to the file's tensors
                 vars(self).pop("_file", None)
+            if context.deferred is not None and not _init_is_next(context):
+                _draw_the_rest(Tree(model), plan, context.deferred)
             load_weights(model, self._file[0], plan, self.options.into, context)
             del self._file
         tree = Tree(model)
@@ -280,6 +264,14 @@ def _init_is_next(context: Context) -> bool:
     for name, entry in list(context.recipe["stages"].items())[1:2]:
         return str(entry.get("_target_") or entry.get("kind") or name).lower() == "init"
     return False
+
+
+def _draw_the_rest(tree: Tree, plan: BuildPlan, deferred: Deferred) -> None:
+    """The draws need scratch memory, which adds nothing to the peak before the file is loaded."""
+    filled = {change.path for change in plan.changes}
+    for node in tree.tensors:
+        if node.path not in filled:
+            deferred.resolve(node.value)
 
 
 def _loaded_summary(tree: Tree, paths: set[str], source: str) -> list[str]:

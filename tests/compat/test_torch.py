@@ -406,3 +406,14 @@ def test_operators_that_only_an_accelerator_has():
     fused = (aten._thnn_fused_gru_cell, aten.cudnn_grid_sampler, aten._lstm_mps)
     assert all(compat.is_accelerator_only(op.default) for op in fused)
     assert not compat.is_accelerator_only(aten.nonzero.default)
+
+
+def test_a_generators_label_is_saved_and_restored_with_its_state():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5)
+        assert torch.equal(compat.label_or_state(), torch.get_rng_state())
+        compat.label_generator(70_000)
+        with torch.random.fork_rng(devices=[]):
+            compat.label_generator(0)
+            assert compat.label_or_state() == 0
+        assert (compat.label_or_state(), torch.initial_seed()) == (70_000, 5)

@@ -17,9 +17,9 @@ from trainprep.core import Tree
 from trainprep.core._construct.postpone import postponing
 
 
-def built(make, seed=0):
+def built(make, seed=0, **options):
     torch.manual_seed(seed)
-    with postponing() as deferred:
+    with postponing(**options) as deferred:
         made = make()
     return made, deferred
 
@@ -212,6 +212,31 @@ def test_values_depend_on_the_seed_and_not_on_when_or_which_fills_run():
         return draws()
 
     assert all(map(torch.equal, flushed(after_a_thread), expected))
+
+
+def awkward_draws():
+    made = [*draws(), torch.randn(3), torch.randperm(9), torch.randn(5, dtype=torch.float64)]
+    with torch.random.fork_rng(devices=[]):
+        made += [torch.rand(20), torch.randint(9, (9,)), torch.rand(1)]
+    made += [torch.empty(20, 9).T.normal_(), torch.zeros(40)[::2].uniform_(), torch.randn(0)]
+    made += [torch.randn(3, dtype=torch.cfloat), nn.init.orthogonal_(torch.empty(5, 5))]
+    made += [torch.randn(9, generator=torch.default_generator), torch.randn(17)]
+    torch.manual_seed(torch.initial_seed())
+    made += [torch.randn(17), nn.init.trunc_normal_(torch.zeros(8, 8)[2], std=2.0)]
+    with ThreadPoolExecutor() as pool:
+        made += [pool.submit(torch.randn, 9).result(), torch.randn(9)]
+        return [*made, pool.submit(torch.randn, 9).result()]
+
+
+@pytest.mark.parametrize("make", [draws, awkward_draws])
+def test_plain_bits_are_those_of_the_plain_constructor_in_any_order(make):
+    torch.manual_seed(0)
+    expected = make()
+    tensors, deferred = built(make, plain_bits=True)
+    assert make is not draws or all(map(deferred.is_pending, tensors))
+    for tensor, plain in reversed([*zip(tensors, expected, strict=True)]):
+        deferred.resolve(tensor)
+        assert torch.equal(tensor, plain)
 
 
 def test_copies_of_a_layer_are_equal_and_stay_pending():

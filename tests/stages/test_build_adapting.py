@@ -15,7 +15,7 @@ from tests.helpers import record
 from tests.stages.test_build import Net, same
 from tests.stages.test_build_weights import ZERO, as_safetensors, build, saved, under
 from trainprep import RecipeError, prepare
-from trainprep.stages._build import draws
+from trainprep.stages import _build
 
 HERE = "tests.stages.test_build_adapting"
 VIT = {"_target_": "timm.create_model", "model_name": "vit_tiny_patch16_224", "depth": 1}
@@ -259,14 +259,14 @@ def counted_net(extra=None):
 
 
 @pytest.mark.parametrize("extra", [None, "head", "noise", "order", "read"])
-def test_draws_are_skipped_only_where_none_would_show(extra, tmp_path, monkeypatch):
-    monkeypatch.setattr(draws, "WORTH_SKIPPING", 0)
+def test_a_large_file_leaves_the_plain_bits_of_one_construction(extra, tmp_path, monkeypatch):
+    monkeypatch.setattr(_build, "_WORTH_POSTPONING", 0)
     spec = {"_target_": f"{HERE}.counted_net", "extra": extra}
     options = {"spec": spec, "weights": as_safetensors(counted_net(), tmp_path)}
     plain = build(defer=False, **options).model
     CONSTRUCTED.clear()
     model = build(**options).model
-    assert len(CONSTRUCTED) == (2 if extra else 1)
+    assert len(CONSTRUCTED) == 1
     (tmp_path / "model.safetensors").write_bytes(b"")  # the model does not depend on the file
     same(model, plain)
     assert all(map(torch.equal, model.buffers(), plain.buffers()))

@@ -1,7 +1,7 @@
 """The fills that a constructor asked for, and that have not run yet."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -74,14 +74,6 @@ class Deferred:
         self._programs: WeakKeyDictionary[UntypedStorage, Program] = WeakKeyDictionary()
         #: The memory that the constructor allocated and never used. What it holds means nothing.
         self.unwritten: WeakSet[UntypedStorage] = WeakSet()
-        #: Whether random values may have been written, which a plain constructor draws otherwise.
-        self.has_drawn = False
-
-    def draws_only_into(self, tensors: Iterable[Tensor]) -> bool:
-        """Whether nothing is drawn yet, and all pending fills but constants are for these."""
-        storages = {id(storage_of(each)) for each in tensors if covers(each)}
-        drawn = (each for each, program in self._programs.items() if program.constant is None)
-        return not self.has_drawn and all(id(each) in storages for each in drawn)
 
     def is_pending(self, tensor: Tensor) -> bool:
         return self.program_of(storage_of(tensor)) is not None
@@ -159,7 +151,6 @@ class Deferred:
         program = self.program_of(storage)
         if storage is None or program is None:
             return
-        self.has_drawn |= program.constant is None
         try:
             program.run(storage)
         except BaseException:  # such as Ctrl-C: the next flush starts over

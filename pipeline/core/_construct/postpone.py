@@ -1,13 +1,10 @@
-"""Running a constructor on real memory, but leaving its fills for later.
-
-Each random fill takes one number from the global generator as its own seed. Its values therefore
-do not depend on when it runs, or on which other fills run at all.
-"""
+"""Running a constructor on real memory, but leaving its fills for later."""
 
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -24,6 +21,7 @@ from trainprep._compat.torch import (
     to_copy,
 )
 from trainprep.core._construct.deferred import MIN_BYTES, Deferred, Place, Program
+from trainprep.core._construct.streams import OwnSeeds, PlainStream, Write
 from trainprep.core._construct.watcher import (
     FACTORIES,
     FILLS,
@@ -39,8 +37,6 @@ from trainprep.core._construct.watcher import (
     unwatched,
 )
 from trainprep.core._values import tensors_in
-
-Write = Callable[[Tensor], object]
 
 # Arithmetic with plain numbers, and its in-place form.
 _ARITHMETIC = {
@@ -69,9 +65,14 @@ _HANDOVERS = (
 
 
 @contextmanager
-def postponing() -> Iterator[Deferred]:
-    """Postpone the block's fills. Nothing stays active after it, and an error runs them all."""
-    mode = _Postponer()
+def postponing(*, plain_bits: bool = False) -> Iterator[Deferred]:
+    """Postpone the block's fills. Nothing stays active after it, and an error runs them all.
+
+    Args:
+        plain_bits: whether they get the values that they have without postponing. One fill then
+            costs all the draws before it, and the block must have a random state of its own.
+    """
+    mode = _Postponer(PlainStream() if plain_bits else OwnSeeds())
     try:
         with ExitStack() as stack:
             for owner, name in _HANDOVERS:
@@ -86,21 +87,12 @@ def postponing() -> Iterator[Deferred]:
         raise
 
 
-def _seeded(draw: Callable[..., object], *args: Any, **kwargs: Any) -> Write:
-    with unwatched():
-        seed = int(torch.randint(1 << 32, (), device="cpu"))
-
-    def write(tensor: Tensor) -> object:
-        return draw(tensor, *args, **{**kwargs, "generator": torch.Generator().manual_seed(seed)})
-
-    return write
-
-
 class _Postponer(Watcher):
     """Records the writes to memory that only the constructor has, and runs them before a read."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: OwnSeeds) -> None:
         super().__init__()
+        self._stream = stream
         self.deferred = Deferred()
         #: Storages that were allocated in sight, and that nothing has read or reached since.
         self._private: WeakSet[UntypedStorage] = WeakSet()
@@ -116,7 +108,8 @@ class _Postponer(Watcher):
             self.lose_sight()
         elif (result := self._postponed(func, tensors, args, kwargs)) is not None:
             return result
-        self.deferred.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._stream.catch_up()
         for value in (*map(storage_of, tensors), *args):
             if isinstance(value, UntypedStorage):
                 self.release(value)
@@ -124,6 +117,7 @@ class _Postponer(Watcher):
 
     def lose_sight(self) -> None:
         self.deferred.flush()
+        self._stream.catch_up()
         self._private.clear()
         self.deferred.unwritten.clear()
 
@@ -137,7 +131,7 @@ class _Postponer(Watcher):
     def hand_over(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Stop postponing for good, and then let `function` give work to another thread."""
         if not self._stopped:
-            self._stopped = self.deferred.has_drawn = True
+            self._stopped = True
             self.lose_sight()
         return function(*args, **kwargs)
 
@@ -146,15 +140,25 @@ class _Postponer(Watcher):
     ) -> Tensor:
         if generator is not None or not tensor.is_cpu:
             return draw(tensor, *args, generator=generator)
-        write = _seeded(draw, *args)
+        write = self._random(draw, tensor, args, {})
         with torch.no_grad():
             tensor.zero_()  # so that autograd and the other modes see a write
         if self.deferred.is_pending(tensor):
             self._record(tensor, write, overwrites=True, random=True)
         else:
-            self.deferred.has_drawn = True
             write(tensor)
         return tensor
+
+    def _random(self, draw: Callable[..., object], like: Tensor, args: Args, kw: Kwargs) -> Write:
+        def fill(tensor: Tensor, generator: torch.Generator | None) -> object:
+            return draw(tensor, *args, **{**kw, "generator": generator})
+
+        if self._stopped and isinstance(self._stream, PlainStream):  # other threads draw too
+            return partial(fill, generator=None)
+        with unwatched():
+            # Trying the fill on one element raises its errors here, where they belong.
+            fill(like.new_zeros(min(like.numel(), 1)), torch.Generator())
+            return self._stream.reserve(fill, like)
 
     def _postponed(
         self, func: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs
@@ -202,7 +206,7 @@ class _Postponer(Watcher):
             return func(target, *args, **kwargs)
 
         random = func in RANDOM_FILLS
-        step = _seeded(func, *args, **kwargs) if random else write
+        step = self._random(func, tensor, args, kwargs) if random else write
         self._record(tensor, step, overwrites=func in FILLS, random=random)
         return tensor
 
@@ -213,16 +217,16 @@ class _Postponer(Watcher):
         earlier = Program(()) if whole and overwrites else self.deferred.program_of(storage)
         if storage is None or storage not in self._private or earlier is None:
             self.deferred.unwritten -= {storage}
-            self.deferred.has_drawn |= random
             write(tensor)
             return
-        with unwatched():
-            # Trying the write on one element raises its errors here, where they belong.
-            known = earlier.constant_as(place.dtype)
-            zero = torch.zeros(1, dtype=place.dtype, device="cpu")
-            sample = zero if known is None else known.clone()
-            write(sample)
-        constant = sample if whole and not random and (overwrites or known is not None) else None
+        constant = None
+        if not random:
+            with unwatched():
+                known = earlier.constant_as(place.dtype)
+                zero = torch.zeros(1, dtype=place.dtype, device="cpu")
+                sample = zero if known is None else known.clone()
+                write(sample)  # which also raises its errors
+            constant = sample if whole and (overwrites or known is not None) else None
         self.deferred.postpone(storage, Program((*earlier.steps, (place, write)), constant))
 
     def _converted(self, tensor: Tensor, kwargs: Kwargs) -> Tensor | None:
