@@ -5,9 +5,11 @@ A method is chosen from layers, names and shapes alone, so a plan without values
 
 import math
 import re
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
@@ -16,12 +18,15 @@ from torch import Tensor, nn
 
 from trainprep.core._families import in_family
 from trainprep.core._layers.fans import layout_of
+from trainprep.core._trace.fake import is_fake
 from trainprep.core._walk import Node, Tree, join
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _POSITIONS = re.compile(r"(^|_)(pos|position|positions|positional|wpe|pe)(_|$)|^pos_?emb")
 #: Tables of distances or of buckets, whose rows change their meaning with their number.
 _RELATIVE = re.compile(r"(^|_)(rel|relative|distance)(_|$)")
+#: Tables of sentence numbers, which are so short that a classifier may be as wide by chance.
+_SEGMENTS = re.compile(r"(^|_)(token_type|seg|segment)(_|$)")
 #: Buffers that a constructor computes from the number of positions.
 _DERIVED = {"position_ids", "relative_position_index", "relative_coords_table", "attn_mask"}
 #: The most class, distillation and register tokens that may precede a grid.
@@ -96,7 +101,7 @@ def resizes(misfits: Sequence[Misfit]) -> dict[str, Resize]:
             found[each.path] = method
     tables = [m for m in misfits if m.path in found and found[m.path].kind == "vocabulary"]
     rest = [each for each in misfits if each.path not in found]
-    for sizes in {table.sizes(0) for table in tables}:
+    for sizes in {table.sizes(0) for table in tables if not _SEGMENTS.search(table.name)}:
         alike = [each for each in rest if sizes in map(each.sizes, each.axes)]
         if all(map(_gives_outputs, alike)):  # or it is a hidden width, which changed by as much
             found |= {each.path: _vocabulary(each) for each in alike}
@@ -150,6 +155,8 @@ def _is_stem(misfit: Misfit) -> bool:
     """Whether its inputs are an image's channels. Those of a later layer are not alike."""
     if misfit.old[1] in (1, 3) and misfit.old[0] > misfit.old[1]:
         return True
+    if len(misfit.old) < 4:  # features, such as the bins of a spectrum
+        return False
     layers = Tree(misfit.above[-1], tensors=False).modules
     first = next((node for node in layers if in_family(node.value, "conv")), None)
     return first is not None and misfit.path == join(first.path, "weight")
@@ -174,8 +181,9 @@ def _positions(misfit: Misfit) -> Resize | None:
     source = _embedder(misfit)
     if source is not None and isinstance(source.value, nn.Conv2d):
         return _image(misfit, source) if len(misfit.new) == 4 else _patches(misfit, source)
-    is_computed = misfit.node.kind == "buffer" or not misfit.node.value.requires_grad
-    if (source is None and not is_computed) or len(misfit.axes) != 1:
+    is_buffer = misfit.node.kind == "buffer"
+    is_frozen = not misfit.node.value.requires_grad
+    if (source is None and not is_frozen) or len(misfit.axes) != 1:
         return None
     (axis,) = misfit.axes
     old, new = misfit.sizes(axis)
@@ -189,12 +197,22 @@ def _positions(misfit: Misfit) -> Resize | None:
 
     def write(tensor: Tensor, trained: Tensor) -> None:
         tensor, trained = tensor.movedim(axis, 0), trained.movedim(axis, 0)
+        is_computed = is_buffer or (is_frozen and _are_alike(tensor[:old], trained[:new]))
         tensor[:old].copy_(trained[:new])
         for start in () if is_computed else range(old, new, old - first):
             tensor[start : start + old - first].copy_(trained[first : first + new - start])
 
-    how = _kept(old, new, "are the constructor's" if is_computed else "repeat them")
+    repeated = "repeat them" + ", unless the constructor computes the table" * is_frozen
+    how = _kept(old, new, "are the constructor's" if is_buffer else repeated)
     return Resize("positions", f"positions: {how}", write, drops=new < old)
+
+
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    """Whether they are equal but for the rounding of a 16-bit file."""
+    if is_fake(one) or is_fake(other):
+        return False
+    one, other = one.float().cpu(), other.float().cpu()
+    return bool((one - other).norm() <= 0.01 * other.norm())
 
 
 def _embedder(misfit: Misfit) -> Node | None:
@@ -285,32 +303,66 @@ def _relative(misfit: Misfit) -> Resize | None:
     after = 2 * window[0] - 1, 2 * window[1] - 1
     extra = misfit.new[0] - math.prod(after)
     before = _square(misfit.old[0] - extra)
-    if before is None or extra not in (0, 3):
+    if before is None or before[0] % 2 == 0 or extra not in (0, 3):
         return None
     old, new = math.prod(before), math.prod(after)
+    mode = "bicubic"  # as Swin's authors do
+    if (library := _library(misfit)) == "timm":
+        mode = "geometric"
+    elif library == "transformers" and extra:
+        mode = "bilinear"
+    resample = _geometric if mode == "geometric" else partial(_interpolate, mode=mode)
 
     def write(tensor: Tensor, trained: Tensor) -> None:
-        tensor[:new].copy_(_as_rows(partial(_bicubic, size=after), trained[:old], before))
+        tensor[:new].copy_(_as_rows(lambda image: resample(image, after), trained[:old], before))
         tensor[new:].copy_(trained[old:])
 
-    return Resize("relative", f"relative positions: {_interpolated(before, after)}", write)
+    return Resize("relative", f"relative positions: {_interpolated(before, after, mode)}", write)
 
 
-def _interpolated(before: Sequence[int], after: Sequence[int]) -> str:
-    return "bicubic from {}x{} to {}x{}".format(*before, *after)
+def _geometric(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Near offsets keep their values, and far ones are stretched more and more."""
+    image = image.to(_exact(image))
+    down, across = (image.new_tensor(_shares(image.shape[at], size[at])) for at in (-2, -1))
+    return down @ image @ across.T
+
+
+def _shares(old: int, new: int) -> list[list[float]]:
+    """For each new offset, the share of each old one. Their gaps grow by one ratio."""
+
+    def reach(millionths: int) -> list[float]:
+        return [0.0, *accumulate((millionths / 1e6) ** n for n in range(old // 2))]
+
+    ratios = range(1_010_000, 1_500_000)
+    right = reach(ratios.start + bisect(ratios, new // 2, key=lambda each: reach(each)[-1]))
+    places = [-each for each in right[:0:-1]] + right
+    shares = [[0.0] * old for _ in range(new)]
+    for row, offset in zip(shares, range(-(new // 2), new // 2 + 1), strict=True):
+        low, high = max(bisect(places, offset) - 1, 0), min(bisect(places, offset), old - 1)
+        part = (offset - places[low]) / (places[high] - places[low]) if high > low else 0.0
+        row[high], row[low] = part, 1 - part
+    return shares
+
+
+def _interpolated(before: Sequence[int], after: Sequence[int], mode: str = "bicubic") -> str:
+    return "{} from {}x{} to {}x{}".format(mode, *before, *after)
+
+
+def _library(misfit: Misfit) -> str | None:
+    classes = (cls for module in misfit.above for cls in type(module).__mro__)
+    packages = (cls.__module__.partition(".")[0] for cls in classes)
+    return next((p for p in packages if p in ("timm", "torchvision", "transformers")), None)
 
 
 def _resampler(misfit: Misfit, size: Sequence[int]) -> Callable[[Tensor], Tensor]:
     """With the settings of the library that the model is from, or else with timm's."""
-    classes = (cls for module in misfit.above for cls in type(module).__mro__)
-    packages = (cls.__module__.partition(".")[0] for cls in classes)
-    library = next((p for p in packages if p in ("timm", "torchvision", "transformers")), "timm")
+    library = _library(misfit) or "timm"
     antialias, corners = library == "timm", library == "torchvision"
-    return partial(_bicubic, size=size, antialias=antialias, align_corners=corners)
+    return partial(_interpolate, size=size, antialias=antialias, align_corners=corners)
 
 
-def _bicubic(image: Tensor, size: Sequence[int], **settings: Any) -> Tensor:
-    return F.interpolate(image.to(_exact(image)), tuple(size), mode="bicubic", **settings)
+def _interpolate(image: Tensor, size: Sequence[int], mode: str = "bicubic", **more: Any) -> Tensor:
+    return F.interpolate(image.to(_exact(image)), tuple(size), mode=mode, **more)
 
 
 def _as_rows(resample: Callable[[Tensor], Tensor], rows: Tensor, grid: Sequence[int]) -> Tensor:

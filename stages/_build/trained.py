@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable
 
 import torch
@@ -80,14 +81,16 @@ def by_their_values(tree: Tree) -> set[Node]:
     verdicts: dict[Node, bool] = {}
     layers = _by_layer(nodes)
     for node in (node for node in nodes if node.kind == "parameter"):
-        if not models.isdisjoint(node.ancestors()) and node.path not in adapters:
-            verdicts[node] = node in marked
+        if node in marked and not models.isdisjoint(node.ancestors()) and node.path not in adapters:
+            verdicts[node] = True
         elif node.value.squeeze().ndim > 1:
             verdicts[node] = _correlation(node.value) > _SIGMAS
     order = [node for node in verdicts if node.path not in adapters]
     trained = [at for at, node in enumerate(order) if verdicts[node]]
+    roles = {_role(order[at]) for at in trained}
     for node in order[trained[0] : trained[-1]] if trained else ():
-        if node.value.numel() < _SMALL and models.isdisjoint(node.ancestors()):
+        may_not_show = node.value.numel() < _SMALL or _role(node) in roles
+        if may_not_show and models.isdisjoint(node.ancestors()):
             verdicts[node] = True
     for layer, own in layers.items():
         if decided := [verdicts[node] for node in own if node in verdicts]:
@@ -97,6 +100,11 @@ def by_their_values(tree: Tree) -> set[Node]:
             is_trained = has_moved and _is_among_trained(layer, verdicts)
         found.update(node for node in own if verdicts.get(node, is_trained))
     return found
+
+
+def _role(node: Node) -> tuple[str, torch.Size]:
+    """What a tensor has in common with its like in the other blocks."""
+    return re.sub(r"\d+", "", node.path), node.value.shape
 
 
 def _is_among_trained(layer: Node | None, verdicts: dict[Node, bool]) -> bool:

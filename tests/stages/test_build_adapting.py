@@ -1,12 +1,14 @@
 """Weights that differ from the model in their names, shapes or type."""
 
+import copy
+
 import numpy as np
 import pytest
 import pytorch_lightning as pl
 import timm
 import torch
 import transformers
-from timm.layers import resample_abs_pos_embed
+from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 from timm.models import adapt_input_conv
 from torch import nn
 
@@ -110,6 +112,69 @@ def test_channels_and_a_grid_are_adapted_as_by_timm(channels, tmp_path):
     torch.testing.assert_close(result.model.pos_embed, grid)
     (warning,) = record(result.manifest, "build")["findings"]
     assert warning["paths"] == ["head.weight", "head.bias"] and "no method" in warning["message"]
+
+
+def resized(old, new, tmp_path):
+    for parameter in old.parameters():
+        parameter.requires_grad and parameter.data.normal_()
+    return build(new.eval(), weights=saved(old.eval().state_dict(), tmp_path), resize=True)
+
+
+def test_class_and_register_tokens_keep_their_positions(tmp_path):
+    old, new = vit(reg_tokens=4), vit(reg_tokens=4, img_size=96)
+    resized(old, new, tmp_path)
+    grid = resample_abs_pos_embed(old.pos_embed, [6, 6], num_prefix_tokens=5)
+    torch.testing.assert_close(new.pos_embed, grid)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("extra", [0, 3])
+@pytest.mark.parametrize("window", [(12, 12), (4, 4), (9, 40)])
+def test_relative_positions_are_adapted_as_by_timm(extra, window, tmp_path):
+    layer = timm.models.beit.Attention if extra else timm.models.swin_transformer.WindowAttention
+    old, new = (layer(8, num_heads=2, window_size=size) for size in [(7, 7), window])
+    resized(old, new, tmp_path)
+    before, after = (each.relative_position_bias_table.detach() for each in (old, new))
+    expected = resize_rel_pos_bias_table(before, window, after.shape)
+    torch.testing.assert_close(after, expected, atol=2e-3, rtol=0)
+
+
+def test_transformers_beit_gives_what_it_gives_for_a_larger_image(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 8, "use_relative_position_bias": True}
+    configs = (transformers.BeitConfig(image_size=size, **sizes) for size in (64, 96))
+    old, new = (transformers.BeitModel(config).double() for config in configs)
+    resized(old, new, tmp_path)
+    image = torch.randn(1, 3, 96, 96, dtype=torch.float64)
+    torch.testing.assert_close(new(image)[0], old(image)[0])
+
+
+def test_a_classifier_does_not_follow_the_sentence_types(tmp_path):
+    config = language_model("bert").config.to_dict()
+    del config["id2label"], config["label2id"]
+    configs = (config | {"type_vocab_size": n, "num_labels": n} for n in (2, 3))
+    bert = transformers.BertForSequenceClassification
+    result = resized(*(bert(bert.config_class(**each)) for each in configs), tmp_path)
+    misshapen = record(result.manifest, "build")["details"]["misshapen"]
+    assert misshapen == ["classifier.weight", "classifier.bias"]
+
+
+def test_the_bins_of_a_spectrum_are_not_repeated(tmp_path):
+    old, new = (nn.Sequential(nn.Conv1d(bins, 96, 3)) for bins in (80, 128))
+    details = record(resized(old, new, tmp_path).manifest, "build")["details"]
+    assert details["misshapen"] == ["0.weight"]
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_frozen_table_grows_by_its_formula_or_by_its_trained_rows(computed, tmp_path):
+    old, new = (language_model(positions=n).requires_grad_(False) for n in (8, 12))
+    waves = torch.arange(96.0).reshape(12, 8).sin()
+    if computed:
+        old.transformer.wpe.weight.copy_(waves[:8].bfloat16())
+        new.transformer.wpe.weight.copy_(waves)
+    resized(old, new, tmp_path)
+    expected = waves[8:] if computed else old.transformer.wpe.weight[:4]
+    assert torch.equal(new.transformer.wpe.weight[8:], expected)
 
 
 def test_resize_takes_only_what_it_selects(tmp_path):
@@ -241,6 +306,23 @@ def test_auto_tells_a_handed_in_models_trained_layers_from_its_new_head():
     model[2] = nn.Linear(32, 8)
     loaded = record(build(model, loaded="auto").manifest, "build")["details"]["loaded"]
     assert loaded == ["0.weight", "0.bias"]
+
+
+def test_auto_keeps_a_matrix_whose_like_in_the_other_blocks_is_trained():
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(4)))
+    for layer in (model[0], model[2]):
+        layer.weight.data += 0.1 * torch.randn(128, 1) * torch.randn(128)
+    loaded = record(build(model, loaded="auto").manifest, "build")["details"]["loaded"]
+    assert loaded == ["0.weight", "1.weight", "2.weight"]
+
+
+def test_auto_measures_a_layer_that_lost_the_mark_of_transformers(tmp_path):
+    model = language_model("llama", hidden_size=32)
+    model.lm_head.weight.data += 0.1 * torch.randn(20, 1) * torch.randn(32)
+    model.save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path)
+    model.lm_head = copy.deepcopy(model.lm_head)
+    assert "not loaded" not in summary(build(model, loaded="auto"))
 
 
 CONSTRUCTED = []
