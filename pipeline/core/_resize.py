@@ -334,7 +334,7 @@ def _shares(old: int, new: int) -> list[list[float]]:
         return [0.0, *accumulate((millionths / 1e6) ** n for n in range(old // 2))]
 
     ratios = range(1_010_000, 1_500_000)
-    right = reach(ratios.start + bisect(ratios, new // 2, key=lambda each: reach(each)[-1]))
+    right = reach(ratios.start + bisect(ratios, float(new // 2), key=lambda each: reach(each)[-1]))
     places = [-each for each in right[:0:-1]] + right
     shares = [[0.0] * old for _ in range(new)]
     for row, offset in zip(shares, range(-(new // 2), new // 2 + 1), strict=True):
