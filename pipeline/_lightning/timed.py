@@ -19,8 +19,8 @@ from trainprep._run.shards import is_sharded
 from trainprep._run.timed import reach, timed_of, update_records
 from trainprep.core._errors import RecipeError, counted, listing, problem
 from trainprep.core._random import isolated_rng
-from trainprep.core._timed import Timed, all_thawed
-from trainprep.core._walk import Node, Tree
+from trainprep.core._timed import Timed, all_thawed, timetable
+from trainprep.core._walk import Node, Tree, unwrap
 
 
 class Moments:
@@ -29,21 +29,21 @@ class Moments:
     def __init__(self, trainer: Any, session: Session, run: Run) -> None:
         self._trainer, self._session, self._run = trainer, session, run
         pairs = timed_of(run.network, run.context.records)
-        self._stages = {r["name"]: timed for r, timed in pairs if r["name"] in run.records}
-        self._waiting = {name: t for name, t in self._stages.items() if t.reached is None}
+        self.stages = {r["name"]: timed for r, timed in pairs if r["name"] in run.records}
+        self._waiting = {name: t for name, t in self.stages.items() if t.reached is None}
         #: The stages of which this fit has said that their moment does not come.
         self._told: set[str] = set()
         #: By stage, what it has thawed since the last step.
         self._thawed: dict[str, list[Node]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._stages)
+        return bool(self.stages)
 
     def start(self) -> None:
         """Refuse what could only fail later, and make the changes that wait for nothing."""
         strategy = self._trainer.strategy
         shards = strategy.restore_checkpoint_after_setup or is_sharded(self._run.network)
-        for name, timed in self._stages.items():
+        for name, timed in self.stages.items():
             if shards and timed.gradients and timed.count:
                 text = f"cannot thaw or freeze under {type(strategy).__name__}, in a sharded model."
                 hint = "Train in two runs, the second with `stages.build.weights`."
@@ -85,7 +85,7 @@ class Moments:
         if not held or not (left := [node for node in frozen if id(node.value) not in held]):
             return
         network, paths = Tree(self._run.network), {node.path for node in left}
-        name = next((n for n, t in self._stages.items() if paths & t.gradients.keys()), None)
+        name = next((n for n, t in self.stages.items() if paths & t.gradients.keys()), None)
         if name is None:
             return
         shown = listing((node.path for node in left), 3)
@@ -127,7 +127,7 @@ class Moments:
         if changed := [node for node, old in before.items() if node.value.requires_grad != old]:
             wrap_ddp_again(self._trainer.strategy)  # it syncs only what trained when it wrapped
         for name in due:
-            paths = self._stages[name].gradients
+            paths = self.stages[name].gradients
             self._thawed[name] = [n for n in changed if n.value.requires_grad and n.path in paths]
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -188,5 +188,17 @@ def _held(optimizers: list[Optimizer]) -> set[int]:
 
 def moments_of(trainer: Any, sessions: list[Session]) -> list[Moments]:
     """For each session that trains and has a stage with `at`."""
-    runs = ((session, session.training_run) for session in sessions)
-    return list(filter(None, (Moments(trainer, each, run) for each, run in runs if run)))
+    runs = [(session, run) for session in sessions if (run := session.training_run)]
+    moments = [Moments(trainer, session, run) for session, run in runs]
+    known = {id(timed) for each in moments for timed in each.stages.values()}
+    for _, run in runs:
+        for timed in timetable(unwrap(run.network)).values():
+            if timed.reached is None and id(timed) not in known:
+                known.add(id(timed))
+                rules = listing(dict.fromkeys(repr(change["rule"]) for change in timed.changes))
+                message = (
+                    f"the model has changes of an earlier recipe ({rules}) that wait for {timed}, "
+                    "and this fit does not make them. To have them, add that setattr stage."
+                )
+                run.warn(run.recipe.steps[0], "not_applied", message)
+    return list(filter(None, moments))

@@ -184,6 +184,28 @@ def test_prepare_says_that_it_cannot_act_and_callbacks_then_do():
     assert "reached" in record(saved, "thaw")["details"] and not checks(saved)
 
 
+@pytest.mark.parametrize(("stages", "found"), [({}, ["not_applied"]), (STAGES, [])])
+def test_a_fit_says_that_it_leaves_out_an_earlier_recipes_thaw(stages, found):
+    module = Module()
+    trainprep.prepare({"stages": STAGES}, module.net)
+    assert checks(fit(stages, module)[2]) == found and any(module.moved) == bool(stages)
+
+
+def test_a_thaw_that_none_of_several_optimizers_holds_is_said():
+    class Two(Module):
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch, index))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([each], 0.1) for each in self.net.fc.parameters()]
+
+    module = Two()
+    module.automatic_optimization = False
+    assert checks(fit(STAGES, module)[2]) == ["optimizer"] and not any(module.moved)
+
+
 def test_a_plan_shows_the_moment():
     recipe = {"model": FIT["model"], "stages": STAGES, "mode": "plan"}
     manifest = trainprep.prepare(recipe).manifest
