@@ -149,9 +149,9 @@ class Classification(Task):
     def batch_weight(self, output: Any, batch: Batch) -> Tensor | float:
         try:
             target = self._rows(output, batch)[1]
-        except RecipeError:  # a subclass reads its targets in a way of its own
+            return len(target) if target.ndim > 1 else (target != self.ignore_index).sum()
+        except (RecipeError, AttributeError, TypeError):  # a subclass reads in a way of its own
             return super().batch_weight(output, batch)
-        return len(target) if target.ndim > 1 else (target != self.ignore_index).sum()
 
     def _count(self, target: Tensor) -> Tensor | int:
         """At least 1, so that a batch of nothing but padding gives 0 and not NaN."""

@@ -98,8 +98,11 @@ class TaskModule(LightningModule):
             is_finite = loss.detach().isfinite().all()
             size = is_finite * size
             self._step_loss = torch.where(is_finite, loss.detach(), self._step_loss)
-        # A mean over no labels may be NaN.
-        values = {name: torch.where(size > 0, value, 0.0) for name, value in values.items()}
+        # A mean over no labels may be NaN. A torchmetrics Metric does its own sums.
+        values = {
+            name: value if isinstance(value, nn.Module) else torch.where(size > 0, value, 0.0)
+            for name, value in values.items()
+        }
         self.log_dict(
             {f"{split}_{name}": value for name, value in values.items()},
             on_step=False,
