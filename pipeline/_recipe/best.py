@@ -55,7 +55,8 @@ def usual_directions(metric: str) -> set[str]:
 
 def unknown_metric(metric: str, names: Collection[str], *hints: str) -> Problem:
     text = f"the fit does not log {metric!r}. It logs {', '.join(sorted(names)) or 'nothing'}."
-    guesses = (f"Did you mean {name!r}?" for name in nearest(metric, list(names))[:1])
+    longer = sorted(name for name in names if name.startswith(metric))  # with a loader's number
+    guesses = (f"Did you mean {name!r}?" for name in (longer or nearest(metric, list(names)))[:1])
     return problem("save.best.metric", text, *guesses, *hints)
 
 

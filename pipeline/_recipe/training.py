@@ -48,7 +48,6 @@ class Save(Options):
     """Whether to write `model.safetensors`."""
     format: Literal["safetensors", "pretrained", "adapter"] = "safetensors"
     """Also write a folder that transformers or timm (`pretrained`) or PEFT (`adapter`) opens."""
-
     best: Annotated[
         Best | None, BeforeValidator(_best_keys, json_schema_input_type=Best | str | bool | None)
     ] = None
@@ -198,7 +197,7 @@ class TrainingKeys(Options):
     objective: Annotated[Objective | None, blank_is_none(str | Objective)] = None
     """The metric by which a sweep ranks its settings."""
     ckpt_path: str | None = None
-    """A checkpoint to resume from, or the directory of the run that wrote it."""
+    """A checkpoint to resume from or to test, or the directory of the run that wrote it."""
 
 
 def check_training(data: dict[str, Any], problems: Problems) -> None:

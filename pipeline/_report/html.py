@@ -20,6 +20,7 @@ from trainprep._report.overlay import overlays
 from trainprep._report.step_overlay import StepOverlays
 from trainprep._report.sweep import JobResult, Sweep
 from trainprep._report.sweep_tables import shown_metrics
+from trainprep._report.terminal import weights_line
 from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest
 from trainprep.core._errors import counted
@@ -52,6 +53,7 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         depths=list(depths.values()),
         findings=findings,
         fit=Fit(manifest),
+        weights=weights_line(manifest),
     )
 
 

@@ -108,15 +108,17 @@ def check_source(data: Any, layout: BatchLayout) -> None:
     problems.raise_any()
 
 
-def train_loader(data: Any, layout: BatchLayout) -> Iterable[Any]:
+def train_loader(data: Any, layout: BatchLayout, testing: bool = False) -> Iterable[Any]:
     """The training batches of a LightningDataModule, DataLoader or Dataset, for `loader_batches`.
 
-    A DataModule that a Trainer holds has been set up by that Trainer.
+    A DataModule that a Trainer holds has been set up by that Trainer, but if that is `testing`,
+    not for a fit.
     """
     check_source(data, layout)
     if hasattr(data, "train_dataloader"):
-        if getattr(data, "trainer", None) is None:
+        if is_alone := getattr(data, "trainer", None) is None:
             getattr(data, "prepare_data", lambda: None)()
+        if is_alone or testing:
             getattr(data, "setup", lambda stage: None)("fit")
         return rewindable(data.train_dataloader())
     source = as_splits(data).train

@@ -134,7 +134,8 @@ class Run:
         """The training batches of `data`, from which example batches are read."""
         if self.model is not None:
             self.feed.join(unwrap(self.model))
-        return batches.train_loader(self.data, self.recipe.settings.batch)
+        settings = self.recipe.settings
+        return batches.train_loader(self.data, settings.batch, settings.mode == "test")
 
     @property
     def network(self) -> nn.Module:

@@ -15,6 +15,11 @@ from trainprep._storage.loading import read_directory, runs_in
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._torch_file import Unreadable, read_torch_file
 
+_WHAT_TO_NAME = (
+    "Name one run's directory (in a sweep, a job's), or a checkpoint file.",
+    "To test weights alone, name them in `stages.build.weights`, and leave `ckpt_path` out.",
+)
+
 
 @dataclass(frozen=True)
 class Tested:
@@ -38,12 +43,25 @@ def tested_by(recipe: Recipe) -> Tested | None:
     if WEIGHTS in manifest.get("files", []):
         return Tested(checkpoint, folder, read_directory(folder).runs[""])
     if checkpoint is None:  # as after a kill
-        checkpoint = folder / BEST if (folder / BEST).exists() else checkpoint_file(written)
+        checkpoint = folder / BEST if (folder / BEST).exists() else _checkpoint_at(written)
     saved: dict[str, Any] = {}
     with suppress(Unreadable):  # the Trainer's restore says why
         content = read_torch_file(checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint)
-        saved = next(iter(runs_in(content).values()), {}) if isinstance(content, dict) else {}
+        if not isinstance(content, dict) or "pytorch-lightning_version" not in content:
+            text = f"{written} is no Lightning checkpoint."
+            raise RecipeError(problem("ckpt_path", text, *_WHAT_TO_NAME))
+        saved = next(iter(runs_in(content).values()), {})
     return Tested(checkpoint, None, saved)
+
+
+def _checkpoint_at(written: str) -> Path:
+    try:
+        return checkpoint_file(written)
+    except RecipeError:
+        if not Path(written).expanduser().is_dir():
+            raise
+    text = f"{written} holds neither a run's saved model nor its last checkpoint."
+    raise RecipeError(problem("ckpt_path", text, *_WHAT_TO_NAME))
 
 
 def ready_for_test(recipe: Recipe, claim: Claim) -> Recipe:

@@ -8,7 +8,7 @@ from trainprep._compat.lightning import will_validate
 from trainprep._recipe.best import Best, may_log, unknown_metric, usual_directions
 from trainprep._run.runner import Run
 from trainprep._run.timed import return_to_best
-from trainprep._storage.contents import BEST
+from trainprep._storage.contents import BEST, LAST
 from trainprep._storage.loading import runs_in
 from trainprep._training.modules import TaskModule
 from trainprep._training.outputs import Outputs
@@ -41,6 +41,15 @@ def best_beside(checkpoint: Path) -> Path | None:
     return next((p for p in places if read_scores(p).get("lineage") == own["lineage"]), None)
 
 
+def _is_early(trainer: Any) -> bool:
+    """At the end of an epoch, whether at least half of the fit is still to come."""
+    counts = (
+        (trainer.current_epoch + 1, trainer.max_epochs),
+        (trainer.global_step, trainer.max_steps),
+    )
+    return not trainer.should_stop and all(n in (None, -1) or 2 * done <= n for done, n in counts)
+
+
 class KeepBest(Checkpoint):
     """The last of the callbacks, so that it sees all metrics. Rank 0's decide."""
 
@@ -51,7 +60,8 @@ class KeepBest(Checkpoint):
         self.best: dict[str, Any] | None = None
         self.warnings: list[str] = []
         self._recorded: dict[str, Any] | None = None
-        self._is_logged = self._has_stepped = self._has_inherited = self._validates = False
+        self._logged: set[str] | None = None
+        self._has_stepped = self._has_inherited = self._validates = False
         if usual_directions(keys.metric) == {"min", "max"} - {keys.direction}:
             text = f"is {keys.direction}, which usually is the worst end of {keys.metric}."
             self.warnings.append(f"save.best.direction: {text}")
@@ -110,10 +120,12 @@ class KeepBest(Checkpoint):
             raise RecipeError(problem("save.best.metric", text, hint))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
-        # A task has the same metrics in training and in validation, so one batch shows them all.
         if self._has_stepped or not isinstance(pl_module, TaskModule):
             return
         self._has_stepped = True
+        # One batch shows all metrics of our tasks. A user's may have more in validation.
+        if not pl_module.task.metrics.__module__.startswith("trainprep."):
+            return
         if not may_log(self._run.recipe.settings.trainer):
             splits = ("train", "val") if self._validates else ("train",)
             names = [f"{split}_{name}" for split in splits for name in pl_module.metric_names]
@@ -132,12 +144,16 @@ class KeepBest(Checkpoint):
             self._require_metric(trainer)
 
     def _require_metric(self, trainer: Any) -> None:
-        if not self._is_logged:
-            names = trainer.strategy.broadcast(set(metrics_of(trainer)) - {"step_loss"})
-            if self.keys.metric not in names:
-                hint = "To go on from here, mend it and name this run's folder in `ckpt_path`."
-                raise RecipeError(unknown_metric(self.keys.metric, names, hint))
-            self._is_logged = True
+        """End the fit for a metric that it does not log, unless that loses most of its work."""
+        if self._logged and self.keys.metric in self._logged:
+            return
+        own = set(metrics_of(trainer)) - {"step_loss"}, LAST in self._outputs.saved
+        names, can_resume = trainer.strategy.broadcast(own)
+        self._logged = names
+        if self.keys.metric not in names and (can_resume or _is_early(trainer)):
+            hint = "To go on from here, mend it and name this run's folder in `ckpt_path`."
+            hints = [hint] if can_resume else []
+            raise RecipeError(unknown_metric(self.keys.metric, names, *hints))
 
     def _judge(self, trainer: Any) -> None:
         scores = trainer.strategy.broadcast(self._scores.describe(trainer))
@@ -145,13 +161,21 @@ class KeepBest(Checkpoint):
             self.best = scores
             trainer.save_checkpoint(self.file, weights_only=False)
 
+    def _why_none(self) -> str:
+        metric = self.keys.metric
+        if self._logged is None:
+            return f"save.best: {metric} was not measured, as this run had no validation."
+        if metric not in self._logged:
+            return " ".join(unknown_metric(metric, self._logged).split())
+        return f"save.best: {metric} never had a finite value."
+
     def restore(self, trainer: Any) -> None:
         """After the fit, give the module the best weights, if there are any."""
         self._inherit(trainer)  # a resume may have had no step left
         self._outputs.carry_over(trainer)
         if self.best is None:
-            text = f"{self.keys.metric} never had a finite value, so the last weights are saved."
-            self.warnings.append(f"save.best: {text}")
+            if not trainer.fast_dev_run:
+                self.warnings.append(f"{self._why_none()} The last weights are saved.")
             return
         strategy, module = trainer.strategy, trainer.lightning_module
         strategy.barrier()

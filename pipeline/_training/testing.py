@@ -48,6 +48,18 @@ def evaluate(run: Run, trainer: Any, module: Any, datamodule: Any, tested: Teste
         raise RecipeError(problem("data", text))
     run.add_metrics(metrics_of(trainer))
     run.annotate("weights", weights)
+    if tested is not None and tested.saved:
+        _warn_of_another_model(run, tested.saved["recipe"].get("model"))
+
+
+def _warn_of_another_model(run: Run, then: dict[str, Any] | None) -> None:
+    """Weights also fit a model with another activation, say, and then score something else."""
+    now = run.recipe.stored.get("model")
+    if not (then and now):
+        return
+    if keys := [f"model.{key}" for key in {**then, **now} if then.get(key) != now.get(key)]:
+        text = f"the tested run had another {listing(keys)}. Its recipe.yaml builds its own model."
+        run.warn(run.recipe.steps[0], "another_model", text)
 
 
 def _check_testable(module: Any, datamodule: Any) -> None:

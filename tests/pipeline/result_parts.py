@@ -4,8 +4,10 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import MulticlassF1Score
 
 from tests.pipeline.training_parts import net, points
+from trainprep.tasks import Classification, Task
 
 HERE = "tests.pipeline.result_parts"
 
@@ -49,6 +51,34 @@ class Scripted(pl.LightningModule):
 def scripted(scores, epochs, **keys):
     model = {"_target_": f"{HERE}.Scripted", "scores": scores}
     return {"mode": "fit", "model": model, "trainer": {"max_epochs": epochs}, **keys}
+
+
+class WithF1(Classification):
+    """Has none of its base's options, and a metric in validation alone."""
+
+    def __init__(self):
+        Task.__init__(self)
+        self.f1 = MulticlassF1Score(3)
+
+    def loss(self, output, batch):
+        return nn.functional.cross_entropy(output, batch.target)
+
+    def metrics(self, output, batch):
+        if self.training:
+            return {}
+        self.f1.update(output, batch.target)
+        return {"f1": self.f1}
+
+
+class ByStage(pl.LightningDataModule):
+    def setup(self, stage):
+        setattr(self, stage, points(33) if stage == "test" else points())
+
+    def train_dataloader(self):
+        return DataLoader(self.fit, batch_size=32)
+
+    def test_dataloader(self):
+        return DataLoader(self.test, batch_size=16)
 
 
 def tagger():

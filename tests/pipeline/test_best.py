@@ -4,13 +4,15 @@ import shutil
 
 import pytest
 import torch
+from torchmetrics.functional.classification import multiclass_f1_score
 
+import trainprep
 from tests.pipeline.data_parts import WORDS, reviews, saved, tokenizer, write_csv
-from tests.pipeline.result_parts import scripted
-from tests.pipeline.training_parts import FIT, SPLITS, Result, same
+from tests.pipeline.result_parts import HERE, scripted
+from tests.pipeline.training_parts import FIT, SPLITS, Result, net, points, same
 
 BEST = {"best": {"metric": "score", "direction": "max"}}
-SCORES = [1, 5, 2, 5, 3, 9]
+SCORES = [1, 5, 2, 5, 3, 4]
 
 
 def epochs_in(checkpoint):
@@ -27,6 +29,7 @@ def test_the_best_weights_are_saved_with_their_metrics(tmp_path, capsys):
     recipe = {**FIT, "data": SPLITS, "trainer": {"max_epochs": 3}}
     run = Result(tmp_path, recipe, "save.best.metric=val_loss", "save.best.direction=max")
     assert "weights: the best by val_loss, from epoch 1 (step 3)" in capsys.readouterr().out
+    assert "the best by val_loss" in (run.directory / "report.html").read_text(encoding="utf-8")
     first = Result(tmp_path, recipe, "trainer.max_epochs=1")
     assert same(run.weights(), first.weights()) and run.metrics == first.metrics
     assert first.job()["weights"] == {"kind": "last", "epoch": 1, "step": 3}
@@ -44,21 +47,13 @@ def test_the_best_survives_resumes_in_new_moved_and_same_folders(tmp_path):
     second = Result(tmp_path, recipe, f"ckpt_path={moved}", "trainer.max_epochs=4")
     shutil.rmtree(moved)
     assert kept(second) == (2, 5) and epochs_in(second.directory / "checkpoints/best.ckpt") == 2
-    for epochs, wanted in ((5, (2, 5)), (6, (6, 9))):
-        (tmp_path / f"{second.directory.name}.yaml").unlink()  # the next run gets the same folder
-        again = Result(
-            tmp_path, recipe, f"ckpt_path={second.directory}", f"trainer.max_epochs={epochs}"
-        )
-        assert again.directory == second.directory and kept(again) == wanted
-
-
-def test_a_resume_without_the_best_file_says_so(tmp_path):
-    recipe = scripted([9, 5, 2], 2, save=BEST)
-    first = Result(tmp_path, recipe)
-    (first.directory / "checkpoints/best.ckpt").unlink()
-    second = Result(tmp_path, recipe, f"ckpt_path={first.directory}", "trainer.max_epochs=3")
-    assert kept(second) == (2, 5)
-    assert "no longer holds the weights of epoch 1" in second.job()["training"]["warnings"][0]
+    (tmp_path / f"{second.directory.name}.yaml").unlink()  # the next run gets the same folder
+    again = Result(tmp_path, recipe, f"ckpt_path={second.directory}", "trainer.max_epochs=5")
+    assert again.directory == second.directory and kept(again) == (2, 5)
+    (again.directory / "checkpoints/best.ckpt").unlink()
+    without = Result(tmp_path, recipe, f"ckpt_path={again.directory}", "trainer.max_epochs=6")
+    assert kept(without) == (6, 4)
+    assert "no longer holds the weights of epoch 2" in without.job()["training"]["warnings"][0]
 
 
 def test_nan_is_never_best_and_checkpointing_may_be_off(tmp_path):
@@ -75,8 +70,26 @@ def test_a_metric_that_is_never_logged_is_named_early(tmp_path):
     assert "direction: min" in Result(tmp_path, FIT, "save.best=score").mistake
     loss = Result(tmp_path, {**FIT, "task": "torch.nn.CrossEntropyLoss"}, "save.best=train_acc")
     assert "It logs train_loss." in loss.mistake and loss.job()["training"]["steps"] == 1
-    own = Result(tmp_path, scripted(SCORES, 6), "save.best=val_loss")
-    assert "It logs score." in own.mistake and own.job()["training"]["steps"] == 2
+
+
+def test_a_misspelt_metric_costs_little_training(tmp_path):
+    recipe = scripted(SCORES, 1, save={"best": {"metric": "scor", "direction": "max"}})
+    done = Result(tmp_path, recipe)
+    assert "Did you mean 'score'" in done.mistake and "`ckpt_path`" in done.mistake
+    mended = Result(tmp_path, recipe, "save.best.metric=score", f"ckpt_path={done.directory}")
+    assert kept(mended) == (1, 1) and mended.job()["weights"]["kind"] == "best"
+    recipe["trainer"]["enable_checkpointing"] = False
+    early = Result(tmp_path, recipe, "trainer.max_epochs=6")
+    assert "`ckpt_path`" not in early.mistake and early.job()["training"]["steps"] == 2
+    late = Result(tmp_path, recipe)
+    assert kept(late) == (1, 1) and "Did you mean 'score'" in late.job()["training"]["warnings"][0]
+
+
+def test_a_users_task_may_have_a_torchmetric_in_validation_alone(tmp_path):
+    recipe = {**FIT, "data": SPLITS, "task": {"_target_": f"{HERE}.WithF1"}}
+    run, (x, y) = Result(tmp_path, recipe, "save.best=val_f1"), points().tensors
+    logits = trainprep.load(run.directory, net()).eval()(x)
+    assert run.metrics["val_f1"] == pytest.approx(multiclass_f1_score(logits, y, 3).item())
 
 
 def test_an_epoch_without_validation_is_not_judged_and_is_still_the_last(tmp_path):
@@ -85,10 +98,13 @@ def test_an_epoch_without_validation_is_not_judged_and_is_still_the_last(tmp_pat
     assert "last validation was at step 4 of 6" in run.job()["training"]["warnings"][0]
 
 
-@pytest.mark.parametrize("last", [True, "link"])
-def test_a_model_checkpoint_keeps_the_last_and_remembers_its_best(tmp_path, last):
+@pytest.mark.parametrize(
+    ("last", "score", "best"),
+    [(True, 4, {"epoch_0-step_2.ckpt": 1}), ("link", 10, {"epoch_4-step_10.ckpt": 5})],
+)
+def test_a_model_checkpoint_keeps_the_last_and_remembers_its_best(tmp_path, last, score, best):
     saver = {"_target_": "pytorch_lightning.callbacks.ModelCheckpoint", "save_last": last}
-    recipe = scripted([9, 1, 2, 3, 4, 10], 3)
+    recipe = scripted([9, 1, 2, 3, score], 3)
     recipe["trainer"]["callbacks"] = [{**saver, "monitor": "score", "mode": "max"}]
 
     def held(run):
@@ -98,10 +114,8 @@ def test_a_model_checkpoint_keeps_the_last_and_remembers_its_best(tmp_path, last
     first = Result(tmp_path, recipe)
     assert held(first) == {"epoch_0-step_2.ckpt": 1, "last.ckpt": 3}
     second = Result(tmp_path, recipe, f"ckpt_path={first.directory}", "trainer.max_epochs=5")
-    assert held(second) == {"epoch_0-step_2.ckpt": 1, "last.ckpt": 5}
-    third = Result(tmp_path, recipe, f"ckpt_path={second.directory}", "trainer.max_epochs=6")
-    assert held(third) == {"epoch_5-step_12.ckpt": 6, "last.ckpt": 6}
-    assert held(second) == {"epoch_0-step_2.ckpt": 1, "last.ckpt": 5}
+    assert held(second) == {**best, "last.ckpt": 5}
+    assert held(first) == {"epoch_0-step_2.ckpt": 1, "last.ckpt": 3}
 
 
 def test_a_modules_own_model_checkpoint_called_best_keeps_its_file(tmp_path):

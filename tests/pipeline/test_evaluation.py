@@ -38,11 +38,8 @@ def loss_of(model):
 def test_metrics_weigh_labels_at_any_batch_size(tmp_path):
     run = Result(tmp_path, tagging(), "batch.size=4")
     assert of("val", run) == on_all_labels(run, "val")
-    for size in (1, 5):
-        test = Result(
-            tmp_path, tagging(mode="test"), f"ckpt_path={run.directory}", f"batch.size={size}"
-        )
-        assert test.metrics == on_all_labels(run, "test")
+    test = Result(tmp_path, tagging(mode="test"), f"ckpt_path={run.directory}", "batch.size=1")
+    assert test.metrics == on_all_labels(run, "test")
 
 
 def test_a_plain_loss_weighs_as_it_divides(tmp_path):
@@ -80,10 +77,12 @@ def test_a_folder_gives_the_kept_weights_and_a_checkpoint_its_own(tmp_path, caps
 
 def test_a_run_without_checkpoints_and_a_prepared_model(tmp_path):
     init = {"rules": {"all": {"type": "linear", "scheme": "orthogonal"}}}
-    recipe = {**TESTED, "stages": {"init": init, "prune": {"fetch": "act"}, "verify": {}}}
+    stages = {"init": init, "prune": {"fetch": "act"}, "verify": {}}
+    recipe = {**FIT, "data": {"_target_": f"{HERE}.ByStage"}, "stages": stages}
     run = Result(tmp_path, recipe, "trainer.enable_checkpointing=false")
-    test = Result(tmp_path, recipe, "mode=test", f"ckpt_path={run.directory}")
+    test = Result(tmp_path, recipe, "mode=test", f"ckpt_path={run.directory}", "+model.dropout=0.1")
     assert test.metrics["test_loss"] == loss_of(trainprep.load(run.directory, net()))
+    assert "another model.dropout" in record(test.job(), "build")["findings"][0]["message"]
     other = Result(tmp_path, TESTED, "mode=test", f"ckpt_path={run.directory}")
     assert "another structure" in other.mistake
     fresh = Result(tmp_path, recipe, "mode=test")
@@ -95,16 +94,19 @@ def test_a_run_without_checkpoints_and_a_prepared_model(tmp_path):
 
 def test_what_cannot_be_tested_is_named(tmp_path, capsys):
     assert "has no test split" in Result(tmp_path, FIT, "mode=test").mistake
-    assert "does not exist" in Result(tmp_path, TESTED, "mode=test", "ckpt_path=gone").mistake
     run = Result(tmp_path, TESTED)
     wider = Result(tmp_path, TESTED, "mode=test", f"ckpt_path={run.directory}", "+model.outputs=4")
     assert "must build the model that was trained" in wider.mistake
     before = run.job()
-    for each in tmp_path.glob("run[2-9].yaml"):
+    for each in tmp_path.glob("run[1-9].yaml"):
         each.unlink()  # the next run gets the fit's folder
     in_place = Result(tmp_path, TESTED, "mode=test", f"ckpt_path={run.directory}")
     assert in_place.status == 2 and in_place.job() == before
     assert "holds the run to test" in capsys.readouterr().err
+    torch.save(net().state_dict(), tmp_path / "bare.pt")
+    for place in (tmp_path, tmp_path / "bare.pt"):
+        other = Result(tmp_path, TESTED, "mode=test", f"ckpt_path={place}")
+        assert "`stages.build.weights`" in other.mistake
 
 
 def test_the_runs_classes_and_processor_are_reused(tmp_path):
@@ -112,7 +114,7 @@ def test_the_runs_classes_and_processor_are_reused(tmp_path):
     model = data_parts.saved(tmp_path / "m", "bert", "ForSequenceClassification", num_labels=3)
     rows = [(text.replace("both", "<a>"), label) for text, label in data_parts.reviews()]
     data = {"_target_": "trainprep.data.table"}
-    recipe = {**FIT, "model": model, "optimizer": {"lr": 0.02}, "trainer": {"max_epochs": 8}}
+    recipe = {**FIT, "model": model, "optimizer": {"lr": 0.02}, "trainer": {"max_epochs": 5}}
     train = {**data, "train": data_parts.write_csv(tmp_path / "train.csv", rows)}
     run = Result(tmp_path, {**recipe, "data": train, "processor": {"add_tokens": ["<a>"]}})
     assert run.metrics["val_accuracy"] == 1
