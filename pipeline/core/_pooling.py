@@ -79,8 +79,10 @@ class HeadForward(WrappedForward):
         if self.pooling.pool == "none" and self.pooling.layout != "channels_last":
             is_map = self.pooling.layout == "channels_first"
             result = scores.movedim(-1, 1) if is_map else scores.movedim(0, 1)
-        if count is None or labels is None:
+        if count is None:
             return result
+        if labels is None:  # the Trainer has kept them, for a loss of its own
+            return {"logits": result}
         problem_type = getattr(getattr(self.module, "config", None), "problem_type", None)
         total = summed_loss(scores, labels, problem_type)
         return {"loss": total / torch.as_tensor(count).clamp(min=1).to(total), "logits": result}

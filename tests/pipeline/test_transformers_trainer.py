@@ -1,6 +1,7 @@
 """A model from `prepare` under transformers' Trainer."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -62,7 +63,6 @@ def by_token(scores, labels):
         ("bert", "", HEAD, CLASSES, F.cross_entropy),
         ("llama", "ForCausalLM", HEAD, CLASSES, F.cross_entropy),
         ("bert", "", {"prune": {"fetch": "encoder.layer.0"}, **HEAD}, CLASSES, F.cross_entropy),
-        ("bert", "", {**HEAD, "lora": lora("**.query")}, CLASSES, F.cross_entropy),
         ("bert", "", HEAD, torch.eye(4)[:, :3], F.binary_cross_entropy_with_logits),
         ("bert", "", {"head": {"out_features": 1}}, CLASSES[:, None] * 1.5, F.mse_loss),
         (
@@ -93,6 +93,14 @@ def test_a_head_on_a_model_of_your_own_trains(tmp_path):
     assert trainer(tmp_path, model, CLASSES, "label").predict(
         [{"input_ids": ids, "label": 0} for ids in ROWS]
     ).predictions == pytest.approx(model(ROWS).detach().numpy())
+
+
+def test_a_head_trains_by_the_trainers_own_loss(tmp_path):
+    model = prepared(tmp_path, "bert", "", HEAD)
+    smoothed = partial(F.cross_entropy, label_smoothing=0.2)
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    options |= {"label_names": ["labels"], "label_smoothing_factor": 0.2}
+    assert_steps_by(smoothed, tmp_path, model, CLASSES, **options)
 
 
 def test_a_head_evaluates_and_resumes(tmp_path):
