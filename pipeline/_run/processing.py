@@ -153,6 +153,9 @@ class Processing:
         if asked and asked < least:
             text = f"is {asked}, which leaves no room beside the tokenizer's special tokens."
             raise RecipeError(problem("data.max_length", text))
+        if positions and part.labels is not None and hasattr(self._model, "save_pretrained"):
+            # Its forward counts positions from the left, so padding there would shift the text.
+            tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
         part.use(tokenizer, tokenizers.length_limit(tokenizer, self.transformer), self._not_taken())
         if self.transformer is not None:
             self._check_id(int(part.source.tokens["input_ids"].max()))

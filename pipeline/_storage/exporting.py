@@ -1,5 +1,6 @@
 """What the exports share: a job's inputs and findings, its batch and its processor."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -25,13 +26,17 @@ class Export:
 
     model: nn.Module
     context: Context
-    #: The packaged task's name, and the data's classes.
+    #: The packaged task's name, and the manifest's `data`.
     task: str | None = None
-    classes: list[str] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)
     #: The manifest's `export`.
     record: dict[str, Any] = field(default_factory=dict)
     #: By the name of the check.
     warnings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.data.get("classes", []))
 
     def batch(self, network: nn.Module) -> Batch:
         """The batch on which outputs are compared. One of `data` is padded, as `inputs` are not."""
@@ -52,16 +57,26 @@ class Export:
             with suppress(RecipeError):
                 options = hub_options(self.context.recipe.get("model"))
                 processor = from_hub("AutoProcessor", "processor", name, options)
+        # A language model's rows are cut to save memory, and its prompts may be longer.
+        if self.task != "causal_lm" and (limit := self.data.get("max_length")):
+            processor = copy.deepcopy(processor)
+            processor.model_max_length = limit
         if processor is not None:
             processor.save_pretrained(folder)
-            self.warn_of_own_transform()
         self.record["processor"] = None if processor is None else type(processor).__name__
+        if processor is None and self.classes:
+            self.warn_of_transform("no image processor", "the transform for ImageNet")
+        elif processor is not None:
+            self.warn_of_transform("the model's own image transform")
 
-    def warn_of_own_transform(self) -> None:
+    def warn_of_transform(self, held: str, used: str | None = None) -> None:
+        """Say so if the run has `used` another transform than the folder holds."""
         if (self.context.recipe.get("data") or {}).get("transform"):
+            used = "`data.transform`"
+        if used:
             self.warnings["export_transform"] = (
-                "the export holds the model's own image transform, and the run used "
-                "`data.transform`. Where the two differ, prepare the images yourself."
+                f"the export holds {held}, and the run used {used}. "
+                "Prepare the images yourself, as the run did."
             )
 
 

@@ -66,8 +66,7 @@ def _write(run: Run, scratch: Path, trains: bool = False) -> Export:
     recipe, model = run.recipe, unwrap(run.network)
     if needs_runtime(model):
         raise _needs_trainprep(recipe.settings.save.format, "its cut")
-    classes = run.manifest.get("data", {}).get("classes", [])
-    job = Export(model, run.context, task_name(recipe), classes)
+    job = Export(model, run.context, task_name(recipe), run.manifest.get("data", {}))
     with recipe.imports(), isolated_rng(derive_seed(run.context.seed, "export")):
         if trains and has_adapters(model):
             job = replace(job, model=as_if_trained(model))

@@ -14,15 +14,20 @@ from trainprep._run.reload import eval_outputs
 from trainprep._run.zeros import is_sparse
 from trainprep._storage.copies import sharing_copy
 from trainprep._storage.exporting import KEY, Export
+from trainprep.core._batch import Batch
 from trainprep.core._configs import configs_in, first_line, pretrained_parts
 from trainprep.core._errors import RecipeError, counted, listing, problem
 from trainprep.core._sparse import has_filled_in, held_weights
 from trainprep.core._trace.compare import difference
+from trainprep.core._trace.probe import placement, probe
+from trainprep.core._trace.tracer import Listener, ModuleCall, trace
 from trainprep.core._walk import Node, Tree
 
 _UNMERGED = "Write save.format=adapter, which keeps the adapters apart."
 #: A warning is given if rounding changes the update by more than this share of its norm.
 _ROUNDED = 0.5
+#: Half of float32's digits, as a share of the largest output.
+_TOLERANCE = 7e-4
 
 
 def inside_wrapper(model: nn.Module) -> Any:
@@ -52,10 +57,14 @@ def merged(job: Export) -> nn.Module:
     if not wrapped_layers(Tree(job.model, tensors=False)):
         text = "the adapter is a learnt prompt, which no weight can hold."
         raise RecipeError(problem(KEY, text, _UNMERGED))
-    model: nn.Module = sharing_copy(inside_wrapper(job.model))
+    trained = inside_wrapper(job.model)
+    model: nn.Module = sharing_copy(trained)
     tree, merge = Tree(model), _Merge()
     layers = wrapped_layers(tree)
     merge.sparse = {id(node.value) for node in held_weights(tree)}
+    batch = job.batch(model)
+    with trace(trained, _InPlaceOfAdapters(layers, merge)):
+        expected = eval_outputs(job.model, batch)
     for node in layers:
         plain = merge.of_layer(node)
         for owner, name in node.links:
@@ -63,21 +72,41 @@ def merged(job: Export) -> nn.Module:
     merge.tie_again(model)
     for node in Tree(model, tensors=False).modules:
         forget_adapters(node.value)
-    _compare(job, model)
+    _compare("the merged model", eval_outputs(model, batch), expected)
     job.record["merged"] = len(layers)
     job.warnings |= merge.warnings()
     return model
 
 
-def _compare(job: Export, model: nn.Module) -> None:
-    """A merge rounds each weight anew, so half of the coarsest dtype's digits must agree."""
-    weights = (node.value for node in Tree(model).parameters)
-    step = max(torch.finfo(each.dtype).eps for each in weights if each.is_floating_point())
-    batch = job.batch(model)
-    got, expected = eval_outputs(model, batch), eval_outputs(job.model, batch)
-    if found := difference(got, expected, tolerance=2 * max(step, 1e-7) ** 0.5):
-        text = f"the merged model computes other outputs, of which one {found}."
+def _compare(what: str, got: Any, expected: Any) -> None:
+    if found := difference(got, expected, tolerance=_TOLERANCE):
+        text = f"{what} computes other outputs, of which one {found}."
         raise RecipeError(problem(KEY, text, _UNMERGED))
+
+
+def _wide_outputs(layer: nn.Module, batch: Batch) -> Any:
+    dtype = torch.promote_types(placement(layer)[1] or torch.float32, torch.float32)
+    with probe(layer, dtype=dtype):
+        return eval_outputs(layer, batch.to(dtype=dtype))
+
+
+class _InPlaceOfAdapters(Listener):
+    """Merges each layer as the trained model calls it, and goes on with the merged one's output.
+
+    In half precision, rounding moves a deep model's outputs as far as a wrong merge would. So each
+    layer is compared before it is rounded, and the whole models with the same rounded layers.
+    """
+
+    def __init__(self, layers: list[Node], merge: "_Merge") -> None:
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        self._layers = {n.path: n for n in layers if isinstance(n.value, BaseTunerLayer)}
+        self._merge = merge
+
+    def leave_module(self, call: ModuleCall) -> None:
+        if call.returned and (node := self._layers.get(call.path)) is not None:
+            batch = Batch(call.args, call.kwargs, key=KEY)
+            call.output = eval_outputs(self._merge.of_layer(node, batch), batch)
 
 
 @dataclass
@@ -91,10 +120,13 @@ class _Merge:
     error: float = 0.0
     #: For each weight from before the merge, those that have taken its place.
     heirs: dict[Tensor, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    done: dict[Node, nn.Module] = field(default_factory=dict)
 
     @torch.no_grad()
-    def of_layer(self, node: Node) -> nn.Module:
-        """Merge in full precision, into weights of the layer's own, and round once."""
+    def of_layer(self, node: Node, batch: Batch | None = None) -> nn.Module:
+        """Merge in full precision, into weights of the layer's own, compare, and round once."""
+        if node in self.done:
+            return self.done[node]
         layer, before = node.value, dict[Tensor, Tensor]()
         for weight in Tree(layer).parameters:
             if type(old := weight.value) is nn.Parameter and old.is_floating_point():
@@ -102,11 +134,14 @@ class _Merge:
                 before[own := nn.Parameter(wide, requires_grad=False)] = old
                 for owner, name in weight.links:
                     setattr(owner.value, name, own)
+        expected = None if batch is None else _wide_outputs(layer, batch)
         try:
-            plain = _unloaded(layer)
+            self.done[node] = plain = _unloaded(layer)
         except Exception as error:
             text = f"PEFT cannot merge the adapter of {node.path}."
             raise RecipeError(problem(KEY, text, first_line(error), _UNMERGED)) from error
+        if batch is not None:
+            _compare(f"once merged, {node.path}", _wide_outputs(plain, batch), expected)
         tree = Tree(plain)
         # Some of PEFT's layers register the merged weight anew.
         dtype = next(iter(before.values()), torch.empty(0)).dtype

@@ -42,10 +42,8 @@ def _write(job: Export, network: Any, folder: Path) -> None:
     if not (folder / "config.json").exists():
         text = f"{type(network).__name__} saves no config, so nothing can construct it."
         raise RecipeError(problem(KEY, text, OTHERWISE))
-    if job.task == "regression" and getattr(config, "problem_type", "") is None:
-        saved: Any = copy.deepcopy(config)
-        saved.problem_type = "regression"  # or a pipeline gives the sigmoid of each prediction
-        saved.save_pretrained(folder)
+    if job.task in ("regression", "classification") and hasattr(config, "problem_type"):
+        _described(job, config).save_pretrained(folder)
     job.save_processor(folder)
     try:
         _check_reload(job, network, folder)
@@ -53,6 +51,19 @@ def _write(job: Export, network: Any, folder: Path) -> None:
         reasons = [f"{record['name']}: {found['message']}" for record, found in _told(job.context)]
         explained = (each.with_hints(*reasons, OTHERWISE) for each in error.problems)
         raise RecipeError(*explained) from error.__cause__
+
+
+def _described(job: Export, config: Any) -> Any:
+    """A pipeline squashes and names the outputs by the config, which may be for another task."""
+    config, targets = copy.deepcopy(config), job.data.get("targets", [])
+    if job.task == "regression":
+        config.problem_type = "regression"
+        if len(targets) == config.num_labels:
+            config.id2label = dict(enumerate(targets))
+            config.label2id = {name: at for at, name in enumerate(targets)}
+    elif job.classes:
+        config.problem_type = None
+    return config
 
 
 def _told(context: Context) -> Iterator[tuple[Record, dict[str, Any]]]:

@@ -36,6 +36,7 @@ from trainprep._storage.weights import (
     unregistered_state,
     write_state,
 )
+from trainprep.core._errors import RecipeError
 
 
 def check_can_save(recipe: Recipe, claim: Claim) -> None:
@@ -97,12 +98,27 @@ def save_model(run: Run, claim: Claim, files: list[str]) -> None:
         check_storable(state)
     if save.format in EXPORTS and claim.guards_result:
         exports.rehearse(run, claim.directory / save.format, trains=False)
+    _write_states(states, claim, files)
+    if save.format not in EXPORTS:
+        return
+    try:
+        exports.export(run, claim.path_for(save.format))
+    except Exception as error:
+        if run.recipe.settings.mode != "fit":
+            raise
+        if not save.weights:  # the export was to be the only copy of what the fit learnt
+            _write_states(_states(run), claim, files)
+        if isinstance(error, RecipeError):
+            kept = f"The trained weights are in {WEIGHTS}."
+            error.args = tuple(each.with_hints(kept) for each in error.problems)
+        raise
+    files.append(save.format)
+
+
+def _write_states(states: dict[str, State], claim: Claim, files: list[str]) -> None:
     for name, state in states.items():
         write_state(claim.path_for(name), state)
         files.append(name)
-    if save.format in EXPORTS:
-        exports.export(run, claim.path_for(save.format))
-        files.append(save.format)
 
 
 def save_records(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> None:

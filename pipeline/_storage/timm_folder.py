@@ -40,7 +40,8 @@ def write(job: Export, network: Any, folder: Path) -> None:
     if fault := output_fault(reloaded, batch, eval_outputs(network, batch)):
         text = f"{fault}: a stage changed what timm does not record."
         raise RecipeError(problem(KEY, text, OTHERWISE))
-    job.warn_of_own_transform()
+    used = None if job.context.processor is None else "that of `processor.name`"
+    job.warn_of_transform("timm's image transform", used)
 
 
 def _suit_transformers(file: Path) -> None:

@@ -43,9 +43,13 @@ def language_fit(folder, stages, text="the <a> film <a>", **config):
     return recipe
 
 
-@pytest.mark.parametrize("form", [ADAPTER, PRETRAINED])
 @pytest.mark.parametrize(
-    ("tied", "stages"), [(False, {}), (True, {"thaw": thaw("**", at={"step": 1})})]
+    ("form", "tied", "stages"),
+    [
+        (ADAPTER, False, {}),
+        (ADAPTER, True, {"thaw": thaw("**", at={"step": 1})}),
+        (PRETRAINED, True, {}),
+    ],
 )
 def test_added_tokens_keep_what_they_learnt(form, tied, stages, tmp_path):
     recipe = language_fit(tmp_path, LORA | stages, tie_word_embeddings=tied)
