@@ -335,7 +335,7 @@ TOKENS = {"data": {"_target_": "trainprep.data.tokens"}, "task": "causal_lm"}
         ({"model": {"_target_": f"{PARTS}.holding", "kind": "complex128"}}, False, "store odd"),
         ({"model": {"_target_": f"{PARTS}.holding", "kind": "vast"}}, False, "store odd"),
         ({}, True, "Sequential is none"),
-        ({"model": {"_target_": f"{PARTS}.AdapterOnly"}}, True, "saves no whole model"),
+        ({"model": {"_target_": f"{PARTS}.AdapterOnly"}}, True, "saves no config"),
         ({**language_model(replace=SWAP), **TOKENS}, True, "computes other outputs"),
     ],
     ids=["complex128", "sparse", "plain", "adapter", "replaced"],
