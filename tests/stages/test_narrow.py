@@ -510,5 +510,5 @@ def test_torchscript_is_named_as_the_reason():
         with pytest.raises(RecipeError, match="cannot narrow a TorchScript model"):
             narrow(model, x)
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), torch.jit.script(mlp()))
-    assert "2.2, a TorchScript layer" in warnings_of(narrow(model, x))["stays_whole"]
+    assert "2.0, a TorchScript layer" in warnings_of(narrow(model, x))["stays_whole"]
     assert (model[0].out_features, model[1].out_features) == (6, 6)
