@@ -15,7 +15,7 @@ from trainprep.core._errors import RecipeError, counted, did_you_mean, listing, 
 from trainprep.core._trace.lazy import lazy_layers, materialise_shapes
 from trainprep.core._walk import Node, Tree, join
 from trainprep.stages._build import loaders
-from trainprep.stages._build.adapters import Adapters
+from trainprep.stages._build.adapters import Adapters, entangled, other_scales
 from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.comparison import OPTIONAL, Comparison, Load
 from trainprep.stages._build.loaders import Arrivals, Source
@@ -50,6 +50,12 @@ _FINDINGS = {
         "tensor",
         " in {} with values that the model's dtype cannot hold",
         " Use bfloat16 or float32.",
+    ),
+    "rescaled": (
+        "adapter_scale",
+        "setting",
+        " with which {} was trained, and the model's adapters differ",
+        " They act more or less strongly than they did: give the model the file's settings.",
     ),
     "unscaled": (
         "unscaled_weights",
@@ -109,16 +115,20 @@ def plan_weights(
     if has_loaders:  # they may read any tensor
         context.settle()
     state = {uncompiled(k): v for k, v in layer.state_dict(keep_vars=True).items()}
-    dropped = _dropped_keys(Tree(layer) if scope else tree)
+    part = Tree(layer) if scope else tree
+    dropped = _dropped_keys(part)
     source, arrivals = _align(layer, checkpoint, state, dropped, prefix, key, has_loaders)
     start, adapters = source.start, source.adapters
     held = {path.removeprefix(scope) for path in held if path.startswith(scope)}
     is_known = bool(held) or not context.handed_in
-    adapters.check(source.keys, held if is_known else None, f"{key}.weights")
+    adapters.check(source.keys, held if is_known else None, entangled(part), f"{key}.weights")
     absent = adapters.not_expected(source.keys, held if is_known else state)
     pages = _pages(checkpoint, has_loaders)
     found = Comparison(tree, scope, state, source, arrivals, pages, dtypes, absent)
     found.compare(lazy_shapes, context)
+    if adapters.layers:
+        for name, detail in other_scales(part, checkpoint.path, f"{key}.weights").items():
+            found.add("rescaled", name, detail)
     methods, rows = found.resize(resizing, context)
     ignored = _sort_the_rest(found, start if prefix is not None else checkpoint.root, dropped)
     warnings = [_finding(kind, found.mismatches[kind], checkpoint) for kind in found.mismatches]

@@ -20,9 +20,9 @@ def base(**options):
     return language_model("llama", **{"layers": 2, **options})
 
 
-def adapted(model=None, trained=False, **options):
+def adapted(model=None, trained=False, name="default", **options):
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], **options)
-    model = peft.get_peft_model(model or base(), config)
+    model = peft.get_peft_model(model or base(), config, adapter_name=name)
     for each in model.parameters() if trained else ():
         if each.requires_grad:
             each.data.normal_()
@@ -81,9 +81,29 @@ def test_adapters_alone_need_a_trained_base(tmp_path):
         build(spec={"_target_": f"{__name__}.adapted_base"}, weights=tmp_path)
 
 
-def test_a_base_is_not_changed_under_what_dora_computed_from_it(tmp_path):
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"name": "mine"}])
+def test_all_that_peft_saved_of_an_adapter_is_loaded(options, tmp_path):
+    plain = base()
+    old, model = adapted(copy.deepcopy(plain), True, **options), adapted(plain, **options)
+    old.save_pretrained(tmp_path)
+    build(model, weights=tmp_path / options.get("name", ""), strict=True)
+    agree(model, old)
+
+
+def test_an_adapter_of_another_scale_is_warned_of(tmp_path):
+    adapted(trained=True, lora_alpha=32).save_pretrained(tmp_path)
+    result = build(adapted(), weights=tmp_path)
+    (warning,) = record(result.manifest, "build")["findings"]
+    assert "lora_alpha (32 in the file, 8 in the model)" in warning["message"]
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {}])
+def test_a_base_is_not_changed_under_adapters_that_rest_on_it(options, tmp_path):
+    model = adapted(**options)
+    if not options:
+        model.merge_adapter()
     with pytest.raises(RecipeError, match="add the adapters afterwards"):
-        build(adapted(use_dora=True), weights=saved(base().state_dict(), tmp_path))
+        build(model, weights=saved(base().state_dict(), tmp_path))
 
 
 @pytest.mark.parametrize("file", [base, adapted])
