@@ -12,6 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 from trainprep._recipe.secrets import Environment, hidden, named_in, secrets_of
 from trainprep._storage.secrets import hide_in_files
 
+#: The hub's clients log each request at INFO, which is the level that Hydra prints.
+_HTTP_CLIENTS = ("httpx", "httpx2")
+
 
 def hydras_environment(config: DictConfig) -> dict[str, str]:
     """The variables that a job's config refers to, or Hydra's settings for it."""
@@ -32,6 +35,8 @@ class _Hiding(logging.Formatter):
 def start_logging(environment: Environment) -> None:
     """Set up Hydra's `job_logging`, whose files get each line without the secrets."""
     hydra: Any = HydraConfig.get()
+    for name in () if hydra.verbose is True else _HTTP_CLIENTS:
+        logging.getLogger(name).setLevel(logging.WARNING)
     configure_log(hydra.job_logging, hydra.verbose)
     if not (secrets := secrets_of(environment)):
         return

@@ -142,7 +142,10 @@ class Adapters:
                     f"has PEFT adapters that the model lacks, in {counted(len(layers), 'layer')}: "
                     f"{listing(layers, 3)}.",
                     "Load merged weights: a run's `pretrained/`, or the state dict after PEFT's "
-                    "`merge_and_unload()`. To go on with a run's adapters, resume it.",
+                    "`merge_and_unload()`. A `lora` stage adds its adapters only after build.",
+                    "To go on with a run's adapters, resume it, or write "
+                    "`model: {_target_: trainprep.load, _args_: [RUN], trust: true}` "
+                    "and no `lora` stage.",
                     "To load the base without its adapters, add "
                     "`rename: {'\\.(base_layer|token_adapter|original_module)': ''}`.",
                 )

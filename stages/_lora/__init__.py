@@ -35,7 +35,7 @@ class Lora(Stage):
         targets = Targets(tree, self.options, context, self.key, trial.bypassed)
         plan = LoraPlan(
             changes=[self._adapter(node, name) for node, name in targets.rules.items()],
-            findings=[*targets.findings, *_merge_warnings(tree, list(targets.rules))],
+            findings=[*targets.findings, *_merge_warnings(tree, list(targets.rules), context)],
             renames={node.path: f"{node.path}.base_layer" for node in targets.rules},
             seed=derive_seed(context.seed, "lora", self.name),
             trained=[node.path for node in targets.trained],
@@ -83,10 +83,11 @@ def _summary(plan: LoraPlan, targets: Targets) -> Iterator[str]:
         yield "no adapted layer is known to be pretrained; a head of the model's own needs `train`"
 
 
-def _merge_warnings(tree: Tree, layers: list[Node]) -> Iterator[Finding]:
+def _merge_warnings(tree: Tree, layers: list[Node], context: Context) -> Iterator[Finding]:
     """What a merge of the adapters into their layers' weights would lose."""
     weights = {layer.path: tree.get(f"{layer.path}.weight") for layer in layers}
-    held = held_weights(tree)
+    stays_apart = context.recipe.get("save", {}).get("format") == "adapter"
+    held = () if stays_apart else held_weights(tree)
     if paths := [path for path, weight in weights.items() if weight in held]:
         message = (
             f"the zeros of {listing(paths, 3)} hold while the adapters train beside them, but a "

@@ -1,5 +1,7 @@
 """Trying the adapters on the example batch, before the model is changed for good."""
 
+import functools
+from bisect import bisect_left
 from typing import Any
 
 import torch
@@ -19,11 +21,11 @@ _ROUNDING, _HALF_ROUNDING = 1e-3, 0.1
 
 
 class _Uses(Listener):
-    """The layers that are called, and the weights that other modules compute with."""
+    """The layers that are called, and those whose weight is computed with, by any module."""
 
     def __init__(self) -> None:
         self.called: set[nn.Module] = set()
-        self._borrowed: set[nn.Module] = set()
+        self._used: set[nn.Module] = set()
         self._owners: dict[int, list[nn.Module]] = {}
 
     def watch(self, model: nn.Module) -> None:
@@ -35,13 +37,12 @@ class _Uses(Listener):
 
     def leave_function(self, call: FunctionCall) -> None:
         for tensor in tensors_in((call.args, call.kwargs)):
-            owners = self._owners.get(id(tensor), ())
-            if owners and call.parent and call.parent.module not in owners:
-                self._borrowed.update(owners if tensors_in(call.output) else ())
+            if (owners := self._owners.get(id(tensor))) and tensors_in(call.output):
+                self._used.update(owners)
 
     @property
     def bypassed(self) -> set[nn.Module]:
-        return self._borrowed - self.called
+        return self._used - self.called
 
 
 class Trial:
@@ -74,37 +75,49 @@ class Trial:
 
     def rehearse(self, plan: LoraPlan) -> None:
         """Raise RecipeError if PEFT refuses a layer, or if the model's outputs would change."""
-        hint = "Leave the layers that cause it out with `exclude`."
+        if (failure := self._failure(plan)) is None:
+            return
+
+        @functools.cache
+        def failure_up_to(at: int) -> tuple[str, str] | None:
+            changes = plan.changes[: at + 1]
+            return self._failure(plan.model_copy(update={"changes": changes, "tokens": {}}))
+
+        # A failure seldom says which layer caused it, so that is found by halving.
+        at = bisect_left(range(len(plan.changes)), True, key=lambda at: bool(failure_up_to(at)))
+        if at == len(plan.changes):
+            text, cause = failure
+            hint = "Train their tables in full with `train`."
+            raise RecipeError(problem(self._key, f"{text} the added tokens.", cause, hint))
+        change, (text, cause) = plan.changes[at], failure_up_to(at) or failure
+        kind = type(Tree(self._model, tensors=False)[change.path].value).__name__
+        key, hint = f"{self._key}.rules.{change.rule}", "Leave such layers out with `exclude`."
+        raise RecipeError(problem(key, f"{text} {change.path} ({kind}).", cause, hint))
+
+    def _failure(self, plan: LoraPlan) -> tuple[str, str] | None:
+        """What goes wrong, in words that the layer's name completes; and its cause."""
         with undone(self._model):
             try:
                 inject(self._model, plan, self._key)
             except RecipeError:
                 raise
             except Exception as error:
-                raise RecipeError(self._refusal(plan, error, hint)) from error
+                return "PEFT cannot adapt", _said(error)
             if self.unknown:
-                return
+                return None
             try:
                 outputs = self._outputs(_Uses())
             except RecipeError as error:
-                text = "the forward fails once PEFT's layers have taken the place of the model's."
-                cause = error.__cause__ or error
-                said = f"{type(cause).__name__}: {cause}".splitlines()[0]
-                raise RecipeError(problem(self._key, text, said, hint)) from error
+                return "the forward fails once PEFT has wrapped", _said(error.__cause__ or error)
         if self._context.dry:
-            return
+            return None
         floats = (n.value for n in Tree(self._model).parameters if n.value.is_floating_point())
         tolerance = _HALF_ROUNDING if any(t.itemsize < 4 for t in floats) else _ROUNDING
         if found := difference(outputs, self._expected, tolerance=tolerance):
-            text = f"the adapters would change the model's outputs, of which one {found}."
-            reason = "A selected layer computes more than PEFT expects of its class."
-            raise RecipeError(problem(self._key, text, reason, hint))
+            cause = f"One output {found}: the layer computes more than PEFT expects of its class."
+            return "the model's outputs change once PEFT has wrapped", cause
+        return None
 
-    def _refusal(self, plan: LoraPlan, error: Exception, hint: str) -> str:
-        """PEFT goes through the layers in order, so the first one that it has left is the cause."""
-        tree, said = Tree(self._model, tensors=False), f"{type(error).__name__}: {error}"
-        left = (c for c in plan.changes if tree.get(f"{c.path}.base_layer") is None)
-        if (change := next(left, None)) is None:
-            return problem(self._key, "PEFT cannot adapt the model.", said.splitlines()[0])
-        text = f"PEFT cannot adapt {change.path} ({type(tree[change.path].value).__name__})."
-        return problem(f"{self._key}.rules.{change.rule}", text, said.splitlines()[0], hint)
+
+def _said(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.helpers import findings
 from tests.pipeline.data_parts import saved, write_images
 from tests.pipeline.export_parts import (
     ADAPTER,
@@ -74,6 +75,7 @@ def test_zeros_hold_or_are_said_to_be_lost(form, tmp_path):
     ]
     assert zeros == [0.5, 0.5 if form == ADAPTER else 0]
     assert ("q_proj" in warned(run).get("zeros_lost", "")) == (form == PRETRAINED)
+    assert ("merge_fills_in" in {f["check"] for f in findings(run.job())}) == (form == PRETRAINED)
 
 
 @pytest.mark.parametrize("form", [ADAPTER, PRETRAINED])

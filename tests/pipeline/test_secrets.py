@@ -121,6 +121,21 @@ def test_a_log_never_holds_it(run, monkeypatch):
     assert "connecting with '${oc.env:X}'" in Path("out/trainprep.log").read_text()
 
 
+def test_the_hubs_requests_are_not_logged(run, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    names = ("httpx", "httpx2", "the_users")
+
+    def log(self, stage):
+        for name in names:
+            logging.getLogger(name).info("from %s.", name)
+
+    monkeypatch.setattr(Module, "setup", log)
+    assert run("hydra/job_logging=default") == 0
+    text = Path("out/trainprep.log").read_text()
+    assert [name for name in names if f"from {name}." in text] == ["the_users"]
+
+
 def test_the_password_of_a_url_is_hidden_alone():
     urls = {"A": "postgres://me:k3Madeup-7@db/x", "B": "postgres://postgres:postgres@db/x"}
     assert redacted("postgres refused k3Madeup-7", urls) == "postgres refused ${oc.env:A}"

@@ -125,6 +125,16 @@ def test_a_layer_that_is_never_called_gets_no_adapter():
         prepared(Bypass(), lora=lora(path="fc"))
 
 
+def test_a_table_that_only_lends_its_weight_gets_no_adapter():
+    """As T5's `shared` does."""
+    model = Net()
+    model.shared = nn.Linear(4, 16)
+    model.shared.weight = model.stem.weight
+    with pytest.raises(RecipeError, match="an adapter would never run"):
+        prepared(model, lora=lora(path="shared"))
+    assert adapted(prepared(model, lora=lora(path="stem")).model) == ["stem"]
+
+
 def test_torchs_encoder_layer_uses_its_adapters_in_inference_too():
     model = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True).eval()
     x = torch.randn(2, 3, 8)
@@ -160,6 +170,15 @@ def peeking():
     return model
 
 
+def squashed():
+    """It tells the layer's class from PEFT's, and so takes another branch."""
+    model = Net()
+    model.block.register_forward_hook(
+        lambda block, _, out: out.tanh() if isinstance(block.fc, nn.Linear) else out
+    )
+    return model
+
+
 def grouped():
     layers = {"up": nn.Unflatten(1, (4, 1)), "conv": nn.Conv1d(4, 6, 1, groups=2)}
     return nn.Sequential(OrderedDict(fc=nn.Linear(4, 4), **layers))
@@ -174,7 +193,8 @@ def grouped():
         (Net, {"rules": {}}, "has no rule"),
         (Net, {"rules": {"a": {"dora": True}, "b": {}}}, "differ in `dora`"),
         (Net, lora(path="fc") | {"train": "fc"}, "`train` takes them"),
-        (peeking, lora(), "forward fails once PEFT's layers"),
+        (peeking, lora(), r"rules\.all: the forward fails once PEFT has wrapped fc \(Linear"),
+        (squashed, lora(), r"outputs change once PEFT has wrapped block\.fc "),
         (grouped, lora(r=3), r"rules\.all: PEFT cannot adapt conv"),
     ],
 )
