@@ -45,6 +45,11 @@ class Lora(Stage):
         plan_tokens(tree, plan, context.added_tokens, self.key)
         trial.rehearse(plan)
         plan.summary = [*_summary(plan, targets), *targets.summary]
+        if context.handed_in and hasattr(type(model), "save_pretrained"):
+            plan.summary.append(
+                "merge the adapters before `save_pretrained`, or `from_pretrained` will leave "
+                "their layers random"
+            )
         return plan
 
     def apply(self, model: nn.Module, plan: LoraPlan) -> dict[str, object]:

@@ -107,8 +107,9 @@ def test_a_pretrained_models_new_head_trains_in_full(tmp_path):
 
     decoder().save_pretrained(tmp_path)
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path)
-    trainprep.prepare({"stages": {"lora": lora(type="linear")}}, model)
+    result = trainprep.prepare({"stages": {"lora": lora(type="linear")}}, model)
     assert len(adapted(model)) == 8
+    assert "merge the adapters before `save_pretrained`" in result.summary()
     assert {name for name in trainable(model) if "lora_" not in name} == {"score.weight"}
 
 
