@@ -18,10 +18,8 @@ test-fast: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(FAST) $(ARGS)
 
 # Each `name>=version` of the project becomes `name==version`, so the floors are what is tested.
-# datasets brings pyarrow, whose newest versions refuse NumPy 1.
 test-oldest: | $(OLDEST_VENV)/bin/python
 	sed -nE '/^\[project\]/,$$ s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(OLDEST_VENV)/floors.txt
-	echo "pyarrow==21.0.0" >> $(OLDEST_VENV)/floors.txt
 	$(OLDEST_VENV)/bin/pip install --quiet --constraint $(OLDEST_VENV)/floors.txt --editable ".[dev]"
 	$(OLDEST_VENV)/bin/pytest -n 2 $(FAST) $(ARGS)
 
