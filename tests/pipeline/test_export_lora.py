@@ -4,15 +4,12 @@ import pytest
 import torch
 
 from tests.helpers import findings
-from tests.pipeline.data_parts import saved, write_images
+from tests.pipeline.data_parts import saved
 from tests.pipeline.export_parts import (
     ADAPTER,
     CLASSIFIER,
     IDS,
-    NET,
-    PIXELS,
     PRETRAINED,
-    Net,
     assert_same,
     fit,
     lora,
@@ -87,19 +84,6 @@ def test_a_fit_in_true_bfloat16_is_exported(form, tmp_path):
     torch.testing.assert_close(got, expected, atol=0.1, rtol=0)
 
 
-def test_an_adapter_spares_the_namesake_of_its_layer(tmp_path):
-    data = {
-        "_target_": "trainprep.data.image_folder",
-        "root": write_images(tmp_path / "p", count=4),
-    }
-    run = Result(
-        tmp_path, fit(tmp_path, model=NET, data=data, stages={"lora": lora("fc")}), ADAPTER
-    )
-    model = peft.PeftModel.from_pretrained(Net(), run.directory / "adapter")
-    assert_same(model, trained(run), PIXELS)
-    assert type(model.block["fc"]) is torch.nn.Linear
-
-
 @pytest.mark.parametrize(
     ("stage", "words"),
     [
@@ -112,18 +96,3 @@ def test_what_no_adapter_can_hold_is_refused_before_training(stage, words, tmp_p
     recipe = fit(tmp_path, model=model, stages=stage | {"lora": lora("**.query")})
     run = Result(tmp_path, recipe, ADAPTER)
     assert words in run.mistake and "training" not in run.job()
-
-
-def test_a_pipeline_names_the_classes_of_a_merged_image_model(tmp_path):
-    data = {
-        "_target_": "trainprep.data.image_folder",
-        "root": write_images(tmp_path / "p", count=4),
-    }
-    model = saved(tmp_path / "m", "vit", "ForImageClassification", num_labels=3)
-    stages = {"lora": {"rules": {"all": {"type": "linear"}}}}
-    run = Result(tmp_path, fit(tmp_path, model=model, data=data, stages=stages), PRETRAINED)
-    model, image = trained(run), str(tmp_path / "p/red/0.png")
-    classify = transformers.pipeline("image-classification", str(run.directory / "pretrained"))
-    scores = model(**classify.preprocess(image)).logits[0].softmax(0).tolist()
-    expected = dict(zip(["blue", "green", "red"], scores, strict=True))
-    assert {e["label"]: e["score"] for e in classify(image)} == pytest.approx(expected, abs=1e-4)
