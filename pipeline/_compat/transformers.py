@@ -61,6 +61,12 @@ def forget_adapters(module: Any) -> None:
         vars(module).pop(name, None)
 
 
+def trainer_shifts_labels(model: Any) -> bool:
+    """Whether the Trainer's label smoothing takes the model's outputs for next-token scores."""
+    auto = sys.modules.get("transformers.models.auto.modeling_auto")
+    return type(model).__name__ in getattr(auto, "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", {}).values()
+
+
 def ask_for_label_count(model: Any) -> None:
     """Have the Trainer pass `num_items_in_batch`, and count the first label of each row too."""
     model.accepts_loss_kwargs = True

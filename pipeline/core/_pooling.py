@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.transformers import ask_for_label_count
+from trainprep._compat.transformers import ask_for_label_count, trainer_shifts_labels
 from trainprep.core._errors import TrainprepError
 from trainprep.core._forwards import WrappedForward
 from trainprep.core._head_loss import summed_loss
@@ -82,6 +82,12 @@ class HeadForward(WrappedForward):
         if count is None:
             return result
         if labels is None:  # the Trainer has kept them, for a loss of its own
+            if trainer_shifts_labels(self.module):
+                raise TrainprepError(
+                    f"a head on {type(self.module).__name__} takes no `label_smoothing_factor` or "
+                    "`compute_loss_func`, as the Trainer's smoothing would shift its labels. Put "
+                    "the head on the model that AutoModel gives."
+                )
             return {"logits": result}
         problem_type = getattr(getattr(self.module, "config", None), "problem_type", None)
         total = summed_loss(scores, labels, problem_type)

@@ -101,6 +101,9 @@ def test_a_head_trains_by_the_trainers_own_loss(tmp_path):
     options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
     options |= {"label_names": ["labels"], "label_smoothing_factor": 0.2}
     assert_steps_by(smoothed, tmp_path, model, CLASSES, **options)
+    decoder = prepared(tmp_path, "llama", "ForCausalLM", HEAD)
+    with pytest.raises(trainprep.TrainprepError, match="shift its labels"):
+        trainer(tmp_path, decoder, CLASSES, **options).train()
 
 
 def test_a_head_evaluates_and_resumes(tmp_path):
