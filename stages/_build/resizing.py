@@ -50,8 +50,6 @@ def _transformer(tree: Tree) -> Any:
 
 def grow(model: nn.Module, rows: int, paths: list[str], context: Context) -> None:
     """Give the tensors over the vocabulary, at these paths, the rows of a file's grown table."""
-    tree = Tree(model)
-    for path in paths if context.deferred is not None else ():
-        context.deferred.resolve(tree[path].value)  # type: ignore[union-attr]
-    _transformer(tree).resize_token_embeddings(rows, mean_resizing=False)
+    context.settle()  # transformers copies the old rows, also of a head that the file lacks
+    _transformer(Tree(model)).resize_token_embeddings(rows, mean_resizing=False)
     context.carried |= set(paths)

@@ -135,3 +135,14 @@ def test_added_tokens_take_the_old_or_the_grown_table(kind, in_file, in_model, t
     if not in_file:
         torch.testing.assert_close(after[..., -1], before.mean(-1))
     assert prepare(recipe | {"mode": "plan"}).manifest["status"] == "passed"
+
+
+def test_a_head_that_the_file_lacks_has_its_values_before_it_grows(tmp_path):
+    with_tokenizer(tmp_path / "m", "gpt2", "ForCausalLM", False)
+    state = base(vocab_size=len(VOCABULARY) + 1).state_dict()
+    del state["lm_head.weight"]
+    init = {"rules": {"norms": {"type": "norm", "scheme": "ones", "optional": True}}}
+    recipe = {"model": language(kind="llama", layers=2, vocab_size=len(VOCABULARY))}
+    recipe["processor"] = {"name": str(tmp_path / "m"), "add_tokens": ["<a>"]}
+    recipe["stages"] = {"build": {"weights": saved(state, tmp_path)}, "init": init}
+    assert 0.01 < prepare(recipe).model.lm_head.weight.std() < 0.03
