@@ -14,6 +14,7 @@ from trainprep.core._batch import Batch
 from trainprep.core._errors import TrainprepError
 from trainprep.core._random import derive_seed
 from trainprep.core._trace.flops import flops_of
+from trainprep.core._trace.ordinary import with_ordinary_tensors
 from trainprep.core._trace.probe import probe
 from trainprep.core._trace.tracer import FunctionCall, Listener, trace
 from trainprep.core._values import map_tensors, tensors_in
@@ -87,13 +88,18 @@ class _Terms(Listener):
 
 def read(model: nn.Module, batch: Batch, context: Context, with_loss: bool) -> Reading:
     """Raises what the forward raises. A loss that fails becomes the reading's `gap`."""
-    seed, terms = derive_seed(context.seed, "cost"), _Terms()
-    with probe(model, seed=seed, training=False, stay_lazy=True) as tree, torch.no_grad():
+    seed, terms, own = derive_seed(context.seed, "cost"), _Terms(), Tree(model)
+    with (
+        with_ordinary_tensors(model),
+        probe(model, seed=seed, training=False, stay_lazy=True) as tree,
+        torch.no_grad(),
+    ):
         forward = _Forward(tree)
         with trace(model, _Alone(), forward, terms):
             output = batch.run(model)
         shapes = tuple(tuple(each.shape) for each in tensors_in(output) if not each.is_nested)
-        reading = Reading(forward.flops, last=forward.last, shapes=tuple(filter(None, shapes))[:1])
+        last = own.get(forward.last.path) if forward.last else None  # and not its stand-in
+        reading = Reading(forward.flops, last=last, shapes=tuple(filter(None, shapes))[:1])
         if with_loss:
             try:
                 _add_loss(reading, lambda out: _loss(model, out, batch, context), output, terms)

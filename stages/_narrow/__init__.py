@@ -11,11 +11,12 @@ from trainprep.core._adapters import adapted_layers
 from trainprep.core._configs import dummy_batch
 from trainprep.core._errors import problem
 from trainprep.core._trace.fake import needs_values
+from trainprep.core._trace.ordinary import with_ordinary_tensors
 from trainprep.stages._narrow.choice import Choice, Request
 from trainprep.stages._narrow.config import with_true_config
 from trainprep.stages._narrow.experts import Stack, stack_of
 from trainprep.stages._narrow.follower import Escapes, Follower
-from trainprep.stages._narrow.forwards import Forwards, with_ordinary_tensors
+from trainprep.stages._narrow.forwards import Forwards
 from trainprep.stages._narrow.groups import Coupling
 from trainprep.stages._narrow.importance import Importance
 from trainprep.stages._narrow.labels import OUTPUT, Links
@@ -37,7 +38,6 @@ class Narrow(Stage):
     Options = NarrowOptions
     Plan = NarrowPlan
 
-    @torch.inference_mode(False)  # there, operators come whole, and new weights could not train
     def plan(self, model: nn.Module, context: Context) -> NarrowPlan:
         with with_ordinary_tensors(model) as tree:
             return self._plan(model, tree, context)
@@ -73,7 +73,7 @@ class Narrow(Stage):
             plan.unknown = "only a real run can tell which units stay, and check their values."
         return plan
 
-    @torch.inference_mode(False)
+    @torch.inference_mode(False)  # new weights made there could not train
     def apply(self, model: nn.Module, plan: NarrowPlan) -> None:
         tree = Tree(model, tensors=False)
         for edit in plan.sizes:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import BatchNormBase, has_values, is_mutable, is_plain_operator
+from trainprep._compat.torch import BatchNormBase, is_mutable, is_plain_operator
 from trainprep.core import (
     Batch,
     FunctionCall,
@@ -19,11 +19,9 @@ from trainprep.core import (
     trace,
 )
 from trainprep.core._layers.code import reads_of
-from trainprep.core._trace.fake import fake_forward, substitute
-from trainprep.core._trace.snapshot import kept_attributes
+from trainprep.core._trace.fake import fake_forward
 from trainprep.stages._narrow.labels import Orders, picked
-from trainprep.stages._narrow.step import is_dense, operator_name
-from trainprep.stages._narrow.surgery import in_place_of
+from trainprep.stages._narrow.step import operator_name
 
 _HALVES = (torch.float16, torch.bfloat16)
 _DRAWS = dict.fromkeys(("uniform", "rand", "rand_like", "normal", "randn", "randn_like"), 0.5)
@@ -116,22 +114,6 @@ class Forwards:
                 yield tree
         finally:
             torch.backends.mha.set_fastpath_enabled(was_fast)
-
-
-@contextmanager
-def with_ordinary_tensors(model: nn.Module) -> Iterator[Tree]:
-    """Those made in inference mode take no writes and no gradients, so others stand in."""
-    tree, stand_ins = Tree(model), {}
-    for old in (node.value for node in tree.tensors if not node.dropped):
-        if has_values(old) and is_dense(old) and old.is_inference():
-            place = old.untyped_storage(), old.storage_offset(), old.shape, old.stride()
-            stand_ins[id(old)] = in_place_of(old, old.new_empty(0).set_(*place))
-    if not stand_ins:
-        yield tree
-        return
-    with kept_attributes(node.value for node in tree.modules):
-        substitute(tree, stand_ins)
-        yield Tree(model)
 
 
 def _is_zero(tensor: Tensor) -> bool:

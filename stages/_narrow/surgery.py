@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from trainprep.core import Node, TrainprepError, Tree
 from trainprep.core._errors import problem
 from trainprep.core._settings import own_configs, set_dotted
-from trainprep.core._trace.fake import copy_attributes, substitute
+from trainprep.core._trace.fake import substitute
+from trainprep.core._trace.ordinary import in_place_of
 from trainprep.stages._narrow.labels import memory_key, picked
 from trainprep.stages._narrow.plan import SizeEdit, Slice
 
@@ -40,17 +41,6 @@ def slice_tensors(
     for node in tree.modules:
         if isinstance(node.value, nn.RNNBase):
             node.value.flatten_parameters()
-
-
-def in_place_of(old: Tensor, data: Tensor) -> Tensor:
-    """A tensor of the old one's kind, with this data."""
-    new = data.detach()
-    if isinstance(old, nn.Parameter):
-        new = nn.Parameter(new, old.requires_grad)
-    elif old.is_leaf:
-        new.requires_grad_(old.requires_grad)
-    copy_attributes(old, new)
-    return new
 
 
 def _sliced(old: Tensor, slices: list[Slice]) -> Tensor:

@@ -8,6 +8,7 @@ from trainprep._protocol import Context, Stage, finding
 from trainprep.core import RecipeError, Tree
 from trainprep.core._cut.surgery import make_cut
 from trainprep.core._trace.fake import needs_values
+from trainprep.core._trace.ordinary import with_ordinary_tensors
 from trainprep.stages._prune.batches import feed_batches
 from trainprep.stages._prune.cutter import Cutter
 from trainprep.stages._prune.features import make_feed_only
@@ -28,8 +29,12 @@ class Prune(Stage):
     Plan = PrunePlan
 
     def plan(self, model: nn.Module, context: Context) -> PrunePlan:
+        with with_ordinary_tensors(model) as tree:
+            return self._plan(model, tree, context)
+
+    def _plan(self, model: nn.Module, tree: Tree, context: Context) -> PrunePlan:
         plan = PrunePlan(changes=[], findings=[], summary=[], removal=None, cut=None)
-        tree, first = Tree(model), None
+        first = None
         # The cut is planned on the shortened model.
         with undone(tree) if self.options.remove else nullcontext():
             if self.options.remove:

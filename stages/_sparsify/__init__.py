@@ -11,6 +11,7 @@ from trainprep._protocol import Context, Finding, Stage, finding
 from trainprep.core import Node, RecipeError, Tree
 from trainprep.core._errors import counted, listing, number, problem
 from trainprep.core._sparse import Sparsity, hold_zeros
+from trainprep.core._trace.ordinary import with_ordinary_tensors
 from trainprep.stages._sparsify.options import SparsifyOptions
 from trainprep.stages._sparsify.plan import Ranking, Region, SparsifyPlan, Zeros
 from trainprep.stages._sparsify.scores import dropped, group_size, scores_of, shared_out
@@ -31,7 +32,11 @@ class Sparsify(Stage):
     options: SparsifyOptions
 
     def plan(self, model: nn.Module, context: Context) -> SparsifyPlan:
-        plan, tree = SparsifyPlan(changes=[], findings=[], summary=[]), Tree(model)
+        with with_ordinary_tensors(model) as tree:
+            return self._plan(model, tree, context)
+
+    def _plan(self, model: nn.Module, tree: Tree, context: Context) -> SparsifyPlan:
+        plan = SparsifyPlan(changes=[], findings=[], summary=[])
         targets, plan.findings = select(tree, self.options.rules, context, self.key)
         measure_layouts(model, targets, context, self.key)
         targets, findings = fitting(targets, self.key)
@@ -52,7 +57,7 @@ class Sparsify(Stage):
         nodes = [tree[change.path] for change in plan.changes]
         for node, change in zip(nodes, plan.changes, strict=True):
             if (ranking := plan.rankings.get(change.path)) is not None:
-                with torch.no_grad():
+                with torch.inference_mode(node.value.is_inference()), torch.no_grad():
                     node.value.masked_fill_(dropped(node.value, ranking), 0)
             if not self.context.dry:
                 hold_zeros(node, Sparsity(change.zeros / change.size, change.block))
