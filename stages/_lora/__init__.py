@@ -96,7 +96,8 @@ def _merge_warnings(tree: Tree, layers: list[Node], context: Context) -> Iterato
     if paths := [path for path, weight in weights.items() if weight in held]:
         message = (
             f"the zeros of {listing(paths, 3)} hold while the adapters train beside them, but a "
-            "merge fills them in, as in `save.format=pretrained`. To keep the weights sparse, save "
+            "merge fills them in, as in `save.format=pretrained`. To keep the weights sparse, "
+            "sparsify the merged model in a run of its own; or, if no stage changes a shape, save "
             "with `save.format=adapter`."
         )
         yield finding("merge_fills_in", "warning", paths[0], message, paths=paths)
