@@ -47,6 +47,7 @@ def _middle_block(subject, model):
     """Of the list of repeated blocks that has the most parameters.
 
     One that changes the shape is sure to be refused, so it is taken only if there is no other.
+    Nothing is renumbered after a list's last, so that is taken only if all of its class are last.
     """
     lists = {
         path: sum(parameter.numel() for parameter in module.parameters())
@@ -57,10 +58,11 @@ def _middle_block(subject, model):
     }
     if not lists:
         raise Skip
-    blocks, reshaping = [], set()
+    blocks, reshaping, lasts = [], set(), set()
     for path in sorted(lists, key=lists.get, reverse=True):
         names = [name for name, _ in model.get_submodule(path).named_children()]
         blocks += [f"{path}.{name}" for name in names[(len(names) - 1) // 2 :]]
+        lasts.add(blocks[-1])
 
     def note(block, _, args, kwargs, output):
         given, made = tensors((args, kwargs)), tensors(output)
@@ -73,7 +75,10 @@ def _middle_block(subject, model):
             layer = model.get_submodule(block)
             hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
         subject.output(model)
-    return min(blocks, key=reshaping.__contains__)
+    blocks = [block for block in blocks if block not in reshaping] or blocks
+    kind = type(model.get_submodule(blocks[0]))
+    alike = (block for block in blocks if type(model.get_submodule(block)) is kind)
+    return min(alike, key=lasts.__contains__)
 
 
 def _widths(entry):
