@@ -58,12 +58,18 @@ def edited(start: Any, settings: Settings) -> Any:
     return start
 
 
-def own_configs(tree: Tree) -> None:
-    """Give the model copies of its configs: another may have been built from the same ones."""
+def own_configs(tree: Tree, edits: Iterable[tuple[str, str]]) -> None:
+    """Copy the configs that edits, each a module's path and a dotted attribute, would reach.
+
+    Another model may have been built from the same ones. transformers' all go, as they nest.
+    """
+    ways = ((tree[path].value, attribute.partition(".")) for path, attribute in edits)
+    reached = {id(vars(module).get(name)) for module, (name, dot, _) in ways if dot}
     copies: dict[int, Any] = {}
-    tables = [vars(node.value) for node in tree.modules]
+    tables = [vars(node.value) for node in tree.modules] if reached else []
     for name, value in (item for own in tables for item in own.items()):
-        if name == "generation_config" or (name.endswith("config") and holds_settings(value)):
+        is_needed = is_config(value) or (id(value) in reached and holds_settings(value))
+        if name == "generation_config" or (name.endswith("config") and is_needed):
             copy.deepcopy(value, copies)
     for own in tables:
         for name, value in own.items():

@@ -56,8 +56,7 @@ def _sliced(old: Tensor, slices: list[Slice]) -> Tensor:
 
 def set_sizes(model: nn.Module, edits: list[SizeEdit]) -> None:
     tree = Tree(model, tensors=False)
-    if any("." in edit.attribute for edit in edits):
-        own_configs(tree)
+    own_configs(tree, ((edit.module, edit.attribute) for edit in edits))
     for edit in edits:
         set_dotted(tree[edit.module].value, edit.attribute, edit.new)
     for encoder in (node.value for node in tree.modules):

@@ -132,7 +132,6 @@ def _keep_rows(node: Node, rows: Rows) -> None:
 
 
 def _set_counts(tree: Tree, edits: list[CountEdit]) -> None:
-    if edits:
-        own_configs(tree)
+    own_configs(tree, ((edit.module, edit.attribute) for edit in edits))
     for edit in edits:
         set_dotted(tree[edit.module].value, edit.attribute, copy.deepcopy(edit.new))

@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -123,3 +125,12 @@ def test_a_shortened_model_is_freed_without_a_collection():
     weight = weakref.ref(model[0].weight)
     del model
     assert weight() is None
+
+
+def test_a_config_that_is_not_edited_stays_the_callers_own():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    for index, layer in enumerate(model):
+        layer.layer_idx = index
+    model.config = config = SimpleNamespace(lock=threading.Lock())  # which cannot be copied
+    trainprep.prepare({"stages": {"prune": {"remove": "1"}}}, model, torch.randn(2, 4))
+    assert model.config is config and model[1].layer_idx == 1
