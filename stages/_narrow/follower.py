@@ -1,5 +1,6 @@
 """The listener that carries channel labels through a forward."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -25,6 +26,10 @@ class Follower(Listener):
         self._own = {id(node.value): node for node in links.axes}
         #: The running operator. None inside an RNN, which is followed as a whole.
         self.step: Step | None = None
+
+    def know_stand_ins(self, fake: Callable[[Tensor], Tensor]) -> None:
+        """A plan's buffers are real, so its forward has fake ones in their place."""
+        self._own = {id(fake(node.value)): node for node in self.links.axes}
 
     def find(self, value: Any) -> Labelled | None:
         if not isinstance(value, Tensor):

@@ -20,6 +20,7 @@ from trainprep.core import (
 )
 from trainprep.core._layers.code import reads_of
 from trainprep.core._trace.fake import fake_forward
+from trainprep.stages._narrow.follower import Follower
 from trainprep.stages._narrow.labels import Orders, picked
 from trainprep.stages._narrow.step import operator_name
 
@@ -94,7 +95,9 @@ class Forwards:
         ):
             batch = self.batch.to(dtype=dtype)
             if self.dry:
-                batch = batch.map(stack.enter_context(fake_forward(self.model)))
+                batch = batch.map(fake := stack.enter_context(fake_forward(self.model)))
+                for follower in (each for each in listeners if isinstance(each, Follower)):
+                    follower.know_stand_ins(fake)
             for path in self._zeros if exact else ():
                 tree[path].value.data = torch.full_like(tree[path].value, 0.02)
             for axis, order in (orders or {}).items():

@@ -512,3 +512,24 @@ def test_torchscript_is_named_as_the_reason():
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), torch.jit.script(mlp()))
     assert "2.0, a TorchScript layer" in warnings_of(narrow(model, x))["stays_whole"]
     assert (model[0].out_features, model[1].out_features) == (6, 6)
+
+
+class Buffered(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 2))
+        self.register_buffer("gain", torch.arange(1.0, 9))
+
+    def forward(self, x):
+        return self[3](self[2](self[1](self[0](x))) * self.gain)
+
+
+def test_a_plan_narrows_buffers_as_the_run_does():
+    recipe = {
+        "model": {"_target_": Buffered},
+        "inputs": {"x": {"shape": [4, 6]}},
+        "stages": {"narrow": {"rules": {"all": {"keep": 0.5}}}},
+    }
+    for mode in ({"mode": "plan"}, {}):
+        result = trainprep.prepare(recipe | mode)
+        assert result.manifest["stages"][-1]["findings"] == []
+        assert result.model[1].running_mean.shape == result.model.gain.shape == (4,)
