@@ -308,5 +308,6 @@ def _member(output: Any, name: str | int, named: Mapping[Any, Any]) -> Any:
 
 def _mismatch(prediction: Tensor, target: Tensor) -> RecipeError:
     text = f"the output {list(prediction.shape)} does not fit the target {list(target.shape)}."
-    hint = "After a cut, add a `head` stage. Of several outputs, choose one with `task.output`."
-    return RecipeError(problem("task", text, hint))
+    head = "Use a model with a head for this task or, as after a cut, add a `head` stage."
+    hint = "Of several outputs, choose one with `task.output`."
+    return RecipeError(problem("task", text, head, hint))

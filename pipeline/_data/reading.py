@@ -136,6 +136,7 @@ class Table:
             hints = ["If the comma is a decimal one, write `decimal: ','` under `data`."]
         elif len(self._rows) == 1:
             hints += ["`data.text` names a column of text, and `data.features` those of numbers."]
+            hints += ["Labels that are names need `task: classification`."]
         raise self.mistake(-1, f"the column {name!r} {what}.", *hints)
 
     def place(self, index: int) -> str:

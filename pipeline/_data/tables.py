@@ -107,6 +107,10 @@ def read_tables(sources: dict[str, Any], columns: Columns, dialect: Dialect) -> 
         for name, key in wanted.items():
             table.column(name, key)
         columns = columns.filled_in(table)
+        if columns.features and (columns.max_length or columns.eos):
+            key = "data.max_length" if columns.max_length else "data.eos"
+            text = f"is for text, but the inputs are the numbers in {listing(columns.features)}."
+            raise RecipeError(problem(key, text, "Name a column in `data.text`, or remove it."))
         if columns.are_numbers:
             table.read(columns.text, columns.features + columns.labels)
         else:

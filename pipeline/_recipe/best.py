@@ -34,8 +34,7 @@ class Best(Options):
     @model_validator(mode="before")
     @classmethod
     def _completed(cls, data: Any) -> Any:
-        if data is True or isinstance(data, str):
-            data = {"metric": "val_loss" if data is True else data}
+        data = _as_keys(data)
         if isinstance(data, dict) and data.get("metric") and data.get("direction") is None:
             known = usual_directions(str(data["metric"]))
             if len(known) != 1:
@@ -45,6 +44,20 @@ class Best(Options):
                 )
             return {**data, "direction": known.pop()}
         return data
+
+
+def _as_keys(best: Any) -> Any:
+    is_short = best is True or isinstance(best, str)
+    return {"metric": "val_loss" if best is True else best} if is_short else best
+
+
+def spelled_out(data: dict[str, Any]) -> dict[str, Any]:
+    """A recipe with the keys that a short `save.best` stands for, so that overrides find them."""
+    save = data.get("save")
+    best = save.get("best") if isinstance(save, dict) else None
+    if not isinstance(save, dict) or not best or "${" in str(best):
+        return data
+    return {**data, "save": {**save, "best": _as_keys(best)}}
 
 
 def usual_directions(metric: str) -> set[str]:

@@ -21,6 +21,7 @@ from trainprep import _resolvers, conf
 from trainprep._compat import hydra as compat
 from trainprep._compat.hydra import ConfigLoaderImpl
 from trainprep._protocol.options import LIST_FOR_MAPPING
+from trainprep._recipe.best import spelled_out
 from trainprep._recipe.blanks import blanks_in
 from trainprep._recipe.files import Document, read_document
 from trainprep._recipe.typed import check_overrides
@@ -60,7 +61,7 @@ class RecipeSource(compat.FileConfigSource):
 
 def as_config(document: Document) -> DictConfig:
     try:
-        return OmegaConf.create(document.data)
+        return OmegaConf.create(spelled_out(document.data))
     except OmegaConfBaseException as error:
         mistake = problem(str(error.full_key), str(error).splitlines()[0])
         raise RecipeError(document.located(mistake)) from None

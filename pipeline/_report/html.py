@@ -20,7 +20,7 @@ from trainprep._report.overlay import overlays
 from trainprep._report.step_overlay import StepOverlays
 from trainprep._report.sweep import JobResult, Sweep
 from trainprep._report.sweep_tables import shown_metrics
-from trainprep._report.terminal import weights_line
+from trainprep._report.terminal import export_line, weights_line
 from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest
 from trainprep.core._errors import counted
@@ -42,6 +42,9 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         for record in records
         for found in record.get("findings", [])
     ]
+    of_fit = {"severity": "warning", "path": "the fit", "stage": manifest.get("mode")}
+    for text in manifest.get("training", {}).get("warnings", []):
+        findings.append({**of_fit, "check": "training", "message": text, "anchor": ""})
     findings.sort(key=lambda found: (found.get("severity") != "error", not found.get("failed")))
     for found in with_new_fix(findings):
         found["advice"] = introduction(found), to_paste(found, manifest.get("command"))
@@ -54,6 +57,7 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         findings=findings,
         fit=Fit(manifest),
         weights=weights_line(manifest),
+        export=export_line(manifest),
     )
 
 

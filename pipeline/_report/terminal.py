@@ -43,11 +43,14 @@ def run_lines(manifest: Manifest, directory: Path | None = None) -> list[Text]:
         lines += fix_lines(record["findings"], manifest.get("command"))
     if manifest["parameters"]:
         lines.append(line(_parameters(manifest)))
-    lines += _training_lines(manifest.get("training", {}))
+    if manifest.get("training", {}).get("steps") or "error" not in manifest:
+        lines += _training_lines(manifest.get("training", {}))
     if weights := weights_line(manifest):
         lines.append(line(weights))
     if manifest["metrics"]:
         lines.append(line("  ".join(f"{k} {number(v)}" for k, v in manifest["metrics"].items())))
+    if export := export_line(manifest):
+        lines.append(line(export))
     return [*lines, _verdict(manifest, directory)]
 
 
@@ -144,6 +147,11 @@ def weights_line(manifest: Manifest) -> str:
     return f"weights: {text}" + (f", in {weights['file']}" if "file" in weights else "")
 
 
+def export_line(manifest: Manifest) -> str:
+    folder = manifest.get("export", {}).get("format")
+    return f"export: {folder}/, which was opened again and compared" if folder else ""
+
+
 def _parameters(manifest: Manifest) -> str:
     counts = manifest["parameters"]
     return (
@@ -157,6 +165,7 @@ def _verdict(manifest: Manifest, directory: Path | None) -> Text:
     word = "PLANNED" if (status, manifest["mode"]) == ("passed", "plan") else status.upper()
     found = [each for record in manifest["stages"] for each in record["findings"]]
     warnings = sum(each.get("severity") == "warning" for each in found)
+    warnings += len(manifest.get("training", {}).get("warnings", []))
     note = f" with {counted(warnings, 'warning')}" if warnings else ""
     place = "" if directory is None else f"  {shown_path(directory)}"
     return line((word, f"bold {STYLES[status]}"), note, (place, "dim"))

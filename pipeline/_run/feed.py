@@ -1,6 +1,7 @@
 """A run's data: joined with its model, checked against its head, and described in its manifest."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -64,7 +65,18 @@ class Feed:
             self._renumber(parts, self._processor_of(model).transformer)
             self._describe(parts)
             self._check_columns()
+            if isinstance(train, Texts) and task_name(self._recipe) == "causal_lm":
+                self._check_causal(self._processor_of(model).transformer)
         self._is_joined = True
+
+    def _check_causal(self, transformer: Any) -> None:
+        """Given a text as its labels, such a model's own loss rewards a copy of the input."""
+        name, config = type(transformer).__name__, getattr(transformer, "config", None)
+        if name.endswith("ForMaskedLM") or getattr(config, "is_encoder_decoder", False):
+            self._notes.warnings["not_causal"] = (
+                f"{name} reads the whole text, so in `causal_lm` it learns to copy its input, not "
+                "to predict the next token. Use a decoder, from AutoModelForCausalLM."
+            )
 
     def _check_columns(self) -> None:
         for name, key in (("features", "data.features"), ("targets", "data.label")):
@@ -148,18 +160,22 @@ class Feed:
             return  # one logit stands for two classes, except to transformers' pipeline
         if width != len(classes):
             has = f"{len(classes):,} classes ({listing(classes)})"
-            self._misfit(model, has, width, len(classes), width < len(classes) and bool(task))
+            hint = "If the labels are amounts to predict, write task=regression instead."
+            is_doomed = width < len(classes) and bool(task)
+            self._misfit(model, has, width, len(classes), is_doomed, hint * _are_amounts(classes))
         if has_config and width >= len(classes):
             names = [*classes, *(f"LABEL_{index}" for index in range(len(classes), width))]
             tokenizers.set_class_names(transformer, names)
             self._manifest["data"]["id2label"] = names
 
-    def _misfit(self, model: nn.Module, has: str, width: int, wanted: int, is_doomed: bool) -> None:
+    def _misfit(
+        self, model: nn.Module, has: str, width: int, wanted: int, is_doomed: bool, hint: str = ""
+    ) -> None:
         text = f"the data has {has}, but the model gives {counted(width, 'output')}."
         with self._recipe.imports():
             fix = widths.mend(self._recipe, model, width, wanted, self._context.handed_in)
         if is_doomed:
-            raise RecipeError(problem("model", text, fix))
+            raise RecipeError(problem("model", text, fix, hint))
         self._notes.warnings["head_width"] = f"{text} {fix}"
 
     def report(self, build: Record) -> None:
@@ -167,3 +183,12 @@ class Feed:
         found = [finding(name, "warning", "", text) for name, text in self._notes.warnings.items()]
         for key, items in (("summary", self._notes.summary), ("findings", found)):
             build[key] = [*build[key], *(each for each in items if each not in build[key])]
+
+
+def _are_amounts(classes: list[str]) -> bool:
+    """Whether the names are numbers that do not count classes, as 0, 1, 2 or 1, 2, 3 do."""
+    try:
+        values = sorted(map(float, classes))
+    except ValueError:
+        return False
+    return any(after - before != 1 for before, after in pairwise(values))

@@ -100,5 +100,5 @@ def return_to_best(network: nn.Module, saved: Saved, records: list[Record]) -> N
     note_reached(network, records)
     for record, timed in made:
         if not timed.reached:
-            line = f"held from {timed} on, but not in the saved model: its best weights are earlier"
+            line = "took effect, but not in the saved model: its best weights are earlier"
             record["summary"] = [*record["summary"], line]

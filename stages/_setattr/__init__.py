@@ -61,7 +61,7 @@ class SetAttr(Stage):
         ((unit, count),) = at.items()
         plan.at = at
         plan.key = hashlib.blake2b(ascii([at, plan.changes]).encode(), digest_size=6).hexdigest()
-        plan.summary.insert(0, f"holds from {unit} {count} on, and not before")
+        plan.summary.insert(0, f"takes effect after {counted(count, unit)}")
         evaluates = context.handed_in and context.device is not None
         if not (context.dry or context.trains or evaluates):
             message = (

@@ -27,9 +27,11 @@ def kept(run):
 
 def test_the_best_weights_are_saved_with_their_metrics(tmp_path, capsys):
     recipe = {**FIT, "data": SPLITS, "trainer": {"max_epochs": 3}}
-    run = Result(tmp_path, recipe, "save.best.metric=val_loss", "save.best.direction=max")
-    assert "weights: the best by val_loss, from epoch 1 (step 3)" in capsys.readouterr().out
-    assert "the best by val_loss" in (run.directory / "report.html").read_text(encoding="utf-8")
+    run = Result(tmp_path, {**recipe, "save": {"best": "val_loss"}}, "save.best.direction=max")
+    shown, page = capsys.readouterr().out, (run.directory / "report.html").read_text("utf-8")
+    assert "weights: the best by val_loss, from epoch 1 (step 3)" in shown
+    assert "the best by val_loss" in page
+    assert "PASSED with 1 warning" in shown and "· 1 warning" in page
     first = Result(tmp_path, recipe, "trainer.max_epochs=1")
     assert same(run.weights(), first.weights()) and run.metrics == first.metrics
     assert first.job()["weights"] == {"kind": "last", "epoch": 1, "step": 3}

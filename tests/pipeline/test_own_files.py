@@ -49,6 +49,7 @@ def test_a_text_classifier_runs_in_a_pipeline(tmp_path, texts):
     data, long = run.job()["data"], sum(len(text.split()) > 4 for text, _ in reviews())
     assert (data["classes"], data["rows"]) == (["bad", "good", "mixed"], {"train": 81, "val": 9})
     assert f"{long} of 90 rows truncated to 4 tokens" in record(run.job(), "build")["summary"]
+    assert "export: pretrained/" in (run.directory / "report.html").read_text(encoding="utf-8")
     classify = transformers.pipeline("text-classification", str(run.directory / "pretrained"))
     assert [each["label"] for each in classify(["was dull dull", "fine fine"])] == ["bad", "good"]
     assert trainprep.load(run.directory, trust=True).config.id2label[2] == "mixed"
@@ -196,3 +197,27 @@ def test_two_of_torchvisions_folders_are_matched_by_name(tmp_path):
     recipe = FIT | {"model": {"_target_": f"{HERE}.fixed_net"}, "trainer": {"max_epochs": 20}}
     run = Result(tmp_path, recipe | {"data": {"_target_": "trainprep.data.Splits", **data}})
     assert run.metrics["val_accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "warns"), [("bert", "ForMaskedLM", True), ("gpt2", "ForCausalLM", False)]
+)
+def test_a_model_that_reads_the_whole_text_is_no_causal_one(kind, auto, warns, tmp_path, texts):
+    recipe = {"model": saved(tmp_path / "m", kind, auto), "data": texts, "task": "causal_lm"}
+    found = record(Result(tmp_path, recipe, "mode=plan").job(), "build")["findings"]
+    assert [each["check"] for each in found] == ["not_causal"] * warns
+
+
+@pytest.mark.parametrize(("step", "are_amounts"), [(1, False), (250, True), (0.5, True)])
+def test_amounts_taken_for_classes_point_to_a_regression(step, are_amounts, tmp_path):
+    path = write_csv(tmp_path / "t.csv", [(at, at * step) for at in range(1, 9)], ["x", "label"])
+    recipe = FIT | {"model": {"_target_": "torch.nn.Linear", "in_features": 1, "out_features": 2}}
+    recipe |= {"data": {"_target_": "trainprep.data.table", "train": path}}
+    assert ("task=regression" in Result(tmp_path, recipe).mistake) == are_amounts
+
+
+@pytest.mark.parametrize("option", [{"max_length": 8}, {"eos": True}])
+def test_options_for_text_are_refused_for_features(option, tmp_path):
+    path = write_csv(tmp_path / "t.csv", [(1, "a"), (2, "b")], ["x", "label"])
+    with pytest.raises(trainprep.RecipeError, match=f"data.{next(iter(option))}: is for text"):
+        trainprep.data.table(path, **option)

@@ -210,7 +210,7 @@ def test_a_plan_shows_the_moment():
     recipe = {"model": FIT["model"], "stages": STAGES, "mode": "plan"}
     manifest = trainprep.prepare(recipe).manifest
     assert record(manifest, "thaw")["details"]["at"] == {"epoch": 1} and not checks(manifest)
-    assert "from epoch 1" in record(manifest, "thaw")["summary"][0]
+    assert "after 1 epoch" in record(manifest, "thaw")["summary"][0]
     assert manifest["parameters"]["trainable"] == 51
 
 
