@@ -201,7 +201,7 @@ def test_only_a_count_is_rounded():
         "gamma": "1000 ** (1 / total_steps)",
         "step_size": "total_steps / 3",
     }
-    made = _scheduler(config, "scheduler", optimizer, lambda name: 500, "step")
+    made = _scheduler(config, "scheduler", optimizer, lambda name: 500, "step", [1e-3])
     assert (round(made.gamma, 4), made.step_size) == (1.0139, 167)
     without_annotations = with_totals([*config.values()][1:], lambda name: 500, "")
     assert without_annotations == [made.gamma, 167]
