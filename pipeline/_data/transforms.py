@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from trainprep.core._errors import RecipeError, problem
@@ -18,7 +19,10 @@ class Pixels:
     processor: Any
 
     def __call__(self, image: Any) -> Tensor:
-        pixels: Tensor = self.processor(image, return_tensors="pt")["pixel_values"][0]
+        options = {"return_tensors": "pt"}
+        if image.mode == "L":  # the processors of transformers 4 need an axis for the channel
+            image, options["input_data_format"] = np.array(image)[..., None], "channels_last"
+        pixels: Tensor = self.processor(image, **options)["pixel_values"][0]
         return pixels
 
 

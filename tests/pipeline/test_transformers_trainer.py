@@ -28,7 +28,7 @@ def prepared(folder, kind, auto, stages, **config):
 
 
 def without_dropout(model):
-    rule = {"type": "dropout", "set": {"p": 0.0}, "optional": True}
+    rule = {"set": {"dropout_rates": 0}, "optional": True}
     return trainprep.prepare({"stages": {"setattr": {"rules": {"off": rule}}}}, model, IDS).model
 
 
@@ -137,4 +137,6 @@ def test_adapters_train_by_the_models_own_loss(tmp_path):
     def next_token(output, labels):
         return by_token(output.logits[:, :-1], labels[:, 1:])
 
-    assert_steps_by(next_token, tmp_path, model, ROWS)
+    labels = ROWS.clone()
+    labels[:, 0] = -100  # transformers 4 would count it, though nothing predicts it
+    assert_steps_by(next_token, tmp_path, model, labels)

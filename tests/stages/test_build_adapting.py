@@ -317,6 +317,7 @@ def test_auto_keeps_a_matrix_whose_like_in_the_other_blocks_is_trained():
 
 
 def test_auto_measures_a_layer_that_lost_the_mark_of_transformers(tmp_path):
+    pytest.importorskip("transformers", minversion="5")  # 4 leaves no mark on what it loaded
     model = language_model("llama", hidden_size=32)
     model.lm_head.weight.data += 0.1 * torch.randn(20, 1) * torch.randn(32)
     model.save_pretrained(tmp_path)

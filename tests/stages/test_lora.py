@@ -103,6 +103,7 @@ def test_a_layer_that_a_cut_drops_has_no_adapter_to_train(order):
 
 
 def test_a_pretrained_models_new_head_trains_in_full(tmp_path):
+    pytest.importorskip("transformers", minversion="5")  # 4 leaves no mark on what it loaded
     from transformers import AutoModelForSequenceClassification
 
     decoder().save_pretrained(tmp_path)
