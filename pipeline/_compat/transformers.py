@@ -67,6 +67,10 @@ def trainer_shifts_labels(model: Any) -> bool:
     return type(model).__name__ in getattr(auto, "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", {}).values()
 
 
+#: What `ask_for_label_count` sets.
+READ_BY_TRAINER = ("accepts_loss_kwargs", "loss_type")
+
+
 def ask_for_label_count(model: Any) -> None:
     """Have the Trainer pass `num_items_in_batch`, and count the first label of each row too."""
     model.accepts_loss_kwargs = True

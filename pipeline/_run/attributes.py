@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from trainprep._compat.transformers import READ_BY_TRAINER
 from trainprep._protocol import Finding, Stage, finding
 from trainprep._run.batches import TARGET_NAMES
 from trainprep._run.losses import size_of
@@ -114,9 +115,9 @@ class Attributes:
     def _is_setting(self, change: _Change) -> bool:
         if change.name.startswith("_") or change.name in ("forward", "train", *FAST_PATH_SWITCHES):
             return False
-        # A stage that rebuilds layers keeps their sizes and the lists of them true, read or not.
+        # A stage that rebuilds layers keeps these true, whether a forward reads them or not.
         is_size = type(change.old) not in (bool, float, str)
-        return not (is_size and self._rebuilds)
+        return not ((is_size or change.name in READ_BY_TRAINER) and self._rebuilds)
 
     @cached_property
     def _rebuilds(self) -> bool:

@@ -13,6 +13,7 @@ from trainprep._training.feeding import Loaders
 from trainprep._training.packages import LightningModule
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, TrainprepError, problem
+from trainprep.core._finite import widest_float
 from trainprep.tasks import Task
 
 
@@ -91,7 +92,7 @@ class TaskModule(LightningModule):
             weight = 0 if is_repeated else self.task.batch_weight(output, batch)
         self.metric_names = list(values)
         # Lightning sums in this dtype, and would round the ranks' mean of whole numbers down.
-        dtype = torch.float32 if self.device.type == "mps" else torch.float64
+        dtype = widest_float(self.device)
         size: Any = torch.zeros((), dtype=dtype, device=self.device) + weight
         if split == "train":
             # A batch that a scaler or a guard drops must not spoil the epoch's means.

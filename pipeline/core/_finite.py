@@ -28,6 +28,11 @@ def local_floats(tensor: Tensor | None) -> Tensor | None:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """MPS has no float64, and nor have some of Intel's GPUs."""
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
 def fetched(scalars: Sequence[Tensor]) -> list[float]:
     """The values of scalars on any devices, after one wait."""
     if not scalars:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainprep._compat.torch import has_values
+from trainprep.core._finite import widest_float
 
 T = TypeVar("T")
 
@@ -89,15 +90,14 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)
 
 
-def _widest(tensor: Tensor) -> torch.dtype:
-    """MPS has no float64, and nor have some of Intel's GPUs."""
-    return torch.float64 if tensor.is_cpu or tensor.is_cuda else torch.float32
-
-
 def _sums(flat: Tensor) -> list[Tensor]:
     """For each chunk, the sum of its values and that of their squares."""
     size = flat.numel()
-    dtype = _widest(flat) if size <= _SMALL else torch.promote_types(flat.dtype, torch.float32)
+    dtype = (
+        widest_float(flat.device)
+        if size <= _SMALL
+        else torch.promote_types(flat.dtype, torch.float32)
+    )
     parts = (part.to(dtype) for part in ([flat] if size <= _CHUNK else flat.split(_CHUNK)))
     return [each for part in parts for each in (part.sum(), part.dot(part))]
 
@@ -137,7 +137,7 @@ def _sample(flat: Tensor) -> Tensor:
 
 
 def _exact_part(part: Tensor, floor: float) -> Tensor:
-    part = (part if _widest(part) == torch.float64 else part.cpu()).double()
+    part = (part if widest_float(part.device) == torch.float64 else part.cpu()).double()
     finite = part.isfinite()
     counted = finite & (part > floor)
     kept = part.where(counted, 0)
@@ -158,7 +158,7 @@ class Reading:
     def __init__(self, tensor: Tensor, axis: int | None = None, exact: bool = False) -> None:
         flat = _flat(tensor)
         self.size, self.dtype, self.exact = flat.numel(), tensor.dtype, exact
-        self._rounded = self.size > _SMALL or _widest(flat) != torch.float64
+        self._rounded = self.size > _SMALL or widest_float(flat.device) != torch.float64
         self.moments = Moments()
         #: The number of NaN and +inf, which no mask holds.
         self.invalid = 0
@@ -215,7 +215,7 @@ def count_outside(tensor: Tensor, low: float, high: float) -> Tensor:
         counts.append(part.to(torch.float32, copy=True).ge_(high).sum())
         if low > -math.inf:
             counts.append(part.to(torch.float32, copy=True).le_(low).sum())
-    return torch.stack(counts).sum(dtype=_widest(tensor))
+    return torch.stack(counts).sum(dtype=widest_float(tensor.device))
 
 
 def _by_device(tensors: Sequence[Tensor], fetch: Callable[[list[Tensor]], Iterable[T]]) -> list[T]:
