@@ -108,4 +108,6 @@ class Batch:
         )
         text = f"{name} failed on this batch ({shapes})."
         hint = "Check its names, shapes and dtypes against the model's forward."
+        if "inference tensor" in cause.lower():
+            hint = "Make the model and the batch outside of `torch.inference_mode()`."
         return RecipeError(problem(self.key, text, cause, hint, code="forward_failed"))

@@ -31,6 +31,9 @@ class Lora(Stage):
         optional("peft", "peft", self.key)
         tree = Tree(model)
         self._refuse_unfit(tree)
+        if any(node.value.is_inference() for node in tree.parameters if not node.dropped):
+            text = "the model was made under `torch.inference_mode()`, so it cannot train."
+            raise RecipeError(problem(self.key, text, "Build or load it outside of that."))
         trial = Trial(model, context, self.key)
         targets = Targets(tree, self.options, context, self.key, trial.bypassed)
         plan = LoraPlan(

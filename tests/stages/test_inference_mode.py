@@ -32,3 +32,11 @@ def test_the_mode_changes_nothing(name, built, inside):
     expected_output, expected_record = prepared(STAGES[name])
     assert record == expected_record
     torch.testing.assert_close(output, expected_output)
+
+
+@pytest.mark.parametrize("stages", [{"verify": {}}, {"lora": {"rules": {"all": {"path": "0"}}}}])
+def test_a_stage_that_needs_gradients_names_inference_mode(stages):
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 3))
+    with pytest.raises(trainprep.RecipeError, match="outside of"):
+        trainprep.prepare({"stages": stages}, model, torch.randn(5, 4))
