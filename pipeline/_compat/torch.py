@@ -500,6 +500,11 @@ def meta_kernel_lacks_values(error: BaseException | None) -> bool:
     return worded or isinstance(error, NotImplementedError)
 
 
+def met_inference_tensor(error: BaseException) -> bool:
+    """Whether autograd refused a tensor that was made in inference mode."""
+    return isinstance(error, RuntimeError) and "inference tensor" in str(error).lower()
+
+
 def label_generator(label: int) -> None:
     """Give the CPU's generator a state that no seed leads to, and keep its initial seed."""
     state = torch.get_rng_state()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import lacked_forward
+from trainprep._compat.torch import lacked_forward, met_inference_tensor
 from trainprep.core._errors import (
     RecipeError,
     TrainprepError,
@@ -108,6 +108,6 @@ class Batch:
         )
         text = f"{name} failed on this batch ({shapes})."
         hint = "Check its names, shapes and dtypes against the model's forward."
-        if "inference tensor" in cause.lower():
+        if met_inference_tensor(error):
             hint = "Make the model and the batch outside of `torch.inference_mode()`."
         return RecipeError(problem(self.key, text, cause, hint, code="forward_failed"))
