@@ -69,7 +69,8 @@ def slip_in(scalar: yaml.ScalarNode, key: str) -> tuple[str, str] | None:
         return None
     # Inside braces, a comma ends the number, and its other digits become a key.
     mark = scalar.start_mark
-    before = str(mark.buffer)[max(mark.pointer - 40, 0) : mark.pointer]
+    end = mark.pointer or 0
+    before = str(mark.buffer)[max(end - 40, 0) : end]
     if number := re.search(r":\s+([+-]?\d+(,\d[\d.e+-]*)+)\s*$", before):
         return f"{number[1]} has a comma.", "Write a number as 0.05 or 1000, and a list as [1, 2]."
     if re.search(r":[^.]*(\.\d+)?$", key):
