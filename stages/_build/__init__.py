@@ -17,15 +17,15 @@ from pydantic import (
 from torch import nn
 
 from trainprep._protocol import Context, Options, PathName, Selectors, Stage
-from trainprep.core._errors import Problems, RecipeError, counted, listing, problem
-from trainprep.core._trace.fake import needs_values
-from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise, rehearsal
 from trainprep.core._construct.deferred import Deferred
 from trainprep.core._construct.postpone import postponing
 from trainprep.core._construct.provenance import Provenance
-from trainprep.core._random import derive_seed, isolated_rng
-from trainprep.core._walk import Node, Tree
 from trainprep.core._construct.weightless import weightless
+from trainprep.core._errors import Problems, RecipeError, counted, listing, problem
+from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._trace.fake import needs_values
+from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise, rehearsal
+from trainprep.core._walk import Node, Tree
 from trainprep.stages._build import dtypes, trained
 from trainprep.stages._build.checkpoints import Checkpoint, locate
 from trainprep.stages._build.headers import headers_only

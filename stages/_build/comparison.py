@@ -1,6 +1,5 @@
 """Comparing what a file brings with what a layer holds."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -197,9 +196,10 @@ class Comparison:
         for name, key in self.source.keys.items():
             value = self.source.checkpoint.entries[key]
             unused = key in used or name in (self.arrivals.unexpected or ())
-            if isinstance(value, Tensor) and not unused and not value.is_meta:
-                if flaw := values.flaw(value, dtypes[0], True, lambda: None, self.pages):
-                    self.add(flaw[0], key, flaw[1])
+            if not isinstance(value, Tensor) or unused or value.is_meta:
+                continue
+            if flaw := values.flaw(value, dtypes[0], True, lambda: None, self.pages):
+                self.add(flaw[0], key, flaw[1])
 
 
 def _same(first: Tensor, second: Any) -> bool:

@@ -11,9 +11,9 @@ import struct
 import sys
 import tempfile
 import zipfile
-from functools import partial
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 

@@ -19,8 +19,8 @@ from trainprep._compat.torch import (
     load_pre_hooks,
     loads_in_its_own_way,
     parameter_table,
-    with_versions,
     versions_of,
+    with_versions,
 )
 from trainprep.core._random import isolated_rng
 from trainprep.core._trace.fake import copy_attributes, is_fake, substitute

@@ -1,7 +1,5 @@
 """Warnings about a model that will not train as its owner expects."""
 
-from typing import Any
-
 from trainprep._protocol import Finding, finding
 from trainprep.core._errors import counted, listing
 from trainprep.core._modes import is_pinned

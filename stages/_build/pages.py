@@ -34,7 +34,7 @@ class Pages:
         return tensor.is_contiguous() and any(a <= first and last <= b for a, b in self._spans)
 
     def pieces(self, tensor: Tensor) -> Iterator[Tensor]:
-        """The tensor, some rows at a time. A piece's pages are let go once the next is asked for."""
+        """The tensor, some rows at a time. A piece's pages are let go when the next is read."""
         rows = max(1, _PIECE * len(tensor) // tensor.numel()) if tensor.ndim else 1
         is_mapped = self.holds(tensor)
         for piece in torch.atleast_1d(tensor).split(rows):

@@ -58,7 +58,7 @@ def ambiguous(checkpoint: Checkpoint, prefixes: list[str], key: str) -> RecipeEr
 
 def common_starts(keys: list[str]) -> list[str]:
     """The prefixes that all keys share, from the empty one on."""
-    return _starts(commonprefix(keys))
+    return _starts(commonprefix(keys))  # noqa: RUF071 - these are keys, not files
 
 
 def numbered_children(
@@ -97,8 +97,8 @@ def longer_lists(keys: Iterable[str], state: Collection[str]) -> list[str]:
         for above, entry in pairwise(_starts(key)):
             if entry not in held and entry[len(above) : -1].isdecimal() and f"{above}0." in held:
                 return [
-                    f"The file has more entries in {above[:-1] or 'the model'!r}, and the first are "
-                    "loaded. If the model has lost others than its last, these are the wrong ones: "
-                    "load the file into the whole model, and shorten that with a prune stage."
+                    f"The file has more entries in {above[:-1] or 'the model'!r}, and the first "
+                    "are loaded. If the model has lost others than its last, these are the wrong "
+                    "ones: load the file into the whole model, and shorten that with a prune stage."
                 ]
     return []

@@ -274,9 +274,10 @@ def _sort_the_rest(found: Comparison, visible: str, dropped: set[str]) -> list[s
         unexpected = name not in found.state if reported is None else name in reported
         if name in dropped:
             ignored.append(rest)
-        elif (name is None or unexpected) and visible + rest not in taken:
-            if not rest.endswith(OPTIONAL):
-                found.add("unexpected", rest)
+        elif visible + rest in taken or rest.endswith(OPTIONAL):
+            continue
+        elif name is None or unexpected:
+            found.add("unexpected", rest)
     plain = {uncompiled(key.removeprefix(source.start)) for key in source.checkpoint.plain}
     for name in sorted((reported or set()) - source.keys.keys() - dropped):  # a loader's new name
         if name.removeprefix(source.added) not in plain and not name.endswith(OPTIONAL):
