@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainprep.core._configs import transformer_in
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._extras import optional
 from trainprep.core._trace.fake import copy_attributes
@@ -12,13 +13,6 @@ from trainprep.core._walk import Tree
 
 #: transformers writes 1e30 for a tokenizer without a limit.
 _NO_LIMIT = 10**9
-
-
-def transformer_in(model: nn.Module) -> Any:
-    """The outermost model of transformers in `model`, or None."""
-    layers = (node.value for node in Tree(model, tensors=False).modules)
-    found = (each for each in layers if hasattr(type(each), "resize_token_embeddings"))
-    return next(found, None)
 
 
 def from_hub(auto: str, what: str, name: str | None, options: dict[str, Any]) -> Any:

@@ -56,10 +56,14 @@ def colour_mode(model: nn.Module) -> str:
     return "L" if first is not None and first.in_channels == 1 else "RGB"
 
 
+def is_timm(model: nn.Module) -> bool:
+    return "pretrained_cfg" in vars(model)
+
+
 def timm_transform(model: nn.Module, size: int | None, mode: str) -> Any:
     """None for a model that is not timm's."""
     layers = (node.value for node in Tree(model, tensors=False).modules)
-    network = next((each for each in layers if "pretrained_cfg" in vars(each)), None)
+    network = next(filter(is_timm, layers), None)
     if network is None:
         return None
     data = optional("timm.data", "timm", "processor")

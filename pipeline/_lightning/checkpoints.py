@@ -15,7 +15,7 @@ from trainprep._run.network import find_network, network_at
 from trainprep._storage import loading
 from trainprep._storage.loading import KEY, OTHERS, runs_in
 from trainprep._storage.structures import require_same
-from trainprep.core._torch_file import Unreadable, read_torch_file
+from trainprep.core._torch_file import Unreadable, read_checkpoint
 
 
 def write(sessions: list[Session], checkpoint: dict[str, Any]) -> None:
@@ -28,9 +28,8 @@ def write(sessions: list[Session], checkpoint: dict[str, Any]) -> None:
 
 def read_ahead(path: Any) -> dict[str, Any]:
     """The plain part of a checkpoint. It is empty if the file must be left to the Trainer."""
-    file = Path(path) / "meta.pt" if Path(path).is_dir() else Path(path)
     try:
-        checkpoint = read_torch_file(file)
+        checkpoint = read_checkpoint(Path(path))
     except Unreadable:
         return {}
     if not isinstance(checkpoint, dict):

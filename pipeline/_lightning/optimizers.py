@@ -50,9 +50,14 @@ def check_references(module: nn.Module, run: Run, before: list[Node]) -> None:
         run.warn(run.recipe.steps[0], "stale_layer", message)
 
 
+def held_by(optimizers: list[torch.optim.Optimizer]) -> set[int]:
+    """The ids of their parameters."""
+    return {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+
+
 def check_gradients(optimizer: torch.optim.Optimizer, run: Run, new: list[Node]) -> None:
     """Warn if a step reaches none of the `new` parameters. No probe sees what a step calls."""
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    held = held_by([optimizer])
     own = [node for node in new if id(node.value) in held]
     if own and all(node.value.grad is None for node in own):
         message = (

@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from trainprep._compat.lightning import wrap_ddp_again
+from trainprep._lightning.optimizers import held_by
 from trainprep._lightning.session import Session
 from trainprep._protocol import finding
 from trainprep._run.lock import exclusive
@@ -81,7 +82,7 @@ class Moments:
         with all_thawed(Tree(self._run.network)) as frozen:
             make(*args, **kwargs)
         optimizers = self._trainer.strategy.optimizers
-        held = _held(optimizers)
+        held = held_by(optimizers)
         if not held or not (left := [node for node in frozen if id(node.value) not in held]):
             return
         network, paths = Tree(self._run.network), {node.path for node in left}
@@ -134,7 +135,7 @@ class Moments:
         """No probe sees what a step calls, so the first one after a thaw is looked at."""
         if not self._thawed:
             return
-        held = _held([optimizer])
+        held = held_by([optimizer])
         for name, nodes in list(self._thawed.items()):
             own = [node for node in nodes if id(node.value) in held]
             if own or not nodes:
@@ -180,10 +181,6 @@ class Moments:
 
     def _publish(self) -> None:
         self._session.publish(self._trainer, self._run)
-
-
-def _held(optimizers: list[Optimizer]) -> set[int]:
-    return {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
 
 
 def moments_of(trainer: Any, sessions: list[Session]) -> list[Moments]:

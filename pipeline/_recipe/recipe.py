@@ -191,13 +191,16 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
 
 def with_seed(recipe: Recipe, seed: int) -> Recipe:
     """The recipe with `seed`, unless it has one of its own."""
-    if recipe.settings.seed is not None:
-        return recipe
+    return with_key(recipe, "seed", seed, seed) if recipe.settings.seed is None else recipe
+
+
+def with_key(recipe: Recipe, key: str, written: Any, checked: Any) -> Recipe:
+    """The recipe with another value for a top-level key, as it is written and as it is checked."""
     return replace(
         recipe,
-        settings=recipe.settings.model_copy(update={"seed": seed}),
-        data={**recipe.data, "seed": seed},
-        stored={**recipe.stored, "seed": seed},
+        settings=recipe.settings.model_copy(update={key: checked}),
+        data={**recipe.data, key: written},
+        stored={**recipe.stored, key: written},
     )
 
 

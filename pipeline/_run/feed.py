@@ -18,6 +18,7 @@ from trainprep._run.manifest import Manifest, Record
 from trainprep._run.processing import Processing
 from trainprep._run.shards import is_sharded
 from trainprep._run.sources import parts_of, reads_files, task_name
+from trainprep.core._configs import transformer_in
 from trainprep.core._errors import RecipeError, counted, listing, problem
 
 
@@ -154,7 +155,7 @@ class Feed:
                 has = f"{counted(len(targets), 'number')} to predict ({listing(targets)})"
                 self._misfit(model, has, width, len(targets), is_doomed)
             return
-        transformer = tokenizers.transformer_in(model)
+        transformer = transformer_in(model)
         has_config = transformer is not None and transformer.config.num_labels == width
         if width is None or (width, len(classes), has_config) == (1, 2, False):
             return  # one logit stands for two classes, except to transformers' pipeline

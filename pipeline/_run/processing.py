@@ -14,6 +14,7 @@ from trainprep._data.texts import Texts
 from trainprep._protocol import Context
 from trainprep._recipe import Recipe
 from trainprep._recipe.training import ProcessorKeys
+from trainprep.core._configs import transformer_in
 from trainprep.core._errors import RecipeError, counted, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
 
@@ -42,7 +43,7 @@ class Processing:
         self._keys = recipe.settings.processor or ProcessorKeys()
         self._config = None if context.handed_in else recipe.settings.model
         self._context, self._model, self._notes = context, model, notes
-        self.transformer = tokenizers.transformer_in(model)
+        self.transformer = transformer_in(model)
         #: The channels that the images were given, if those were taken from the built model.
         self._mode: str | None = None
         #: The manifest's `processor`.

@@ -15,14 +15,15 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from trainprep._data.tokenizers import grow, rows_of, transformer_in
+from trainprep._data.tokenizers import grow, rows_of
+from trainprep._run.plans import REPLAYED
 from trainprep._run.reload import eval_outputs, output_fault
 from trainprep._storage.copies import sharing_copy
 from trainprep._storage.exporting import KEY, OTHERWISE, Export, no_progress_bars
 from trainprep._storage.merge import has_adapters, inside_wrapper, wrapped_layers
 from trainprep._storage.weights import State, state_of, write_state
 from trainprep.core._adapters import adapter_parts
-from trainprep.core._configs import first_line
+from trainprep.core._configs import first_line, transformer_in
 from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.probe import placement
@@ -267,9 +268,7 @@ def _pad_like_the_run(job: Export, base: nn.Module) -> str | None:
 def _refusal(job: Export, text: str) -> RecipeError:
     """The error, with the likely cause and what works instead."""
     hints = []
-    records = (
-        each for each in job.context.records if each["effect"] in ("structure", "attributes")
-    )
+    records = (each for each in job.context.records if each["effect"] in REPLAYED)
     if stages := [repr(each["name"]) for each in records if each["kind"] != "lora"]:
         hints.append(
             f"The base is the recipe's `model`, without the work of {listing(stages)}. Give the "

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from trainprep._data.tokenizers import from_hub, transformer_in
+from trainprep._data.tokenizers import from_hub
 from trainprep._protocol import Context
 from trainprep._run.processing import hub_options
 from trainprep.core._batch import Batch
-from trainprep.core._configs import dummy_batch
+from trainprep.core._configs import dummy_batch, transformer_in
 from trainprep.core._errors import RecipeError, problem
 
 KEY = "save.format"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprep._compat.transformers import kernels_of
+from trainprep._data.transforms import is_timm
 from trainprep._protocol import Context
 from trainprep._run.manifest import Record
 from trainprep._run.reload import RELOAD_CHECKS, eval_outputs, output_fault
@@ -23,7 +24,7 @@ def write(job: Export, folder: Path) -> None:
     if hasattr(network, "save_pretrained"):
         with no_progress_bars():
             _write(job, network, folder)
-    elif timm_folder.is_timm(network):
+    elif is_timm(network):
         timm_folder.write(job, network, folder)
     else:
         name = type(network).__name__

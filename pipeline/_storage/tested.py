@@ -1,19 +1,20 @@
 """What `ckpt_path` names in `mode=test`, and what the test takes over from that run."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainprep._protocol import validated
 from trainprep._recipe import Recipe
 from trainprep._recipe.calls import checkpoint_file
+from trainprep._recipe.recipe import with_key
 from trainprep._recipe.training import ProcessorKeys, TrainingKeys
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import BEST, MANIFEST, WEIGHTS, contents_of, read_record
 from trainprep._storage.loading import read_directory, runs_in
 from trainprep.core._errors import RecipeError, problem
-from trainprep.core._torch_file import Unreadable, read_torch_file
+from trainprep.core._torch_file import Unreadable, read_checkpoint
 
 _WHAT_TO_NAME = (
     "Name one run's directory (in a sweep, a job's), or a checkpoint file.",
@@ -46,7 +47,7 @@ def tested_by(recipe: Recipe) -> Tested | None:
         checkpoint = folder / BEST if (folder / BEST).exists() else _checkpoint_at(written)
     saved: dict[str, Any] = {}
     with suppress(Unreadable):  # the Trainer's restore says why
-        content = read_torch_file(checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint)
+        content = read_checkpoint(checkpoint)
         if not isinstance(content, dict) or "pytorch-lightning_version" not in content:
             text = f"{written} is no Lightning checkpoint."
             raise RecipeError(problem("ckpt_path", text, *_WHAT_TO_NAME))
@@ -85,9 +86,4 @@ def ready_for_test(recipe: Recipe, claim: Claim) -> Recipe:
         raise RecipeError(problem("processor", text, "Write processor=null to use the run's."))
     if now is not None or then is None:
         return recipe
-    return replace(
-        recipe,
-        settings=recipe.settings.model_copy(update={"processor": then}),
-        data={**recipe.data, "processor": written},
-        stored={**recipe.stored, "processor": written},
-    )
+    return with_key(recipe, "processor", written, then)

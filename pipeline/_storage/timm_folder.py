@@ -15,10 +15,6 @@ from trainprep.core._trace.probe import placement
 _SOURCE = ("model_name", "pretrained", "checkpoint_path", "cache_dir", "_")
 
 
-def is_timm(model: Any) -> bool:
-    return "pretrained_cfg" in vars(model)
-
-
 def write(job: Export, network: Any, folder: Path) -> None:
     import timm
 

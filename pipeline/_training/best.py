@@ -15,7 +15,7 @@ from trainprep._training.outputs import Outputs
 from trainprep._training.packages import Checkpoint
 from trainprep._training.scores import SCORES, Scores, metrics_of
 from trainprep.core._errors import RecipeError, problem
-from trainprep.core._torch_file import Unreadable, read_torch_file
+from trainprep.core._torch_file import Unreadable, read_checkpoint
 
 #: A checkpoint's key for the best weights up to then: what `Scores` said of them, and their `file`.
 _SO_FAR = "trainprep_best"
@@ -24,7 +24,7 @@ _SO_FAR = "trainprep_best"
 def read_scores(checkpoint: Path) -> dict[str, Any]:
     """What a checkpoint says of its own weights and of the best, as far as it can be read."""
     try:
-        content = read_torch_file(checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint)
+        content = read_checkpoint(checkpoint)
     except (Unreadable, OSError):
         return {}
     is_ours = isinstance(content, dict) and SCORES in content

@@ -34,7 +34,8 @@ def evaluate(run: Run, trainer: Any, module: Any, datamodule: Any, tested: Teste
                 restore = partial(_restore_saved_model, run, module, tested)
                 patches.enter_context(wrapped(strategy, "load_model_state_dict", restore))
                 if file is None:
-                    file, read = tested.directory / WEIGHTS, partial(_as_checkpoint, run, module)
+                    file = tested.directory / WEIGHTS
+                    read = partial(_as_checkpoint, run, module, tested.saved)
                     patches.enter_context(wrapped(strategy.checkpoint_io, "load_checkpoint", read))
             if file is None:
                 text = f"has no checkpoint, which {type(strategy).__name__} needs."
@@ -87,10 +88,11 @@ def _described(tested: Tested, file: Path) -> dict[str, Any]:
     return {"kind": "checkpoint", **place, "file": str(file)}
 
 
-def _as_checkpoint(run: Run, module: Any, read: Any, path: Any, **kwargs: Any) -> dict[str, Any]:
+def _as_checkpoint(
+    run: Run, module: Any, saved: dict[str, Any], *_: Any, **__: Any
+) -> dict[str, Any]:
     """What tells the stages of a run that wrote no checkpoint. The weights follow by themselves."""
     network = None if run.model is None else Tree(module).find(run.network)
-    saved = read_directory(Path(path).parent).runs[""]
     root = "net" if network is None else network.path
     return {KEY: {**saved, "root": root}, "pytorch-lightning_version": version("pytorch-lightning")}
 

@@ -83,6 +83,13 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
+def transformer_in(model: nn.Module) -> Any:
+    """The outermost model of transformers in `model`, or None."""
+    layers = (node.value for node in Tree(model, tensors=False).modules)
+    found = (each for each in layers if hasattr(type(each), "resize_token_embeddings"))
+    return next(found, None)
+
+
 def first_line(error: BaseException) -> str:
     """A library's error in one line. A failed validation has its reason as its cause."""
     error = error.__cause__ or error

@@ -40,6 +40,11 @@ def read_torch_file(path: Path, *, trust: bool = False, mapped: bool = True) -> 
         raise Unreadable(str(error)) from error
 
 
+def read_checkpoint(path: Path) -> Any:
+    """A Lightning checkpoint, or of a folder of shards all but its tensors. Raises Unreadable."""
+    return read_torch_file(path / "meta.pt" if path.is_dir() else path)
+
+
 def why_unreadable(path: Path, error: object) -> tuple[str, str]:
     """What is wrong with a file that could not be read, as the rest of a sentence, and the fix."""
     reason = str(error).partition("\n")[0][:160]

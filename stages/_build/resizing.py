@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from trainprep._protocol import Context
+from trainprep.core._configs import transformer_in
 from trainprep.core._resize import Misfit, Resize, resizes
 from trainprep.core._walk import Node, Tree
 
@@ -25,7 +25,7 @@ class Resizing:
 
     def token_rows(self, tree: Tree, shapes: Mapping[str, list[int]]) -> tuple[int, int] | None:
         """The rows of the file's table and of the model's, if the added tokens explain both."""
-        if not self.tokens or (transformer := _transformer(tree)) is None:
+        if not self.tokens or (transformer := transformer_in(tree.root.value)) is None:
             return None
         table = tree.find(transformer.get_input_embeddings().weight)
         if table is None or table.path not in shapes:
@@ -43,13 +43,8 @@ def methods_for(tree: Tree, shapes: Mapping[str, list[int]]) -> dict[str, Resize
     return resizes(misfits)
 
 
-def _transformer(tree: Tree) -> Any:
-    layers = (node.value for node in tree.modules)
-    return next((each for each in layers if hasattr(type(each), "resize_token_embeddings")), None)
-
-
 def grow(model: nn.Module, rows: int, paths: list[str], context: Context) -> None:
     """Give the tensors over the vocabulary, at these paths, the rows of a file's grown table."""
     context.settle()  # transformers copies the old rows, also of a head that the file lacks
-    _transformer(Tree(model)).resize_token_embeddings(rows, mean_resizing=False)
+    transformer_in(model).resize_token_embeddings(rows, mean_resizing=False)
     context.carried |= set(paths)
