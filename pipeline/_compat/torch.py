@@ -522,3 +522,13 @@ def label_or_state() -> int | Tensor:
 def _first_words(state: Tensor) -> Tensor:
     """The twister's words start at byte 24, and each is stored in 64 bits."""
     return state[24:56].view(torch.int64)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What `Module.to` does, with any function. FSDP follows it."""
+    module._apply(convert)  # type: ignore[no-untyped-call]
+
+
+def refused_a_scalar(error: BaseException) -> bool:
+    """Whether `fully_shard` met a parameter without axes."""
+    return isinstance(error, ValueError) and "support scalar parameters" in str(error)

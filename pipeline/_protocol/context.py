@@ -51,6 +51,8 @@ class Context:
     read: Read | None = field(default=None, kw_only=True)
     #: The constructor's postponed fills, from build to the end of the init stages right after it.
     deferred: Deferred | None = None
+    #: Whether the model is going to be sharded, or has been. The driver sets it before build.
+    sharded: bool = field(default=False, kw_only=True)
     #: The caller's optimizer, which the runner keeps in step with the model.
     optimizer: torch.optim.Optimizer | None = None
     #: The Trainer's optimizers, for the checks that run just before training.
@@ -82,6 +84,16 @@ class Context:
     @property
     def has_batches(self) -> bool:
         return self.inputs is not None or self.data is not None
+
+    @property
+    def awaits_shards(self) -> bool:
+        """Whether the weights get their values only once the model is sharded."""
+        return self.deferred is not None and self.deferred.held
+
+    @property
+    def weightless(self) -> bool:
+        """Whether the weights have no values to read, so that a forward takes fake tensors."""
+        return self.dry or self.awaits_shards
 
     def example(self, model: nn.Module, key: str) -> Batch:
         """One batch for tracing, placed like `model`: from `inputs`, or else from `data`."""

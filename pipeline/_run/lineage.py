@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainprep.core._construct.deferred import Place
+from trainprep.core._construct.programs import Place
 from trainprep.core._construct.watcher import (
     OVERWRITES,
     Watcher,

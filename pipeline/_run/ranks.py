@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from trainprep._compat.torch import default_store
-from trainprep.core._errors import TrainprepError
+from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 SEED_WAIT_SECONDS = 20.0
 _seeds_asked: Counter[str] = Counter()
@@ -93,7 +93,20 @@ def is_distributed() -> bool:
 
 
 def current_ranks() -> Ranks:
-    return Group() if is_distributed() and dist.get_world_size() > 1 else Ranks()
+    """In torch's fake process group there is nobody to exchange with."""
+    has_others = is_distributed() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
+    return Group() if has_others else Ranks()
+
+
+def agreed_seed(ranks: Ranks, seed: int | None, stages: str) -> int:
+    """The recipe's seed or else rank 0's, once all ranks turn out to have the same recipe."""
+    first, *others = ranks.exchange((seed, stages, torch.initial_seed()))
+    for rank, other in enumerate(others, 1):
+        for index, key in enumerate(("seed", "stages")):
+            if other[index] != first[index]:
+                text = f"rank {rank} has another value than rank 0, and they make one model."
+                raise RecipeError(problem(key, text, "Give every rank the same recipe."))
+    return int(first[2] if seed is None else seed)
 
 
 def first_ranks_seed(purpose: str) -> int | None:

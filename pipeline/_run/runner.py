@@ -42,6 +42,7 @@ from trainprep._run.placements import Placement, first_that_works, tried_in_each
 from trainprep._run.plans import REPLAYED, apply_plan, lasting, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Ranks
 from trainprep._run.reload import Reloads
+from trainprep._run.sharding import Sharding
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.sources import make_data
 from trainprep._run.timed import note_reached, previewed
@@ -274,6 +275,33 @@ class Run:
         if remedies := [remedy for of_rank in proposed for remedy in of_rank]:
             search = Search(self.recipe, step, model, self.context, self.ranks, self.records)
             search.run(remedies, self._findings_of_ranks)
+
+    @contextmanager
+    def sharding(
+        self, device: torch.device | None = None, *, values: bool = True
+    ) -> Iterator[None]:
+        """Wrap the code that shards the model. After it, each rank has its own shards' values.
+
+        Enter it once, on every rank, after the last stage that changes the model.
+
+        Args:
+            device: where the shards and the buffers go. By default, the device of the shards' mesh.
+            values: False leaves the parameters unwritten, for a checkpoint to fill.
+        """
+        build = self.records[self.recipe.steps[0].name]
+        self._meter.forget()
+        try:
+            with exclusive():
+                step = Sharding(unwrap(self.network), self.context)
+                with step.explained():
+                    yield
+                report = step.finish(device, values)
+            add_to_record(build, self.ranks.exchange(report)[0])
+        except BaseException as error:
+            self.ranks.abort(error)
+            self.fail(error)
+            raise
+        self._examined = True
 
     def construct(self) -> None:
         """Construct the model without the rest of build, for weights that come from elsewhere."""

@@ -7,8 +7,8 @@ from torch import nn
 from tests.zoo import ZOO
 from trainprep import RecipeError
 from trainprep.core import Batch, Tree
-from trainprep.core._construct.deferred import Place
 from trainprep.core._construct.postpone import postponing
+from trainprep.core._construct.programs import Place
 from trainprep.core._construct.weightless import weightless
 from trainprep.core._trace.fake import fake_forward, is_fake, needs_values
 

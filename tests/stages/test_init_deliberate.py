@@ -9,7 +9,7 @@ from torch import nn
 import trainprep
 from tests.helpers import findings
 from tests.zoo import ZOO
-from trainprep.core._construct.deferred import Program
+from trainprep.core._construct.programs import Program
 
 TYPES = ["linear", "attention", "embedding"]
 RULE = {"type": TYPES, "optional": True, "scheme": "normal", "bias": 0}

@@ -1,56 +1,26 @@
 """The fills that a constructor asked for, and that have not run yet."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-import torch
 from torch import Tensor, UntypedStorage
 
+from trainprep.core._construct.programs import (
+    Elementwise,
+    InParts,
+    Place,
+    Program,
+    Write,
+    WritePart,
+)
 from trainprep.core._construct.watcher import covers, storage_of, unwatched
 
 # Written at both ends of pending memory. It is a NaN in float32 and in both 16-bit types, so no
 # initialiser writes it, and once it is gone from both ends someone has given the tensor values.
 _MARK = b"\xa5\x7f\xe5\x7f"
 MIN_BYTES = len(_MARK)
-
-
-class Place(NamedTuple):
-    """Where a tensor lies in its storage. Unlike the tensor, it keeps no memory alive."""
-
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Place":
-        return cls(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-
-    def on(self, storage: UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return tensor.set_(storage, self.offset, self.shape, self.stride)
-
-
-class Program(NamedTuple):
-    """The writes that give one storage its values. The first writes all of it."""
-
-    steps: tuple[tuple[Place, Callable[[Tensor], object]], ...]
-    #: The one element that the whole storage will hold, if it is constant.
-    constant: Tensor | None = None
-    #: The program whose values this one copies.
-    original: "Program | None" = None
-
-    def constant_as(self, dtype: torch.dtype) -> Tensor | None:
-        """The constant, unless a view reads its bytes as another type."""
-        return self.constant if self.constant is not None and self.constant.dtype == dtype else None
-
-    def run(self, storage: UntypedStorage) -> None:
-        with unwatched():
-            for place, write in self.steps:
-                write(place.on(storage))
 
 
 def _ends(storage: UntypedStorage) -> tuple[int, int]:
@@ -68,9 +38,13 @@ class Deferred:
 
     It is passive: while a fill is pending, whoever reads the tensor or writes a part of it must
     call `resolve` first. A tensor that was overwritten as a whole is never filled afterwards.
+
+    Args:
+        held: whether the fills wait until the model is sharded, and must never all run.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, held: bool = False) -> None:
+        self.held = held
         self._programs: WeakKeyDictionary[UntypedStorage, Program] = WeakKeyDictionary()
         #: The memory that the constructor allocated and never used. What it holds means nothing.
         self.unwritten: WeakSet[UntypedStorage] = WeakSet()
@@ -98,9 +72,44 @@ class Deferred:
             return tensor
         if program.constant is None and len((program.original or program).steps) == 1:
             return None
-        scratch = UntypedStorage(storage.nbytes(), device="cpu")
-        program.run(scratch)
-        return Place.of(tensor).on(scratch)
+        return Place.of(tensor).on(program.on_scratch(storage.nbytes()))
+
+    def fill(self, tensor: Tensor, part: WritePart) -> None:
+        """Give `tensor` new values, later: `part(out, region)` writes any region of them.
+
+        `out` has the tensor's dtype and the region's shape, is on the CPU, and may have any
+        strides. `part` must not keep `tensor` alive, and may be called many times or never.
+        """
+        self.fill_whole(tensor, InParts(part))
+
+    def fill_whole(self, tensor: Tensor, write: Write) -> None:
+        """`fill`, for values that can only be written all at once."""
+        with unwatched():
+            earlier = Program(()) if covers(tensor) else self.program_of(storage_of(tensor))
+            self._add(tensor, earlier, write)
+
+    def edit(self, tensor: Tensor, write: Write) -> None:
+        """Change each element in place, as `lambda t: t.mul_(2)` does; later if it is pending."""
+        with unwatched():
+            self._add(tensor, self.program_of(storage_of(tensor)), Elementwise(write))
+
+    def _add(self, tensor: Tensor, earlier: Program | None, write: Write) -> None:
+        storage = storage_of(tensor)
+        if not tensor.numel():
+            return
+        if not tensor.is_cpu and isinstance(write, InParts):
+            write(values := tensor.new_empty(tensor.shape, device="cpu"))
+            tensor.copy_(values)
+        elif (
+            earlier is None or storage is None or not tensor.is_cpu or storage.nbytes() < MIN_BYTES
+        ):
+            write(tensor.detach())
+        else:
+            constant = earlier.constant_as(tensor.dtype) if covers(tensor) else None
+            if constant is not None:
+                write(constant := constant.clone())
+            steps = (*earlier.steps, (Place.of(tensor), write))
+            self.postpone(storage, Program(steps, constant, cost=earlier.cost))
 
     def resolve(self, tensor: Tensor) -> None:
         """Give `tensor` its constructor's values now."""
@@ -128,6 +137,9 @@ class Deferred:
         """Run every fill that is still pending."""
         for storage in list(self._programs):
             self.run(storage)
+
+    def pending(self) -> list[UntypedStorage]:
+        return [storage for storage in list(self._programs) if self.program_of(storage)]
 
     def program_of(self, storage: UntypedStorage | None) -> Program | None:
         program = None if storage is None else self._programs.get(storage)

@@ -20,8 +20,9 @@ from trainprep._compat.torch import (
     patched,
     to_copy,
 )
-from trainprep.core._construct.deferred import MIN_BYTES, Deferred, Place, Program
-from trainprep.core._construct.streams import OwnSeeds, PlainStream, Write
+from trainprep.core._construct.deferred import MIN_BYTES, Deferred
+from trainprep.core._construct.programs import Place, Program, Write
+from trainprep.core._construct.streams import OwnSeeds, PlainStream
 from trainprep.core._construct.watcher import (
     FACTORIES,
     FILLS,

@@ -1,6 +1,5 @@
 """Where a postponed random fill gets its numbers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,10 +7,9 @@ import torch
 from torch import Tensor
 
 from trainprep._compat.torch import label_generator, label_or_state
+from trainprep.core._construct.programs import Write
 from trainprep.core._construct.watcher import unwatched
 from trainprep.core._random import drawn_from
-
-Write = Callable[[Tensor], object]
 
 
 class Fill(Protocol):

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from trainprep._compat.torch import FakeTensor, is_mutable, written_arguments
-from trainprep.core._construct.deferred import Deferred, Place
+from trainprep.core._construct.deferred import Deferred
 from trainprep.core._construct.postpone import postponing
+from trainprep.core._construct.programs import Place
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._construct.watcher import (
     Args,

@@ -16,7 +16,7 @@ from trainprep._compat.torch import (
     no_dispatch,
     no_torch_function,
 )
-from trainprep.core._construct.deferred import Place
+from trainprep.core._construct.programs import Place
 from trainprep.core._construct.watcher import Args, Kwargs
 from trainprep.core._values import ATOMS
 

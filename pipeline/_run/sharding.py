@@ -1,0 +1,196 @@
+"""Letting the caller's code shard a model, and then writing the values of this rank's shards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainprep._compat.torch import convert_tensors, parameter_table, refused_a_scalar
+from trainprep._protocol import Context, Finding, finding
+from trainprep.core._construct.deferred import Deferred
+from trainprep.core._construct.programs import Place, Program
+from trainprep.core._construct.watcher import storage_of
+from trainprep.core._errors import RecipeError, counted, listing, problem
+from trainprep.core._shards import is_dtensor, local, region_of
+from trainprep.core._trace.fake import substitute
+from trainprep.core._walk import Tree
+
+
+class _Pending(NamedTuple):
+    program: Program
+    place: Place
+    size: int
+
+
+class _Weight(NamedTuple):
+    """A parameter as it was before sharding, which puts other objects in its place."""
+
+    path: str
+    shape: torch.Size
+    #: The layers that hold it, with its name in each.
+    holders: list[tuple[nn.Module, str]]
+    attributes: dict[str, Any]
+    #: None if the caller's code gets the values, and shards them itself.
+    values: _Pending | Tensor | None
+
+    def now(self) -> list[Tensor]:
+        found = (parameter_table(layer).get(name) for layer, name in self.holders)
+        return list({id(each): each for each in found if each is not None}.values())
+
+
+class Sharding:
+    """Make it, shard the model inside `explained`, and then call `finish`.
+
+    Meanwhile a model whose fills are held has its parameters on the meta device.
+    """
+
+    def __init__(self, model: nn.Module, context: Context) -> None:
+        self._model = model
+        if not context.awaits_shards:
+            context.settle()
+        deferred, tree = context.deferred, Tree(model)
+        nodes = [node for node in tree.parameters if node.registered and not node.dropped]
+        if lazy := [node.path for node in nodes if nn.parameter.is_lazy(node.value)]:
+            text = f"lazy layers cannot be sharded, as their sizes are not known: {listing(lazy)}."
+            raise RecipeError(problem("model", text, "Give these layers their input sizes."))
+        self._scalars = [node.path for node in nodes if not node.value.ndim]
+        self._strided = [node.path for node in nodes if not node.value.is_contiguous()]
+        self._weights = [
+            _Weight(
+                node.path,
+                node.value.shape,
+                [(layer.value, name) for layer, name in node.links],
+                dict(vars(node.value)),
+                None if deferred is None else _values(node.value, deferred),
+            )
+            for node in nodes
+        ]
+        index = {id(node.value): at for at, node in enumerate(nodes)}
+        groups = context.optimizer.param_groups if context.optimizer else []
+        self._groups = [(g["params"], [index.get(id(p)) for p in g["params"]]) for g in groups]
+        if context.optimizer is not None and any(context.optimizer.state.values()):
+            text = "it has state already, which is for whole tensors and cannot follow the shards."
+            hint = "Make the optimizer after `prepare`, from the sharded model's parameters."
+            raise RecipeError(problem("optimizer", text, hint))
+        if deferred is None:
+            for path in self._strided:
+                tree[path].value.data = tree[path].value.data.contiguous()
+            return
+        substitute(tree, {id(node.value): _empty(node.value, "meta") for node in nodes})
+        for node in Tree(model).tensors:
+            deferred.resolve(node.value)
+        context.deferred = None
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if not refused_a_scalar(error):
+                raise
+            text = f"`fully_shard` takes no parameter without axes: {listing(self._scalars)}."
+            hint = "Give each the shape [1], or pass them to `fully_shard` as `ignored_params`."
+            raise RecipeError(problem("shard", text, hint)) from error
+
+    def finish(self, device: torch.device | None, values: bool) -> dict[str, Any]:
+        """Allocate and write this rank's shards. Returns what to add to build's record."""
+        self._allocate(device)
+        drawn_whole = []
+        for weight in self._weights:
+            for tensor in weight.now():
+                for name, value in weight.attributes.items():
+                    vars(tensor).setdefault(name, value)
+                if values and _write(weight, tensor):
+                    drawn_whole.append(weight.path)
+        for parameters, indices in self._groups:
+            pairs = zip(parameters, indices, strict=True)
+            found = ([old] if at is None else self._weights[at].now() for old, at in pairs)
+            parameters[:] = [new for each in found for new in each]
+        return {"summary": self._summary(drawn_whole), "findings": self._split_ties()}
+
+    def _allocate(self, device: torch.device | None) -> None:
+        tree = Tree(self._model)
+        if device is None:
+            meshes = (node.value.device_mesh for node in tree.parameters if is_dtensor(node.value))
+            device = torch.device(next((mesh.device_type for mesh in meshes), "cpu"))
+        known = {id(t) for w in self._weights for t in w.now() if t.shape == w.shape}
+        empty = [node for node in tree.tensors if node.registered and node.value.is_meta]
+        if unknown := [node.path for node in empty if id(node.value) not in known]:
+            text = f"sharding made new tensors, for which there are no values: {listing(unknown)}."
+            hint = "Add and replace layers in stages, which run before it."
+            raise RecipeError(problem("shard", text, hint))
+        # Converting these layer by layer would untie them.
+        plain = (node.value for node in empty if not is_dtensor(node.value))
+        substitute(tree, {id(tensor): _empty(tensor, device) for tensor in plain})
+        if empty or any(node.value.device.type != device.type for node in tree.tensors):
+            # `to_empty` would wipe the buffers.
+            convert_tensors(self._model, lambda tensor: _placed(tensor, device))
+
+    def _summary(self, drawn_whole: list[str]) -> list[str]:
+        count = sum(any(map(is_dtensor, weight.now())) for weight in self._weights)
+        lines = [f"sharded {count} of {counted(len(self._weights), 'parameter')}"]
+        held = [weight.path for weight in self._weights if isinstance(weight.values, Tensor)]
+        for text, paths in (
+            ("drawn whole and then cut, one at a time", list(dict.fromkeys(drawn_whole))),
+            ("whole on every rank until then", held),
+            ("made contiguous, as sharding needs", self._strided),
+        ):
+            lines += [f"{text}: {listing(paths, 3)}"] if paths else []
+        return lines
+
+    def _split_ties(self) -> list[Finding]:
+        if not (paths := [weight.path for weight in self._weights if len(weight.now()) > 1]):
+            return []
+        message = (
+            f"sharding has untied {listing(paths, 3)}: the copies start equal, and will train "
+            "apart. Give the layers that share a weight to one call, as in "
+            "`fully_shard([embedding, head])`, or tie them again after `parallelize_module`."
+        )
+        return [finding("untied", "warning", paths[0], message, paths=paths)]
+
+
+def _values(tensor: Tensor, deferred: Deferred) -> _Pending | Tensor:
+    storage = storage_of(tensor)
+    program = deferred.program_of(storage)
+    if storage is None or program is None:
+        return tensor.detach()
+    return _Pending(program, Place.of(tensor), storage.nbytes())
+
+
+def _empty(like: Tensor, device: torch.device | str) -> Tensor:
+    values = torch.empty(like.shape, dtype=like.dtype, device=device)
+    return nn.Parameter(values, like.requires_grad)
+
+
+def _placed(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.is_meta:
+        return torch.empty_like(tensor, device=device)
+    return tensor if is_dtensor(tensor) else tensor.to(device)
+
+
+@torch.no_grad()
+def _write(weight: _Weight, tensor: Tensor) -> bool:
+    """Give this rank's part of `tensor` its values. Returns whether that takes drawing them all."""
+    values, shard = weight.values, local(tensor)
+    if values is None:
+        return False
+    try:
+        region = region_of(tensor)
+    except ValueError as error:
+        raise RecipeError(problem("shard", f"{weight.path}: {error}.")) from None
+    if isinstance(values, Tensor):
+        shard.copy_(values[region])
+        return False
+    program, place, size = values
+    part = program.in_parts(place)
+    if shard.numel() and part is None:
+        shard.copy_(place.on(program.on_scratch(size))[region])
+    elif shard.numel() and part is not None:
+        is_direct = shard.is_cpu and shard.dtype == place.dtype
+        out = shard if is_direct else torch.empty(shard.shape, dtype=place.dtype, device="cpu")
+        part(out, region)
+        if not is_direct:
+            shard.copy_(out)
+    return part is None

@@ -1,0 +1,71 @@
+"""DTensors: whether a tensor is one, the part that this rank holds, and where that lies."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+#: A rectangular part of a tensor: for each axis, a slice with a start and a stop, and no step.
+Region = tuple[slice, ...]
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # importing it takes a second
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The values that this rank holds, detached and on the same memory."""
+    held: Any = tensor.detach()
+    part: Tensor = held.to_local() if is_dtensor(held) else held
+    return part
+
+
+def region_of(tensor: Tensor) -> Region:
+    """Where `local(tensor)` lies in the whole. Raises ValueError if that is no rectangle."""
+    region = list(whole(tensor.shape))
+    if not is_dtensor(tensor):
+        return tuple(region)
+    sharded: Any = tensor
+    mesh, placements = sharded.device_mesh, sharded.placements
+    cuts = [(axis, each) for axis, each in enumerate(placements) if hasattr(each, "dim")]
+    # A strided shard, as FSDP lays over tensor parallelism, cuts what the later axes have left.
+    plain = [cut for cut in cuts if not hasattr(cut[1], "split_factor")]
+    strided = [cut for cut in reversed(cuts) if hasattr(cut[1], "split_factor")]
+    pieces, coordinate = [1] * tensor.ndim, mesh.get_coordinate()
+    fits = coordinate is not None and not any(each.is_partial() for each in placements)
+    for axis, placement in (*plain, *strided) if fits else ():
+        dim, count = placement.dim, mesh.size(axis)
+        fits &= getattr(placement, "split_factor", pieces[dim]) == pieces[dim]
+        pieces[dim] *= count
+        start, stop = region[dim].start, region[dim].stop
+        size = -(-(stop - start) // count)
+        start = min(start + size * coordinate[axis], stop)
+        region[dim] = slice(start, min(start + size, stop))
+    held = local(tensor)
+    if not held.numel():
+        return tuple(slice(0, size) for size in held.shape)
+    if not fits or shape_of(tuple(region)) != tuple(held.shape):
+        raise ValueError(f"the placements {placements} give this rank no rectangle of the tensor")
+    return tuple(region)
+
+
+def whole(shape: tuple[int, ...]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(each.stop - each.start for each in region)
+
+
+def overlap(one: Region, other: Region) -> tuple[Region, Region] | None:
+    """What two regions have in common, counted from the corner of each. None if it is nothing."""
+    ends = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True)]
+    if any(start >= stop for start, stop in ends):
+        return None
+
+    def inside(region: Region) -> Region:
+        pairs = zip(ends, region, strict=True)
+        return tuple(slice(start - own.start, stop - own.start) for (start, stop), own in pairs)
+
+    return inside(one), inside(other)
