@@ -20,6 +20,10 @@ trainer:
   limit_train_batches: null
   limit_val_batches: null
   enable_checkpointing: null
+shard:
+  blocks: {type: null, path: null, exclude: null}
+  replicas: null
+  tensor_parallel: null
 save:
   weights: true
   format: safetensors

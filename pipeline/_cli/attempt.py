@@ -9,6 +9,7 @@ from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import own_rank, with_started_processes
 from trainprep._recipe import Recipe
 from trainprep._recipe.secrets import redacted
+from trainprep._recipe.shard import shards
 from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
 from trainprep._run.ranks import Ranks, is_distributed
@@ -31,6 +32,7 @@ def attempt(recipe: Recipe, claim: Claim, ranks: Ranks | None = None) -> Report:
         recipe = replace(recipe, settings=settings.model_copy(update={"trainer": trainer}))
     run = Run(recipe, dry=settings.mode in ("plan", "inspect"))
     run.ranks = ranks or run.ranks
+    run.context.sharded = shards(settings.trainer) and settings.mode != "inspect"
     if not rank:
         run.context.progress = progress
     files, trace = list[str](), ""

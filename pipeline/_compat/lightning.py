@@ -319,3 +319,23 @@ def set_writer(logger: Any, writer: object) -> None:
 def leave_sigterm(trainer: Any) -> None:
     """Leave SIGTERM to the process's handler. Lightning's starts a collective, which may block."""
     trainer._signal_connector._sigterm_notifier_fn = lambda number, frame: None
+
+
+def is_model_parallel(strategy: Any) -> bool:
+    """Whether the strategy is the ModelParallelStrategy of either package."""
+    return any(cls.__name__ == "ModelParallelStrategy" for cls in type(strategy).__mro__)
+
+
+@contextmanager
+def as_configured(trainer: Any) -> Iterator[None]:
+    """ModelParallelStrategy refuses a module without `configure_model`, however it was sharded."""
+    module, hook = trainer.lightning_module, "configure_model"
+    with ExitStack() as patches:
+        if is_model_parallel(trainer.strategy) and not overrides(module, hook):
+            patches.enter_context(replaced_hook(module, hook, lambda: None))
+        yield
+
+
+def set_mesh_shape(strategy: Any, data_parallel: int, tensor_parallel: int) -> None:
+    """The strategy takes its mesh's shape before the Trainer has counted the devices."""
+    strategy._data_parallel_size, strategy._tensor_parallel_size = data_parallel, tensor_parallel

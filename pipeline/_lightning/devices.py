@@ -1,5 +1,7 @@
 """What the Trainer's device, precision and strategy mean for the stages."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +20,17 @@ def describe_training(context: Context, trainer: Any) -> None:
     context.device = trainer.strategy.root_device
     context.dtype = _WEIGHT_DTYPES.get(str(trainer.precision))
     context.autocast = trainer.precision_plugin.forward_context
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[torch.dtype]:
+    """Yields the default that comes back after the block."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield before
+    finally:
+        torch.set_default_dtype(before)
 
 
 def widen_for_restore(trainer: Any) -> None:

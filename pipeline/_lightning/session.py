@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from trainprep._compat.lightning import overrides
-from trainprep._lightning import batches, devices, optimizers, reporting
+from trainprep._lightning import batches, devices, fsdp, optimizers, reporting
 from trainprep._lightning.placement import placements
 from trainprep._lightning.sync_batchnorm import warn_of_unconverted
 from trainprep._protocol.monitor import Monitoring
@@ -60,6 +60,8 @@ class Session:
         self.saved: Saved | None = None
         #: Whether the Trainer's last call was a fit.
         self.fitted = False
+        #: Whether `shard.blocks` sharded the network, and not the module.
+        self.shards_blocks = False
         self._launch_seed: int | None = None
         #: The findings that have been logged.
         self.told: set[str] = set()
@@ -74,12 +76,14 @@ class Session:
         self._step = 0
         self._before: list[Node] = []
         self._prepared: tuple[nn.Module, int] | None = None
+        #: A run whose network is next in line for sharding, and whether a restore follows.
+        self._to_shard: tuple[Run, bool] | None = None
         self._until_step: tuple[Run, list[Node]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
         state.update(_run=None, _checks=[], _before=[], _prepared=None, _until_step=None)
-        state.update(training_run=None, monitored=[])
+        state.update(training_run=None, monitored=[], _to_shard=None)
         if multiprocessing.context.get_spawning_popen() is not None:
             state.update(_launch_seed=torch.initial_seed())  # a spawned worker starts with another
         # A user's stage may live beside the recipe, where only we would look for it.
@@ -127,12 +131,13 @@ class Session:
         if run.model is not None:
             self._before = Tree(run.model).parameters
         with self._recording(trainer, run):
-            self._checks = schedule.carry_out(self.fitted and not devices.may_shard(trainer))
+            whole_later = self.fitted and not devices.may_shard(trainer)
+            self._checks = schedule.carry_out(whole_later or run.context.sharded)
             if stored is not None:
                 self._catch_up(run, stored)
             if checkpoint is not None:
                 run.context.loaded = history.paths_of(Tree(run.network).tensors)
-            if not self.fitted:
+            if not self.fitted and not run.context.sharded:
                 run.finish()
         if schedule.trained:
             history.mark_trained(run.network)
@@ -142,10 +147,35 @@ class Session:
         if sharding:
             run.count()
             self._prepared = run.network, _size(run.network)
-            if trainer.world_size > 1 and self.fitted and not is_sharded(run.network):
+            is_whole = not (run.context.sharded or is_sharded(run.network))
+            if trainer.world_size > 1 and self.fitted and is_whole:
                 devices.copy_from_first_rank(run.network, trainer.strategy.root_device)
-        if not self.fitted:
+        if not self.fitted and not run.context.sharded:
             self._forget_call()
+        if sharding and not is_sharded(run.network):
+            self._to_shard = run, checkpoint is not None
+
+    @contextmanager
+    def sharding(self, trainer: Any) -> Iterator[None]:
+        """Around `configure_model`. Where that is not the module's own, `shard.blocks` is."""
+        if self._to_shard is None:
+            yield
+            return
+        (run, restoring), self._to_shard = self._to_shard, None
+        with self._recording(trainer, run):
+            with run.sharding(trainer.strategy.root_device, values=not restoring):
+                yield
+                is_ours = run.context.sharded or not overrides(
+                    trainer.lightning_module, "configure_model"
+                )
+                if is_ours and not is_sharded(run.network):
+                    fsdp.shard_blocks(trainer, run)
+                    self.shards_blocks = True
+            if run.context.sharded and not self.fitted:
+                for step in self._checks:
+                    run.execute(step)
+                run.finish()
+                self._forget_call()
 
     def _catch_up(self, run: Run, stored: Saved) -> None:
         for timed in catch_up(run.network, stored):

@@ -8,10 +8,13 @@ from a first fit. Where `configure_model` may shard the network, the window come
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
+
 from trainprep._compat import lightning
-from trainprep._lightning import checkpoints, devices, optimizer_state
+from trainprep._lightning import checkpoints, devices, fsdp, optimizer_state
 from trainprep._lightning.session import Session
 from trainprep._lightning.sync_batchnorm import SyncInPlace
 from trainprep._lightning.timed import Moments, moments_of
@@ -26,6 +29,7 @@ class Window:
     def __init__(self, trainer: Any, stages: dict[Session, set[str]]) -> None:
         self.trainer, self._stages, self._waiting = trainer, stages, list(stages)
         self._hooks = ExitStack()
+        self._dtype = torch.get_default_dtype()
         #: The stages with `at`, in a fit.
         self.moments: list[Moments] = []
         strategy, module = trainer.strategy, trainer.lightning_module
@@ -60,6 +64,16 @@ class Window:
         module = self.trainer.lightning_module
         built = [session for session in self._waiting if session.is_built(module)]
         self._open(built, self._coming_checkpoint(), sharding=True)
+        if lightning.is_model_parallel(self.trainer.strategy):
+            self._intercept(module, "configure_model", partial(self._shard, built))
+
+    def _shard(self, sessions: list[Session], configure: Callable[[], None]) -> None:
+        # Lightning has made the precision's dtype the default, which the stages never see.
+        with devices.default_dtype(self._dtype) as inner, ExitStack() as stack:
+            for session in sessions:
+                stack.enter_context(session.sharding(self.trainer))
+            with devices.default_dtype(inner):
+                configure()
 
     def _after_loading(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = load(*args, **kwargs)
@@ -80,7 +94,10 @@ class Window:
             self._wrap("setup_optimizers", moments.make_optimizers)
         if not late:  # sharded checkpoints have names of their own
             self._wrap("load_optimizer_state_dict", self._restore_optimizers)
-        setup(*args, **kwargs)
+        with lightning.as_configured(self.trainer):
+            setup(*args, **kwargs)
+        if any(session.shards_blocks for session in self._stages):
+            self._hooks.enter_context(fsdp.averaging_whole_gradients(self.trainer))
 
     def _wrap(self, name: str, handler: Callable[..., Any]) -> None:
         self._hooks.enter_context(lightning.wrapped(self.trainer.strategy, name, handler))

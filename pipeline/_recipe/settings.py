@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from trainprep._protocol import Selection, Target, one_of
+from trainprep._recipe.shard import Shard
 from trainprep._recipe.training import TrainingKeys
 
 
@@ -25,6 +26,8 @@ class Settings(TrainingKeys):
     """The stages by name, in the order in which they run."""
     trainer: dict[str, Any] = {}  # noqa: RUF012
     """Arguments of Lightning's Trainer."""
+    shard: Shard = Shard()
+    """How `trainer=fsdp` divides the model among the ranks."""
     inspect: Selection | None = None
     """The selector that filters `mode=inspect`."""
     vars: dict[str, Any] = {}  # noqa: RUF012

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainprep._protocol import Context
+from trainprep._run.blocks import blocks_of, is_layer
 from trainprep._run.network import network_as_forward
-from trainprep._training.blocks import blocks_of, is_layer
 from trainprep.core import FunctionCall, Listener, ModuleCall, probe, tensors_in, trace
 from trainprep.core._construct.watcher import memory_of
 from trainprep.core._errors import RecipeError

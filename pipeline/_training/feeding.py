@@ -52,14 +52,22 @@ class Loaders(LightningDataModule):
         if isinstance(self.train, IterableDataset):
             return self._batched(self.train)
         assert self.trainer is not None
-        ranks, seed = self.trainer.world_size, derive_seed(self.seed, "order")
+        (ranks, rank), seed = self._share(), derive_seed(self.seed, "order")
         sampler: DistributedSampler[Any] = DistributedSampler(
-            self.train, ranks, self.trainer.global_rank, self.layout.shuffle, seed
+            self.train, ranks, rank, self.layout.shuffle, seed
         )
         sampler.set_epoch(self.trainer.current_epoch)
         # BatchNorm cannot train on a last batch of one sample.
         lone = self.layout.size > 1 and len(sampler) > 1 and len(sampler) % self.layout.size == 1
         return self._batched(self.train, sampler=sampler, drop_last=lone)
+
+    def _share(self) -> tuple[int, int]:
+        """The number of parts of the data, and this rank's. Tensor-parallel ranks have the same."""
+        assert self.trainer is not None
+        given = self.trainer.distributed_sampler_kwargs or {}
+        return given.get("num_replicas", self.trainer.world_size), given.get(
+            "rank", self.trainer.global_rank
+        )
 
     def val_dataloader(self) -> Any:
         return self._in_order(self.val)
@@ -75,9 +83,7 @@ class Loaders(LightningDataModule):
     def _batched(self, dataset: Any, **options: Any) -> DataLoader[Any]:
         assert self.trainer is not None
         # With a generator of its own, starting an epoch takes nothing from the model's stream.
-        seed = derive_seed(
-            self.seed, "workers", self.trainer.global_rank, self.trainer.current_epoch
-        )
+        seed = derive_seed(self.seed, "workers", self._share()[1], self.trainer.current_epoch)
         return DataLoader(
             dataset,
             batch_size=self.layout.size,

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from trainprep._compat.lightning import leave_sigterm, set_writer
+from trainprep._compat.lightning import leave_sigterm, set_mesh_shape, set_writer
 from trainprep._protocol import validated
+from trainprep._recipe.shard import Shard, shards
 from trainprep._recipe.targets import flags_spelled_out, instantiate
 from trainprep._recipe.training import Save, TrainerCounts
 from trainprep._run.runner import Run
@@ -18,7 +19,7 @@ from trainprep._storage.contents import CHECKPOINTS, LOGS
 from trainprep._training.callbacks import Repeatable
 from trainprep._training.outputs import Log
 from trainprep._training.packages import bound
-from trainprep.core._errors import RecipeError, problem
+from trainprep.core._errors import RecipeError, counted, problem
 
 _LISTS = ("callbacks", "logger", "plugins")
 _STAGES_ONLY: dict[str, Any] = {
@@ -50,10 +51,15 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
     options = {"accelerator": "cpu", "devices": 1, "enable_autolog_hparams": False, **options}
     options |= {"callbacks": [*stages, *options["callbacks"]], "default_root_dir": claim.directory}
     _check_devices(options["accelerator"])
+    if shards(written):
+        _check_sharded_precision(options.get("precision"))
+        options["strategy"] = lightning.strategies.ModelParallelStrategy()
     try:
         trainer = lightning.Trainer(**options)
     except Exception as error:
         raise _refusal(error, written, options, lightning) from error
+    if shards(written):
+        _shape_mesh(trainer, settings.shard)
     if settings.mode != "test":
         _check_saving(trainer.strategy, settings.save, lightning)
     leave_sigterm(trainer)
@@ -123,6 +129,21 @@ def _check_devices(accelerator: Any) -> None:
         text = f"is {accelerator!r}, but torch {torch.__version__} finds no such GPU here."
         hint = "Write trainer.accelerator=cpu, or auto to use a GPU where there is one."
         raise RecipeError(problem("trainer.accelerator", text, hint))
+
+
+def _check_sharded_precision(precision: Any) -> None:
+    if str(precision) in ("16", "16-mixed", "64", "64-true"):
+        text = f"is {precision}, which Lightning does not offer for a model that FSDP2 shards."
+        hint = "Write bf16-mixed, bf16-true, 16-true or 32-true."
+        raise RecipeError(problem("trainer.precision", text, hint))
+
+
+def _shape_mesh(trainer: Any, keys: Shard) -> None:
+    ranks = trainer.strategy.num_processes * trainer.num_nodes
+    if ranks % keys.tensor_parallel:
+        text = f"is {keys.tensor_parallel}, which does not divide the {counted(ranks, 'rank')}."
+        raise RecipeError(problem("shard.tensor_parallel", text))
+    set_mesh_shape(trainer.strategy, ranks // keys.tensor_parallel, keys.tensor_parallel)
 
 
 def _check_saving(strategy: Any, save: Save, lightning: Any) -> None:

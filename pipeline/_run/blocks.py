@@ -1,4 +1,4 @@
-"""The blocks of a network: the modules that `layer_decay` counts as one depth each."""
+"""The repeated blocks of a network: a depth each for `layer_decay`, and a unit each for FSDP."""
 
 from collections import Counter
 from collections.abc import Iterator

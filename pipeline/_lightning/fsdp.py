@@ -1,0 +1,81 @@
+"""Sharding a network by the recipe's `shard`, for a module that does not shard it itself."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainprep._run.runner import Run
+from trainprep._run.units import KEY, Units, units_of
+from trainprep.core._errors import RecipeError, counted, listing, problem
+from trainprep.core._shards import is_dtensor
+from trainprep.core._walk import Node, Tree, unwrap
+
+# Below this many values in a unit, gathering them at once is no concern.
+_LARGE = 100_000_000
+
+
+def shard_blocks(trainer: Any, run: Run) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    tree = Tree(unwrap(run.network))
+    units, mesh = units_of(tree, run.recipe.settings.shard.blocks), _mesh(trainer, run)
+    _describe(run, units, mesh)
+    # Gradients of 16 bits would lose the small terms of a sum over many ranks.
+    policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+    whole = {node.value for node in units.whole}
+    for unit in units.held:
+        fully_shard(unit.value, mesh=mesh, mp_policy=policy, ignored_params=whole)
+
+
+@contextmanager
+def averaging_whole_gradients(trainer: Any) -> Iterator[None]:
+    """Do for the parameters outside any unit what FSDP does for its own."""
+    group = trainer.strategy.device_mesh["data_parallel"].get_group()
+    parameters = (node.value for node in Tree(trainer.lightning_module).parameters)
+    whole = [each for each in parameters if each.requires_grad and not is_dtensor(each)]
+    with ExitStack() as hooks:
+        for each in whole:
+            hooks.enter_context(each.register_post_accumulate_grad_hook(partial(_average, group)))
+        yield
+
+
+def _average(group: Any, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    dist.all_reduce(parameter.grad.div_(group.size()), group=group)
+
+
+def _mesh(trainer: Any, run: Run) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh, replicas = trainer.strategy.device_mesh, run.recipe.settings.shard.replicas
+    if (size := mesh["tensor_parallel"].size()) > 1:
+        text = f"has a tensor-parallel axis of {size}, which no `configure_model` uses."
+        hint = "Set `shard.tensor_parallel`, or the strategy's `tensor_parallel_size`, to 1."
+        raise RecipeError(problem("trainer.strategy", text, hint))
+    if trainer.world_size % replicas:
+        text = f"is {replicas}, which does not divide the {counted(trainer.world_size, 'rank')}."
+        raise RecipeError(problem("shard.replicas", text))
+    if replicas == 1:
+        return mesh["data_parallel"]
+    shape = (replicas, trainer.world_size // replicas)
+    return init_device_mesh(mesh.device_type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def _describe(run: Run, units: Units, mesh: Any) -> None:
+    def size(nodes: list[Node]) -> int:
+        return sum(node.value.numel() for node in nodes)
+
+    sizes = {unit.path: size(nodes) for unit, nodes in reversed(units.held.items())}
+    whole = [node.path for node in units.whole]
+    described = {"mesh": list(mesh.shape), "units": sizes, "whole": whole, "merged": units.merged}
+    run.annotate("sharding", described)
+    largest = max(size(units.whole), *sizes.values(), 0)
+    if largest > max(_LARGE, (sum(sizes.values()) + size(units.whole)) / 2) and mesh.size() > 1:
+        causes = [f"{listing(paths, 3)} {why}." for why, paths in units.merged.items()]
+        text = f"each rank gathers {largest:,} values at once, which is most of the model."
+        run.warn(run.recipe.steps[0], "shard", " ".join([text, *causes, f"Set `{KEY}`."]))
