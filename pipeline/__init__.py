@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from trainprep._lightning.public import Callback, callbacks
     from trainprep._prepare import Result, prepare
     from trainprep._protocol import Change, Context, Options, Plan, Rule, Rules, Stage, finding
-    from trainprep._storage import load
+    from trainprep._storage.loading import load
     from trainprep.core import (
         CheckFailed,
         Node,
@@ -64,7 +64,7 @@ _HOMES = {
     "_lightning.checkpoints": ("replay",),
     "_prepare": ("Result", "prepare"),
     "_protocol": ("Change", "Context", "Options", "Plan", "Rule", "Rules", "Stage", "finding"),
-    "_storage": ("load",),
+    "_storage.loading": ("load",),
     "stages._init": ("init_tensor",),
 }
 

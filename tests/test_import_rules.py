@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 
 from tests.helpers import ROOT, python
+from trainprep import core, stages
 
 
 def dotted(path):
@@ -109,6 +110,39 @@ def test_a_stage_imports_the_core_the_protocol_and_itself():
     assert found == []
 
 
+def imported_with(module):
+    """All that importing a module imports. A stage's `__init__` is not run for its options."""
+    found, pending = set(), [module]
+    while pending:
+        if (name := pending.pop()) in found:
+            continue
+        found.add(name)
+        is_stage = within(parent := name.rpartition(".")[0], "trainprep.stages")
+        pending += [parent] if parent and not is_stage else []
+        for node in SOURCES[name].body if name in SOURCES else ():
+            if isinstance(node, ast.Import):
+                pending += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                pending += [f"{node.module}.{alias.name}" for alias in node.names]
+                is_file = f"{node.module}.{node.names[0].name}" in SOURCES
+                pending += [] if is_file else [node.module]
+    return found
+
+
+def test_a_recipe_is_checked_without_torch():
+    """So a kind's keys are `XOptions` in its own `options.py`, and need no torch there."""
+    options = [stages.stage_class(kind).Options for kind in stages.kinds()]
+    for kind, keys in zip(stages.kinds(), options, strict=True):
+        cls = stages.stage_class(kind)
+        assert keys.__name__ == f"{cls.__name__}Options"
+        assert keys.__module__ == f"{cls.__module__}.options"
+    early = ["trainprep._cli.launch", "trainprep._report.html", *(o.__module__ for o in options)]
+    lazy = {"trainprep._protocol.Context", "trainprep._protocol.Stage"}
+    heavy = {"torch", "pytorch_lightning", *lazy, *(f"trainprep.core.{n}" for n in core.__all__)}
+    assert [(module, name) for module in early for name in imported_with(module) & heavy] == []
+    assert "torch" in imported_with("trainprep.stages._init")
+
+
 def test_nothing_reaches_into_a_stage():
     outside = SOURCES.keys() - {"trainprep", *modules("stages")}
     inside = set(modules("stages")) - {"trainprep.stages"}
@@ -204,7 +238,7 @@ def test_only_the_table_lists_activations():
         words = {item.value for item in items if isinstance(item, ast.Constant)}
         return len(words & {"relu", "gelu", "silu", "sigmoid", "hardsigmoid", "softmax"}) > 1
 
-    assert places(lists, "core._layers.activations") == []
+    assert places(lists, "core._layers.activations", "core._layers.traits") == []
     assert catches(lists, "SMOOTH = ('gelu', 'silu')")
 
 
@@ -285,7 +319,8 @@ def loaded():
 from trainprep._cli import main
 assert main(["--help"]) == 0
 loaded()
-import trainprep.core
+import trainprep
+trainprep.core.walk
 loaded()
 assert main(["+stages.verify.typo=1"]) == 2
 trainprep.prepare({"defaults": [{"experiment": "example"}]})

@@ -1,4 +1,4 @@
-"""The `trainprep` command. Whatever needs torch is imported after the arguments are read."""
+"""The `trainprep` command. Whatever needs torch is imported after the recipe is checked."""
 
 import argparse
 import io

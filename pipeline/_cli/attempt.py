@@ -1,14 +1,13 @@
 """Carrying a checked recipe out in this process, which may be one rank of several."""
 
-import traceback
 from dataclasses import replace
 
 from torch import nn
 
+from trainprep._cli.secrets import trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import own_rank, with_started_processes
 from trainprep._recipe import Recipe
-from trainprep._recipe.secrets import redacted
 from trainprep._recipe.shard import shards
 from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
@@ -18,7 +17,6 @@ from trainprep._run.shards import is_sharded
 from trainprep._storage.claim import Claim
 from trainprep._storage.run_directory import save_model
 from trainprep._training.groups import parameter_groups
-from trainprep.core._errors import TrainprepError
 
 #: A job's manifest, and the traceback of an unexpected error.
 Report = tuple[Manifest, str]
@@ -85,9 +83,3 @@ def _gather_state(model: nn.Module) -> None:
         state.update(whole)
 
     model.register_state_dict_post_hook(substitute)
-
-
-def trace_if_unexpected(error: BaseException, environment: dict[str, str]) -> str:
-    if isinstance(error, (TrainprepError, KeyboardInterrupt)):
-        return ""
-    return str(redacted("".join(traceback.format_exception(error)), environment))

@@ -6,15 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from trainprep._cli.arguments import CRASHED, FAILED, PASSED, WRONG_RECIPE
-from trainprep._cli.attempt import attempt, trace_if_unexpected
 from trainprep._cli.folders import holding, is_writer
-from trainprep._cli.ranks import run_on_ranks
-from trainprep._cli.secrets import hydras_environment, start_logging
+from trainprep._cli.secrets import hydras_environment, start_logging, trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt, uninterrupted
 from trainprep._cli.topology import processes_to_start
 from trainprep._recipe import Recipe, check_recipe
@@ -26,9 +23,8 @@ from trainprep._run.advice import has_fix
 from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import DRY_MODES, RECIPE, is_edited, is_trial
-from trainprep._storage.run_directory import check_can_save, continue_if_resumed, save_records
+from trainprep._storage.records import save_records
 from trainprep._storage.secrets import stored_secrets
-from trainprep._storage.tested import ready_for_test
 from trainprep.core._errors import TrainprepError
 
 _SHAPES_THE_JOB = ("hydra.searchpath", "hydra.job.env_", "hydra.job.chdir")
@@ -72,9 +68,9 @@ class Job:
         claim.keeps_all = is_source or is_edited(claim.directory)
         with importing_from(self.document.folder, self.cwd):
             try:
-                recipe = with_seed(check_recipe(config, self.document), torch.initial_seed())
-                recipe = replace(recipe, environment=environment | recipe.environment)
-                recipe = ready_for_test(recipe, claim)
+                if "torch" not in sys.modules:  # it takes seconds, and most mistakes show without
+                    check_recipe(config, self.document, imports=False)
+                recipe = _checked(config, self.document, claim, environment)
                 if is_writer(config):
                     _open(claim, recipe)
             except (Exception, KeyboardInterrupt) as error:
@@ -82,6 +78,9 @@ class Job:
                 print(trace_if_unexpected(cause, environment), end="", file=sys.stderr)
                 described = redacted(describe_error(cause), environment)
                 return {**new_manifest(mode_of(config)), "error": described}, None
+            from trainprep._cli.attempt import attempt
+            from trainprep._cli.ranks import run_on_ranks
+
             trainer = recipe.settings.trainer
             count = 0 if recipe.settings.mode in DRY_MODES else processes_to_start(trainer)
             report = run_on_ranks(recipe, claim, count) if count else attempt(recipe, claim)
@@ -101,8 +100,21 @@ class Job:
         return [*self.start, *kept, *overrides["task"]]
 
 
+def _checked(
+    config: DictConfig, document: Document, claim: Claim, environment: dict[str, str]
+) -> Recipe:
+    import torch
+
+    from trainprep._storage.tested import ready_for_test
+
+    recipe = with_seed(check_recipe(config, document), torch.initial_seed())
+    return ready_for_test(replace(recipe, environment=environment | recipe.environment), claim)
+
+
 def _open(claim: Claim, recipe: Recipe) -> None:
     """Get the folder ready. Without an earlier result in it, there is no reason to wait."""
+    from trainprep._storage.run_directory import check_can_save, continue_if_resumed
+
     if recipe.settings.mode != "test":  # it saves no model
         check_can_save(recipe, claim)
         continue_if_resumed(recipe, claim)

@@ -9,7 +9,6 @@ from hydra.types import RunMode
 
 from trainprep._cli.arguments import PASSED
 from trainprep._cli.job import Job
-from trainprep._cli.starters import packaged_recipe, starter_recipe
 from trainprep._compat.hydra import Hydra, folder_not_made, held_back_configs, hold_back_job_files
 from trainprep._recipe.compose import composer, with_null_groups
 from trainprep._recipe.files import Document
@@ -64,8 +63,12 @@ def _text_asked_for(arguments: argparse.Namespace) -> str | None:
     if arguments.schema:
         return json.dumps(json_schema(), indent=2) + "\n"
     if arguments.copy is not None:
+        from trainprep._cli.starters import packaged_recipe
+
         return packaged_recipe(arguments.copy)
     if arguments.new is not None:
+        from trainprep._cli.starters import starter_recipe
+
         return starter_recipe(arguments.new, arguments.overrides)
     return None
 

@@ -16,8 +16,9 @@ from functools import partial
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 
-from trainprep._cli.attempt import Report, attempt, trace_if_unexpected
+from trainprep._cli.attempt import Report, attempt
 from trainprep._cli.processes import run_in_processes
+from trainprep._cli.secrets import trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import node_count, node_rank
 from trainprep._recipe import Recipe

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log
 from omegaconf import DictConfig, OmegaConf
 
-from trainprep._recipe.secrets import Environment, hidden, named_in, secrets_of
+from trainprep._recipe.secrets import Environment, hidden, named_in, redacted, secrets_of
 from trainprep._storage.secrets import hide_in_files
+from trainprep.core._errors import TrainprepError
 
 #: The hub's clients log each request at INFO, which is the level that Hydra prints.
 _HTTP_CLIENTS = ("httpx", "httpx2")
@@ -65,3 +67,9 @@ def hide_in_sweeps_files(directory: Path) -> None:
     environment = _sweeps_environment(config.read_text(encoding="utf-8"))
     outputs = directory.glob(".submitit/*/*_log.*")
     hide_in_files([directory / "summary.csv", directory / "summary.html", *outputs], environment)
+
+
+def trace_if_unexpected(error: BaseException, environment: dict[str, str]) -> str:
+    if isinstance(error, (TrainprepError, KeyboardInterrupt)):
+        return ""
+    return str(redacted("".join(traceback.format_exception(error)), environment))

@@ -4,15 +4,17 @@ import os
 import re
 from typing import Any
 
-import torch
-
 _START_METHOD = re.compile(r"^ddp_(spawn|fork|notebook)")
 
 
 def own_rank(trainer: dict[str, Any]) -> int | None:
     """This process's global rank, if it is one of a group that was started for the job."""
-    if not _local_ranks(trainer):
-        return None
+    rank = started_rank()
+    return rank if rank is not None and _local_ranks(trainer) else None
+
+
+def started_rank() -> int | None:
+    """The rank that torchrun or srun gave this process, whatever the recipe makes of it."""
     environment = os.environ
     if "LOCAL_RANK" in environment:
         return int(environment.get("RANK", environment["LOCAL_RANK"]))
@@ -47,6 +49,8 @@ def node_rank(trainer: dict[str, Any]) -> int:
 
 
 def _device_count(trainer: dict[str, Any]) -> int:
+    import torch
+
     accelerator, devices = str(trainer.get("accelerator") or "cpu").lower(), trainer.get("devices")
     gpus = torch.cuda.device_count() if accelerator in ("gpu", "cuda", "auto") else 0
     if not gpus and accelerator not in ("cpu", "auto"):
@@ -64,6 +68,8 @@ def _device_count(trainer: dict[str, Any]) -> int:
 
 def with_started_processes(trainer: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's arguments for a process that is a rank already, and must start no others."""
+    import torch
+
     if trainer.get("accelerator") == "auto" and torch.backends.mps.is_available():
         trainer = {**trainer, "accelerator": "cpu"}  # Lightning would choose MPS, and refuse it
     strategy = trainer.get("strategy")

@@ -3,7 +3,6 @@
 import ast
 import copy
 import functools
-import importlib.util
 import logging
 import sys
 import traceback
@@ -12,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from trainprep._compat.python import source_of
 
 #: Where `save_hyperparameters` keeps a module's arguments, and a deep copy of them.
 SAVED_HYPERPARAMETERS = frozenset({"_hparams", "_hparams_initial"})
@@ -49,10 +50,8 @@ def overrides(owner: object, hook: str) -> bool:
 @functools.cache
 def trainer_arguments() -> list[str]:
     """The Trainer's argument names, read from its source: importing it takes seconds."""
-    spec = importlib.util.find_spec("pytorch_lightning")
-    assert spec is not None and spec.origin is not None
-    source = Path(spec.origin).parent.joinpath("trainer", "trainer.py").read_bytes()
-    trainer = next(n for n in ast.parse(source).body if getattr(n, "name", "") == "Trainer")
+    source = source_of("pytorch_lightning", "trainer", "trainer.py")
+    trainer = next(n for n in source.body if getattr(n, "name", "") == "Trainer")
     init = next(
         n for n in ast.walk(trainer) if isinstance(n, ast.FunctionDef) and n.name == "__init__"
     )

@@ -1,6 +1,8 @@
 """The Stage protocol: all that a stage needs besides the core."""
 
-from trainprep._protocol.context import Context
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from trainprep._protocol.options import (
     Number,
     Options,
@@ -15,7 +17,10 @@ from trainprep._protocol.options import (
     validated,
 )
 from trainprep._protocol.plan import Change, Finding, Plan, PlanPart, finding
-from trainprep._protocol.stage import Effect, Stage
+
+if TYPE_CHECKING:
+    from trainprep._protocol.context import Context
+    from trainprep._protocol.stage import Effect, Stage
 
 __all__ = [
     "Change",
@@ -38,3 +43,13 @@ __all__ = [
     "one_of",
     "validated",
 ]
+
+# These need torch, and a stage's options must not.
+_HOMES = {"Context": "context", "Effect": "stage", "Stage": "stage"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -3,7 +3,7 @@
 import re
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -20,8 +20,10 @@ from pydantic_core import ErrorDetails
 
 from trainprep.core._errors import RecipeError, did_you_mean, problem
 from trainprep.core._globs import path_matcher
-from trainprep.core._select import Selector, Site, select_layers, select_tensors
-from trainprep.core._walk import Node, Tree
+
+if TYPE_CHECKING:
+    from trainprep.core._select import Selector, Site
+    from trainprep.core._walk import Node, Tree
 
 T = TypeVar("T")
 OptionsT = TypeVar("OptionsT", bound=BaseModel)
@@ -155,16 +157,22 @@ class Rule(Options):
     optional: bool = False
     """Whether the rule may match nothing."""
 
-    def layers(self, tree: Tree, key: str) -> list[Node]:
+    def layers(self, tree: "Tree", key: str) -> "list[Node]":
         """The modules that the rule selects. `key` is the rule's key path, for errors."""
+        from trainprep.core._select import select_layers
+
         return select_layers(tree, self.selector, key)
 
-    def tensors(self, tree: Tree, key: str) -> list[Site]:
+    def tensors(self, tree: "Tree", key: str) -> "list[Site]":
         """The tensors that the rule selects, once for each layer through which it reaches them."""
+        from trainprep.core._select import select_tensors
+
         return select_tensors(tree, self.selector, key)
 
     @property
-    def selector(self) -> Selector:
+    def selector(self) -> "Selector":
+        from trainprep.core._select import Selector
+
         excluded = tuple(rule.selector for rule in self.exclude)
         return Selector(
             tuple(self.type), tuple(self.path), tuple(self.param), excluded, self.optional

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -15,6 +15,11 @@ _SCALARS = frozenset({bool, int, float, str, type(None)})
 def _is_indices(data: Any) -> bool:
     """A plan may list a million indices, which need no look one by one."""
     return type(data) is list and {int}.issuperset(map(type, data))
+
+
+def entries_of(data: dict[Any, Any] | list[Any]) -> Iterable[tuple[Any, Any]]:
+    """Each value with its key or index."""
+    return data.items() if isinstance(data, dict) else enumerate(data)
 
 
 def map_leaves(data: Any, fn: Callable[[Any], Any]) -> Any:

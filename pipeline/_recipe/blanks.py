@@ -11,7 +11,7 @@ from trainprep._recipe.files import Document
 from trainprep._recipe.settings import Settings
 from trainprep._recipe.steps import Step, kind_of
 from trainprep.core._errors import Problem, problem
-from trainprep.core._walk import join
+from trainprep.core._paths import join
 
 #: Our options whose default is empty, yet stands for a value: a std of 1, or every layer.
 _FILLED_IN = {"std", "low", "high", "fetch", "lr", "weight_decay", "type", "path", "param"}
@@ -24,13 +24,13 @@ def blanks_in(document: Document, steps: Sequence[Step] = ()) -> Iterator[Proble
         return
     data = {name: value for name, value in document.data.items() if name != "inspect"}
     keys = list(_defaulted(data, Settings, ""))
-    classes = {step.name: step.cls for step in steps}
+    classes = {step.name: step.cls.Options for step in steps}
     entries = data.get("stages")
     for name, entry in entries.items() if isinstance(entries, dict) else ():
         if name not in classes and (kind := kind_of(str(name), entry)) in stages.kinds():
-            classes[name] = stages.stage_class(kind)
+            classes[name] = stages.options_of(kind)
         if name in classes:
-            keys += _defaulted(entry, classes[name].Options, f"stages.{name}")
+            keys += _defaulted(entry, classes[name], f"stages.{name}")
     for key in keys:
         if key in blanks:
             yield problem(key, "has no value.", "Give it one, or leave it out for the default.")

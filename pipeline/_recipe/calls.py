@@ -8,18 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainprep._compat.lightning import overrides
+from trainprep._compat.python import exports_of, source_of
 from trainprep._recipe.targets import locate, targets_in
 from trainprep._resolvers import calc
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 
 
-def _classes_in(module: Any, base: type) -> dict[str, str]:
-    found = [name for name in module.__all__ if isinstance(getattr(module, name), type)]
-    found = [name for name in found if base in getattr(module, name).__mro__[1:]]
-    return {name: f"{module.__name__}.{name}" for name in found}
+def _classes_in(module: str, file: str, base: str) -> dict[str, str]:
+    """The classes that a file of torch.optim exports, but for their base. It is not imported."""
+    names = exports_of(source_of("torch", "optim", file))
+    return {name: f"{module}.{name}" for name in names if name[0].isupper() and name != base}
 
 
 TASKS = {
@@ -30,11 +29,11 @@ TASKS = {
         "trainprep.tasks.CausalLM",
     ),
 }
-OPTIMIZERS = _classes_in(torch.optim, torch.optim.Optimizer)
+OPTIMIZERS = _classes_in("torch.optim", "__init__.py", "Optimizer")
 SCHEDULERS = {
     "cosine": "trainprep.schedules.cosine",
     "linear": "trainprep.schedules.linear",
-    **_classes_in(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler),
+    **_classes_in("torch.optim.lr_scheduler", "lr_scheduler.py", "LRScheduler"),
 }
 #: What a scheduler's arguments may refer to. They are known only once the loader is.
 TOTALS = re.compile(r"\b(total_steps|total_epochs|steps_per_epoch)\b")
@@ -80,12 +79,8 @@ def check_calls(parsed: dict[str, Any], data: dict[str, Any], problems: Problems
         if call is not None:
             with problems.collect():
                 _check_call(key, call, problems)
-    mode = str(data.get("mode")).lower()
-    if mode in ("fit", "test"):
+    if str(data.get("mode")).lower() in ("fit", "test"):
         _check_fit(parsed.get("task", True) is not None, data, problems)
-    if data.get("ckpt_path") not in (None, "None") and mode != "test":  # it needs no checkpoint
-        with problems.collect():
-            checkpoint_file(str(data["ckpt_path"]))
 
 
 def _check_call(key: str, call: Any, problems: Problems) -> None:
@@ -181,12 +176,14 @@ def _located(config: Any) -> Any:
 
 def _made_by(config: Any) -> type | None:
     """The class of what a `_target_` gives, where that shows without calling it."""
+    from torch import nn
+
     target = _located(config)
     if inspect.ismethod(target) and hasattr(target.__self__, "training_step"):
         target = target.__self__
     if not isinstance(target, type):
         target = getattr(target, "__annotations__", {}).get("return")
-    return target if isinstance(target, type) and target is not torch.nn.Module else None
+    return target if isinstance(target, type) and target is not nn.Module else None
 
 
 def may_be_lightning(config: Any) -> bool | None:
@@ -201,6 +198,15 @@ def _may_bring_data(data: dict[str, Any], own: bool | None) -> bool:
     makers = [_made_by(data.get(key)) for key in ("model", "task")]
     unknown = own is None and data.get("task") is None
     return unknown or any(cls is not None and overrides(cls, "train_dataloader") for cls in makers)
+
+
+def check_checkpoint(data: dict[str, Any]) -> None:
+    written = data.get("ckpt_path")
+    if written in (None, "None"):
+        return
+    # A test needs no checkpoint in the folder that it names.
+    if str(data.get("mode")).lower() != "test" or not Path(str(written)).expanduser().exists():
+        checkpoint_file(str(written))
 
 
 def checkpoint_file(written: str) -> Path:

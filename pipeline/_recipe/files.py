@@ -11,7 +11,7 @@ import yaml
 from trainprep._compat.hydra import get_yaml_loader
 from trainprep._recipe import typed
 from trainprep.core._errors import Problem, RecipeError, did_you_mean, problem
-from trainprep.core._walk import join
+from trainprep.core._paths import join
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import Container, DictConfig, OmegaConf
 
 from trainprep._compat.hydra import has_parent
@@ -23,12 +22,11 @@ from trainprep._recipe.inputs import parse_inputs
 from trainprep._recipe.resolve import resolve
 from trainprep._recipe.secrets import redacted
 from trainprep._recipe.settings import Settings
-from trainprep._recipe.steps import PLACEMENT, Step, ordered, parse_step
-from trainprep._recipe.targets import locate, targets_in
+from trainprep._recipe.steps import PLACEMENT, Step, check_step, ordered, parse_step
+from trainprep._recipe.targets import check_package, locate, targets_in
 from trainprep._recipe.training import check_training
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
-from trainprep.core._families import qualified_name
-from trainprep.core._walk import join
+from trainprep.core._paths import join
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | DictConfig
 
@@ -104,6 +102,8 @@ def read_recipe(path: Path) -> Document:
 
 def _from_python(source: Any) -> Any:
     """Plain data from what Python callers write: tuples, paths, dtypes, and classes by name."""
+    import torch
+
     budget = iter(range(MAX_VALUES))
 
     def convert(value: Any, key: str, depth: int) -> Any:
@@ -131,6 +131,8 @@ def _from_python(source: Any) -> Any:
 
 def _dotted_name(value: Any, key: str) -> str:
     """The name that stands for a class or function in a recipe, and must lead back to it."""
+    from trainprep.core._families import qualified_name
+
     owner = getattr(value, "__self__", None)
     if isinstance(owner, type):  # a classmethod's own name is that of the base that defines it
         return f"{qualified_name(owner)}.{value.__name__}"
@@ -143,8 +145,13 @@ def _dotted_name(value: Any, key: str) -> str:
     return name
 
 
-def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = False) -> Recipe:
-    """Resolve and check a composed recipe. One RecipeError holds all of its mistakes."""
+def check_recipe(
+    config: DictConfig, document: Document, *, handed_in: bool = False, imports: bool = True
+) -> Recipe:
+    """Resolve and check a composed recipe. One RecipeError holds all of its mistakes.
+
+    Without `imports`, neither torch nor a `_target_` is imported, and the recipe gets no steps.
+    """
     problems = Problems()
     resolved = resolve(config, problems)
     written: Any = OmegaConf.to_container(config)
@@ -167,16 +174,19 @@ def check_recipe(config: DictConfig, document: Document, *, handed_in: bool = Fa
             checks.add(f"trainer.{key}", "is not an argument of Lightning's Trainer.", hint)
     entries = ordered(_mapping(data, "stages"), list(_mapping(document.data, "stages")), checks)
     with importing_from(document.folder, Path.cwd()):
+        needed = {"model": None if handed_in else data.get("model"), "data": data.get("data")}
         for name, entry in entries.items():
             with checks.collect():
-                steps.append(parse_step(name, entry))
-        needed = {"model": None if handed_in else data.get("model"), "data": data.get("data")}
-        needed |= {f"stages.{step.name}": step.options for step in steps}
+                if imports:
+                    steps.append(parse_step(name, entry))
+                else:
+                    check_step(name, entry)
+                needed[f"stages.{name}"] = entry
         for key, target in targets_in(needed):
             with checks.collect():
-                locate(target, key)
+                (locate if imports else check_package)(target, key)
         if not handed_in:
-            check_training(data, checks)
+            check_training(data, checks, imports)
     checks.found += blanks_in(document, steps)
     problems.found += [m for m in checks.found if m.key not in unresolved]
     if problems.found or settings is None:

@@ -10,11 +10,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainprep import _resolvers
 from trainprep._compat.hydra import resolution_failure, watching_resolver
-from trainprep._protocol.plain import escaped
+from trainprep._protocol.plain import entries_of, escaped
 from trainprep._recipe.files import MAX_VALUES
 from trainprep.core._errors import Problems, RecipeError, problem
-from trainprep.core._values import members_of
-from trainprep.core._walk import join
+from trainprep.core._paths import join
 
 _Path = tuple[str, ...]
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
@@ -44,7 +43,7 @@ def resolve(config: DictConfig, problems: Problems) -> Resolved:
 
     def visit(node: Any, raw: Any, key: str) -> tuple[Any, Any]:
         data, stored = {}, {}
-        for name, written in members_of(raw):
+        for name, written in entries_of(raw):
             inner, before = join(key, str(name)), len(reads)
             try:
                 value = node[name]
@@ -80,7 +79,7 @@ def _check_expansion(config: DictConfig) -> None:
                 for dots, name in _REFERENCE.findall(value)
             ]
         elif isinstance(value, (dict, list)):
-            leads_to[path] = [index(item, (*path, str(name))) for name, item in members_of(value)]
+            leads_to[path] = [index(item, (*path, str(name))) for name, item in entries_of(value)]
         return path
 
     def size(path: _Path) -> int:

@@ -25,7 +25,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def json_schema() -> Schema:
-    options = {kind: stages.stage_class(kind).Options for kind in stages.kinds()}
+    options = {kind: stages.options_of(kind) for kind in stages.kinds()}
     models: list[type[BaseModel]] = [Settings, TensorSpec, *options.values()]
     references, schema = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_Generator

@@ -3,12 +3,15 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from trainprep import stages
-from trainprep._protocol import Effect, Stage, validated
+from trainprep._protocol import validated
 from trainprep._recipe.targets import instantiate, locate
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
+
+if TYPE_CHECKING:
+    from trainprep._protocol import Effect, Stage
 
 PLACEMENT = ("before", "after")
 _END = "<end>"
@@ -21,14 +24,16 @@ class Step:
     name: str
     #: A built-in kind, or the `_target_` of a user's stage.
     kind: str
-    cls: type[Stage]
+    cls: "type[Stage]"
     options: dict[str, Any]
 
     @property
-    def effect(self) -> Effect:
+    def effect(self) -> "Effect":
         return self.cls.effect
 
-    def create(self) -> Stage:
+    def create(self) -> "Stage":
+        from trainprep._protocol import Stage
+
         key = f"stages.{self.name}"
         if self.cls.__init__ is Stage.__init__:
             stage = self.cls.__new__(self.cls)
@@ -40,6 +45,23 @@ class Step:
 
 
 def parse_step(name: str, entry: Any) -> Step:
+    kind, options = _parts(name, entry)
+    is_own = entry.get("_target_") is not None
+    cls = _user_class(entry["_target_"], f"stages.{name}") if is_own else stages.stage_class(kind)
+    step = Step(name, kind, cls, options)
+    step.create()
+    return step
+
+
+def check_step(name: str, entry: Any) -> None:
+    """Raise those of `parse_step`'s mistakes that show without torch."""
+    kind, options = _parts(name, entry)
+    if entry.get("_target_") is None:
+        validated(stages.options_of(kind), options, f"stages.{name}")
+
+
+def _parts(name: str, entry: Any) -> tuple[str, dict[str, Any]]:
+    """A stage's kind and its options."""
     key = f"stages.{name}"
     if not isinstance(entry, dict):
         hint = f"Write `{name}: {{}}` for a stage without options, and null to switch one off."
@@ -52,13 +74,9 @@ def parse_step(name: str, entry: Any) -> Step:
             hint = "" if "kind" in entry else "A stage with a name of its own needs `kind:`."
             where = f"{key}.kind" if "kind" in entry else key
             raise RecipeError(problem(where, text, did_you_mean(kind, stages.kinds()), hint))
-        step = Step(name, kind, stages.stage_class(kind), options)
     elif entry.get("kind") is not None:
         raise RecipeError(problem(key, "has both `kind` and `_target_`.", "Keep one of them."))
-    else:
-        step = Step(name, entry["_target_"], _user_class(entry["_target_"], key), options)
-    step.create()
-    return step
+    return kind_of(name, entry), options
 
 
 def kind_of(name: str, entry: Any) -> str:
@@ -66,7 +84,9 @@ def kind_of(name: str, entry: Any) -> str:
     return str(keys.get("_target_") or str(keys.get("kind") or name).lower())
 
 
-def _user_class(target: str, key: str) -> type[Stage]:
+def _user_class(target: str, key: str) -> "type[Stage]":
+    from trainprep._protocol import Effect, Stage
+
     key = f"{key}._target_"
     cls = locate(target, key)
     if not (isinstance(cls, type) and issubclass(cls, Stage)):

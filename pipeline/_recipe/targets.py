@@ -4,18 +4,19 @@ import functools
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate as hydra_instantiate
 
 from trainprep._compat.python import globals_along
-from trainprep._protocol.plain import escaped
+from trainprep._protocol.plain import entries_of, escaped
 from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, problem
-from trainprep.core._values import members_of
-from trainprep.core._walk import join
+from trainprep.core._paths import join
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXTRAS = {
@@ -35,19 +36,31 @@ def targets_in(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(data, dict) and isinstance(data.get("with"), str):
         yield join(key, "with"), data["with"]
     if isinstance(data, (dict, list)):
-        for name, value in members_of(data):
+        for name, value in entries_of(data):
             yield from targets_in(value, join(key, str(name)))
 
 
 def locate(target: str, key: str) -> Any:
     """Import a dotted name. A failure is a RecipeError that starts with `key`."""
-    if not isinstance(target, str) or not all(part.isidentifier() for part in target.split(".")):
+    if not _is_dotted(target):
         hint = "Name a class or function at the top level of a module, such as torch.nn.Linear."
         raise RecipeError(problem(key, f"{target!r} is not a dotted path.", hint))
     try:
         return pkgutil.resolve_name(target)
     except Exception as error:
         raise RecipeError(problem(key, f"cannot find {target!r}.", *_why(target, error))) from error
+
+
+def check_package(target: str, key: str) -> None:
+    """Raise those of `locate`'s mistakes that show without importing anything."""
+    package = str(target).partition(".")[0]
+    is_there = package.isidentifier() and (package in sys.modules or find_spec(package))
+    if not (is_there and _is_dotted(target)):
+        locate(target, key)
+
+
+def _is_dotted(target: Any) -> bool:
+    return isinstance(target, str) and all(part.isidentifier() for part in target.split("."))
 
 
 def _why(target: str, error: Exception) -> list[str]:

@@ -14,7 +14,14 @@ from pydantic import (
 
 from trainprep._protocol import Number, Options, Rule, Rules, one_of, validated
 from trainprep._recipe.best import Best, check_best
-from trainprep._recipe.calls import OPTIMIZERS, SCHEDULERS, TASKS, check_calls, named_target
+from trainprep._recipe.calls import (
+    OPTIMIZERS,
+    SCHEDULERS,
+    TASKS,
+    check_calls,
+    check_checkpoint,
+    named_target,
+)
 from trainprep._recipe.objective import Objective
 from trainprep.core._errors import Problems
 
@@ -200,8 +207,8 @@ class TrainingKeys(Options):
     """A checkpoint to resume from or to test, or the directory of the run that wrote it."""
 
 
-def check_training(data: dict[str, Any], problems: Problems) -> None:
-    """Add the mistakes that need imports to find, but no model. Those in the schema are left."""
+def check_training(data: dict[str, Any], problems: Problems, imports: bool = True) -> None:
+    """Add the mistakes that need no model, and are not in the schema. Some need `imports`."""
     if isinstance(data.get("trainer"), dict):
         with problems.collect():
             validated(TrainerCounts, data["trainer"], "trainer")
@@ -211,5 +218,8 @@ def check_training(data: dict[str, Any], problems: Problems) -> None:
             parsed[key] = getattr(TrainingKeys.model_validate({key: data.get(key)}), key)
         except ValueError:
             continue
-    check_calls(parsed, data, problems)
+    if imports:
+        check_calls(parsed, data, problems)
+    with problems.collect():
+        check_checkpoint(data)
     check_best(data, getattr(parsed.get("task"), "target", None), problems)

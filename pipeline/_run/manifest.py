@@ -1,15 +1,16 @@
 """The manifest: what a run did, as strict JSON."""
 
+import sys
 from collections.abc import Mapping
-from typing import Any, TypeGuard
-
-import torch
-from torch import nn
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from trainprep import __version__
 from trainprep._protocol.plain import strict
 from trainprep.core._errors import RecipeError
-from trainprep.core._walk import Tree
+
+if TYPE_CHECKING:
+    from trainprep.core._walk import Tree
 
 FORMAT = 1
 Manifest = dict[str, Any]
@@ -25,12 +26,18 @@ def new_manifest(mode: str, seed: int | None = None) -> Manifest:
         "status": "error",
         "mode": mode,
         "seed": seed,
-        "versions": {"trainprep": __version__, "torch": str(torch.__version__)},
+        "versions": {"trainprep": __version__, "torch": _torch_version()},
         "model": None,
         "parameters": {},
         "metrics": {},
         "stages": [],
     }
+
+
+def _torch_version() -> str:
+    """A wrong recipe gets its manifest before torch is imported."""
+    torch = sys.modules.get("torch")
+    return str(torch.__version__) if torch else metadata.version("torch")
 
 
 def new_record(name: str, kind: str, effect: str) -> Record:
@@ -81,7 +88,9 @@ def describe_error(error: BaseException) -> dict[str, str]:
     }
 
 
-def count_parameters(tree: Tree) -> tuple[int, int]:
+def count_parameters(tree: "Tree") -> tuple[int, int]:
     """The number of parameters, and of trainable ones."""
+    from torch import nn
+
     sized = [n.value for n in tree.parameters if not nn.parameter.is_lazy(n.value)]
     return sum(p.numel() for p in sized), sum(p.numel() for p in sized if p.requires_grad)

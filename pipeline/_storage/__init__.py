@@ -1,5 +1,1 @@
 """What a run saves, and opening it again."""
-
-from trainprep._storage.loading import load
-
-__all__ = ["load"]

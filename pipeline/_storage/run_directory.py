@@ -1,30 +1,23 @@
-"""Writing a run's files."""
+"""Writing a run's model."""
 
 import errno
-import json
 import os
 import shutil
-from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 from torch import Tensor, nn
 
 from trainprep._recipe import Recipe
 from trainprep._recipe.calls import checkpoint_file
-from trainprep._run.manifest import Manifest
 from trainprep._run.runner import Run
 from trainprep._run.shards import is_sharded
 from trainprep._storage import exports
-from trainprep._storage.atomic import unwritable, write_text
+from trainprep._storage.atomic import unwritable
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import (
     DRY_MODES,
     EXPORTS,
     LOGS,
-    MANIFEST,
-    RECIPE,
-    REPORT,
     UNREGISTERED,
     WEIGHTS,
     contents_of,
@@ -119,17 +112,3 @@ def _write_states(states: dict[str, State], claim: Claim, files: list[str]) -> N
     for name, state in states.items():
         write_state(claim.path_for(name), state)
         files.append(name)
-
-
-def save_records(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> None:
-    """Write the recipe, the manifest and the report, whether the run passed or not."""
-    from trainprep._report.html import render_report
-
-    recipe_yaml = "" if recipe is None else OmegaConf.to_yaml(recipe)
-    if recipe is not None:
-        write_text(claim.path_for(RECIPE), recipe_yaml)
-    manifest["folder"] = claim.summary(MANIFEST, REPORT)
-    text = json.dumps(manifest, indent=1, allow_nan=False, ensure_ascii=False)
-    write_text(claim.directory / MANIFEST, text + "\n")
-    claim.end()
-    write_text(claim.directory / REPORT, render_report(manifest, recipe_yaml))

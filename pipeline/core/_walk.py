@@ -16,6 +16,7 @@ from trainprep._compat.torch import (
     parameter_table,
 )
 from trainprep.core._errors import TrainprepError, did_you_mean, problem
+from trainprep.core._paths import join as join
 from trainprep.core._values import ATOMS
 
 Kind = Literal["module", "parameter", "buffer", "tensor"]
@@ -103,10 +104,6 @@ def unwrap(module: nn.Module) -> nn.Module:
     while attribute := wrapped[type(module)]:
         module = getattr(module, attribute)
     return module
-
-
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path and name else path or name
 
 
 def _loose_members(module: nn.Module, skipped: frozenset[str]) -> Iterator[tuple[str, Any]]:

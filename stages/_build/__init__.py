@@ -3,20 +3,11 @@
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
 
 import torch
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
 from torch import nn
 
-from trainprep._protocol import Context, Options, PathName, Selectors, Stage
+from trainprep._protocol import Context, Stage
 from trainprep.core._construct.deferred import Deferred
 from trainprep.core._construct.postpone import postponing
 from trainprep.core._construct.provenance import Provenance
@@ -27,61 +18,17 @@ from trainprep.core._trace.fake import needs_values
 from trainprep.core._trace.lazy import lazy_layers, lazy_shapes, materialise, rehearsal
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._build import dtypes, trained
-from trainprep.stages._build.checkpoints import Checkpoint, locate
+from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.headers import headers_only
 from trainprep.stages._build.loaders import has_own_loaders
 from trainprep.stages._build.notices import modes_kept, unregistered_layers
-from trainprep.stages._build.renaming import Renames, rename
+from trainprep.stages._build.options import BuildOptions
+from trainprep.stages._build.renaming import rename
 from trainprep.stages._build.resizing import Resizing
 from trainprep.stages._build.weights import BuildPlan, give_shapes, load_weights, plan_weights
 
 #: Below this size of the weights, drawing costs less than postponing it.
 _WORTH_POSTPONING = 1 << 24
-
-
-def _existing(path: str) -> str:
-    locate(path)
-    return path
-
-
-def _all_or_none(value: Any) -> Any:
-    return ([{}] if value else []) if isinstance(value, bool) else value
-
-
-_Tensors = Annotated[Selectors, BeforeValidator(_all_or_none)]
-
-
-def _auto_or_tensors(value: Any, tensors: ValidatorFunctionWrapHandler) -> Any:
-    return value if value == "auto" else tensors(value)
-
-
-class BuildOptions(Options):
-    weights: Annotated[str, AfterValidator(_existing)] | None = None
-    """A safetensors file or index, a torch state dict, a Lightning checkpoint, or their folder."""
-    prefix: PathName | None = None
-    """The part of the file that is the model, such as `net`. By default, the part that fits."""
-    into: PathName = ""
-    """The layer that the file's weights are for, such as `backbone`. By default, the model."""
-    strict: bool = False
-    """Whether missing, unexpected and misshapen keys are errors instead of warnings."""
-    rename: Renames = Field(default=[])
-    """Regular expressions on the file's keys, each with its replacement. They apply in order."""
-    resize: _Tensors = Field(default=[])
-    """The vocabularies, input channels and position tables to adapt. `true` means all."""
-    dtype: dtypes.DtypeName | None = None
-    """The model's floating-point type. By default, the one that it is constructed with."""
-    loaded: Annotated[_Tensors, WrapValidator(_auto_or_tensors)] = Field(default=[])
-    """Further tensors with trained values, which init must keep. `true` is all; `auto` measures."""
-    defer: bool = True
-    """Whether to skip the constructor's draws for tensors that init or `weights` overwrite."""
-
-    @model_validator(mode="after")
-    def _needs_weights(self) -> Self:
-        if self.weights is None and (self.prefix or self.into):
-            raise ValueError("has `prefix` or `into`, but no `weights`.\nName the file to load.")
-        if self.weights is None and (self.rename or self.resize):
-            raise ValueError("has `rename` or `resize`, but no `weights`.\nName the file to load.")
-        return self
 
 
 class Build(Stage):

@@ -1,24 +1,17 @@
 """Build's `dtype`: giving a model its floating-point type, one tensor at a time."""
 
 import re
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from trainprep._compat.torch import dispatches
-from trainprep._protocol.options import one_of
 from trainprep.core._configs import configs_in, kept_in_float32, pretrained_parts
 from trainprep.core._errors import listing
 from trainprep.core._trace.fake import is_fake
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._build.adapters import Adapters
-
-_NAMES = ("float32", "float64", "float16", "bfloat16")
-_SPELLINGS = {"fp32": "float32", "fp64": "float64", "fp16": "float16", "bf16": "bfloat16"}
-_SPELLINGS |= {"float": "float32", "double": "float64", "half": "float16"}
-_SPELLINGS |= {f"torch.{name}": name for name in _NAMES}
-DtypeName = Annotated[str, one_of(*_NAMES, **_SPELLINGS)]
 
 _FREQUENCIES = re.compile(r"freq|^bands$|^periods$")
 

@@ -1,51 +1,8 @@
 """Build's `rename`: regular expressions on the keys of a weights file."""
 
-import re
-from collections.abc import Mapping
-from typing import Annotated, Any
-
-from pydantic import AfterValidator, BeforeValidator
-
 from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._regex import replacer
 from trainprep.stages._build.checkpoints import Checkpoint
-
-_FORMS = (
-    "In a file, write `rename: {'^trunk\\.': 'backbone.'}`.\n"
-    "On the command line, write pairs: \"+stages.build.rename=[['^trunk\\.','backbone.']]\"."
-)
-
-
-def _pairs(value: Any) -> Any:
-    """The command line takes no pattern as a mapping's key, so a list of pairs does too."""
-    pairs = list(value.items()) if isinstance(value, Mapping) else value
-    is_list = isinstance(pairs, (list, tuple))
-    if not is_list or not all(isinstance(p, (list, tuple)) and len(p) == 2 for p in pairs):
-        raise ValueError(f"should give a replacement for each pattern.\n{_FORMS}")
-    for pattern, new in pairs:
-        if not all(type(each) in (str, int) for each in (pattern, new)):
-            hint = "Quote both; to remove what matches, write ''."
-            raise ValueError(f"{pattern}: {new!r} is not a pattern and a text.\n{hint}\n{_FORMS}")
-    return [(str(pattern), str(new)) for pattern, new in pairs]
-
-
-def _compiled(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    for pattern, new in pairs:
-        if re.search(r"\$\d", new):
-            raise ValueError(f"'{new}' names a group with `$`.\nWrite \\1 for the first group.")
-        try:
-            replacer(pattern, new)
-        except re.error as error:
-            raise ValueError(f"'{pattern}': '{new}' is not a valid rule: {error}.") from None
-    return pairs
-
-
-_Written = dict[str, str] | list[list[str]]
-Renames = Annotated[
-    list[tuple[str, str]],
-    BeforeValidator(_pairs, json_schema_input_type=_Written),
-    AfterValidator(_compiled),
-]
 
 
 def rename(checkpoint: Checkpoint, rules: list[tuple[str, str]], key: str) -> dict[str, str]:

@@ -3,22 +3,18 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from trainprep._protocol import (
     Change,
     Context,
     Finding,
-    Options,
-    PathName,
     Plan,
     Stage,
     finding,
-    one_of,
 )
 from trainprep.core import Batch, Tree, probe, trace
 from trainprep.core._construct.weightless import weightless
@@ -39,41 +35,10 @@ from trainprep.core._trace.fake import fake_forward, needs_values
 from trainprep.core._trace.lazy import lazy_layers
 from trainprep.core._walk import join
 from trainprep.stages._head.layout import Clue, LayoutClues, infer_layout
+from trainprep.stages._head.options import TOKEN_POOLS, HeadOptions
 
-_TOKEN_POOLS = ("token_mean", "first_token", "last_token")
-_POOLS = one_of(
-    *("auto", "spatial_mean", *_TOKEN_POOLS, "flatten", "none"),
-    **dict.fromkeys(("mean", "avg"), "auto"),
-    **dict.fromkeys(("first", "cls"), "first_token"),
-    spatial="spatial_mean",
-    token="token_mean",
-    last="last_token",
-)
-_LAYOUTS = one_of("auto", "channels_first", "channels_last", "sequence_first")
 _MASKS = ("attention_mask", "src_key_padding_mask", "key_padding_mask")
 _DECODER_MASKS = ("decoder_attention_mask", "tgt_key_padding_mask")
-
-
-class HeadOptions(Options):
-    out_features: Annotated[int, Field(gt=0)]
-    """The number of outputs, such as classes."""
-    pool: Annotated[str, _POOLS] = "auto"
-    """How positions become one vector. `auto` is the mean over a map's positions or over tokens."""
-    layout: Annotated[str, _LAYOUTS] = "auto"
-    """Which axes hold the batch and the features. `auto` asks the layers that computed them."""
-    output: PathName | None = None
-    """The key or index of the part to read, of an output with several. Default: the first."""
-    mask: str | Literal[False] | None = None
-    """The argument of forward that marks real tokens. Default: the usual names. False: none."""
-    bias: bool = True
-    """Whether the linear layer has a bias."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _none_is_a_pool(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and data.get("pool", "") in (None, "None"):
-            return {**data, "pool": "none"}
-        return data
 
 
 class HeadPlan(Plan):
@@ -157,7 +122,7 @@ class Head(Stage):
     def _pooling(self, features: Tensor, clues: list[Clue]) -> Pooling:
         pool, layout, rank = self.options.pool, self.options.layout, features.ndim
         if layout == "auto":
-            layout = infer_layout(features, clues, tokens=pool in _TOKEN_POOLS)
+            layout = infer_layout(features, clues, tokens=pool in TOKEN_POOLS)
         if pool == "auto":
             is_map = rank > 3 or layout == "channels_first"
             pool = "none" if rank == 2 else "spatial_mean" if is_map else "token_mean"
@@ -166,7 +131,7 @@ class Head(Stage):
             text = f"{pool} needs positions to pool, but {has}."
             hint = "Write `pool: none`, or cut the model before its own pooling."
             raise RecipeError(problem(f"{self.key}.pool", text, hint))
-        if rank > 3 and pool in _TOKEN_POOLS:
+        if rank > 3 and pool in TOKEN_POOLS:
             text = f"{pool} needs a sequence of tokens, but {has}."
             raise RecipeError(problem(f"{self.key}.pool", text, "Did you mean 'spatial_mean'?"))
         pooled_already = layout == "channels_first" and features.shape[2:].numel() == 1

@@ -17,7 +17,7 @@ from pydantic import (
 
 from trainprep._protocol import Number, Options, Rule, Rules, Target, one_of
 from trainprep.core._errors import did_you_mean
-from trainprep.core._layers.activations import ACTIVATIONS, SPELLINGS, traits_of
+from trainprep.core._layers.traits import ACTIVATIONS, SPELLINGS, traits_of
 
 _GAIN = ("activation", "negative_slope", "gain")
 _BY_FAN = (*_GAIN, "fan_mode", "splits", "scale")

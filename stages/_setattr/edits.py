@@ -18,13 +18,13 @@ from trainprep.core._walk import Tree, join
 from trainprep.stages._setattr.values import (
     MISSING,
     USE_REPLACE,
-    Refusal,
     as_tensor,
     coerced,
     current,
     is_target,
     shown,
 )
+from trainprep.stages._setattr.words import Refusal
 
 Undo = Callable[[], object]
 

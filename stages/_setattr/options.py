@@ -6,7 +6,7 @@ from pydantic import AfterValidator, NonNegativeInt, model_validator
 
 from trainprep._protocol import Options, Rule, Rules
 from trainprep.core._errors import listing
-from trainprep.stages._setattr.values import Refusal, coerced, flag
+from trainprep.stages._setattr.words import Refusal, flag, scalar
 
 #: In `set`, this name stands for every dropout rate that a layer has.
 ALL_RATES = "dropout_rates"
@@ -14,8 +14,8 @@ FLAGS = ("requires_grad", "training")
 
 
 def _probability(value: Any) -> float:
-    rate = coerced(value, 0.5)
-    if rate is None or not 0 <= rate <= 1:
+    rate = scalar(value)
+    if type(rate) not in (int, float) or not 0 <= rate <= 1:
         raise Refusal(f"is a probability, and cannot become {value!r}.")
     return float(rate)
 

@@ -17,12 +17,12 @@ from trainprep.stages._setattr.options import ALL_RATES, FLAGS, SetRule
 from trainprep.stages._setattr.values import (
     MISSING,
     USE_REPLACE,
-    Refusal,
     check,
     coerced,
     current,
     is_target,
 )
+from trainprep.stages._setattr.words import Refusal
 
 _OWN_PATH = "{path}"
 

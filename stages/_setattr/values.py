@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainprep.core._families import in_family
 from trainprep.core._trace.fake import is_fake
 from trainprep.core._walk import Tree
+from trainprep.stages._setattr.words import Refusal, flag, scalar
 
 MISSING: Any = object()
 USE_REPLACE = "Use a `replace` stage to build the layer anew."
@@ -22,10 +23,6 @@ _SIZES = re.compile(
     r"|normalized_shape|groups|bidirectional|bias|(elementwise_)?affine"
 )
 _LISTED = 16
-
-
-class Refusal(Exception):
-    """An attribute cannot take a value. The arguments are the reason, then hints."""
 
 
 def is_target(value: Any) -> bool:
@@ -59,36 +56,13 @@ def shown(value: Any) -> Any:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
-def _scalar(text: Any) -> Any:
-    """What a word stands for that YAML or the command line left as a string."""
-    if not isinstance(text, str):
-        return text
-    word = re.sub(r"^([+-]?)\.(?=inf|nan)", r"\1", text.strip().lower())
-    constants = {"true": True, "false": False, "none": None, "null": None}
-    if word in constants:
-        return constants[word]
-    for number in (int, float):
-        try:
-            return number(word)
-        except ValueError:
-            continue
-    return text
-
-
-def flag(value: Any) -> bool:
-    value = _scalar(value)
-    if value not in (True, False):
-        raise Refusal(f"should be true or false, got {value!r}.")
-    return bool(value)
-
-
 def coerced(value: Any, old: Any) -> Any:
     """`value` in the form of `old`: a float for a float, a tuple for a tuple, and so on."""
     if isinstance(old, str) or is_target(value):
         return value
     if old is MISSING:
         return None if value == "None" else value
-    value = _scalar(value)
+    value = scalar(value)
     if value is None or old is None:
         return value
     if isinstance(old, bool):

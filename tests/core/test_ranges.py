@@ -1,3 +1,4 @@
+import pkgutil
 from math import inf
 
 import pytest
@@ -29,7 +30,9 @@ def test_known_ranges(layer, expected):
     assert output_range(layer) == expected
 
 
-@pytest.mark.parametrize("cls", [cls for cls in LAYER_RANGES if isinstance(cls, type)])
+@pytest.mark.parametrize(
+    "cls", [pkgutil.resolve_name(name) for name in LAYER_RANGES if name.startswith("torch.")]
+)
 def test_no_output_leaves_its_range(cls):
     arguments = {nn.Threshold: (0.5, -3), nn.Softmax: (0,), nn.Softmin: (0,), nn.LogSoftmax: (0,)}
     layer = cls(*arguments.get(cls, ()))

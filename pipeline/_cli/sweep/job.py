@@ -29,7 +29,7 @@ from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.atomic import reporting
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import MANIFEST, REPORT
-from trainprep._storage.run_directory import save_records
+from trainprep._storage.records import save_records
 from trainprep.core._errors import Problems, RecipeError, TrainprepError
 
 #: The key that stands in a job's config for overrides that did not compose, with the reason.

@@ -10,7 +10,7 @@ from torch import nn
 from trainprep.core._errors import TrainprepError
 from trainprep.core._families import qualified_name
 from trainprep.core._layers.activations import LAYER_RANGES
-from trainprep.core._layers.activations import Range as Range
+from trainprep.core._layers.traits import Range as Range
 from trainprep.core._walk import unwrap
 
 
@@ -26,7 +26,7 @@ def output_range(module: nn.Module) -> Range | None:
     if stated is not None:
         return _read_stated(module, stated() if callable(stated) else stated)
     for cls in type(module).__mro__:
-        known = LAYER_RANGES.get(cls) or LAYER_RANGES.get(qualified_name(cls))
+        known = LAYER_RANGES.get(qualified_name(cls))
         if known is not None:
             low, high = known(module) if callable(known) else known
             return _end(low, torch.min, -inf), _end(high, torch.max, inf)
