@@ -6,7 +6,7 @@ from torch import nn
 
 from trainprep._cli.secrets import trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt
-from trainprep._cli.topology import own_rank, with_started_processes
+from trainprep._cli.topology import own_rank, planned_ranks, with_started_processes
 from trainprep._recipe import Recipe
 from trainprep._recipe.shard import shards
 from trainprep._report.progress import progress
@@ -17,6 +17,7 @@ from trainprep._run.shards import is_sharded
 from trainprep._storage.claim import Claim
 from trainprep._storage.run_directory import save_model
 from trainprep._training.groups import parameter_groups
+from trainprep._training.memory import plan_sharding
 
 #: A job's manifest, and the traceback of an unexpected error.
 Report = tuple[Manifest, str]
@@ -60,6 +61,8 @@ def _carry_out(run: Run, claim: Claim) -> None:
         if (optimizer := run.recipe.settings.optimizer) and optimizer.groups:
             assert run.model is not None
             parameter_groups(run.model, "", optimizer)  # for its mistakes
+        if run.context.sharded:
+            plan_sharding(run, planned_ranks(run.recipe.settings.trainer))
     else:
         from trainprep._training.fit import run_with_trainer
 

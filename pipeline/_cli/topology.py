@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 _START_METHOD = re.compile(r"^ddp_(spawn|fork|notebook)")
+_ALL = ("auto", -1, "-1")
 
 
 def own_rank(trainer: dict[str, Any]) -> int | None:
@@ -55,15 +56,27 @@ def _device_count(trainer: dict[str, Any]) -> int:
     gpus = torch.cuda.device_count() if accelerator in ("gpu", "cuda", "auto") else 0
     if not gpus and accelerator not in ("cpu", "auto"):
         return 0
-    if devices in ("auto", -1, "-1"):
+    if devices in _ALL:
         return gpus or 1
-    if isinstance(devices, str):
-        parts = [part for part in devices.split(",") if part.strip()]
-        devices = parts if "," in devices else int(devices) if devices.isdecimal() else 0
-    if isinstance(devices, list):
+    if isinstance(devices := _parsed(devices), list):
         return len(devices) if len(devices) <= gpus else 0
     count = 1 if devices is None else devices
     return count if type(count) is int and 0 < count <= (gpus or count) else 0
+
+
+def _parsed(devices: Any) -> Any:
+    if not isinstance(devices, str):
+        return devices
+    parts = [part for part in devices.split(",") if part.strip()]
+    return parts if "," in devices else int(devices) if devices.isdecimal() else 0
+
+
+def planned_ranks(trainer: dict[str, Any]) -> int | None:
+    """The world size, also on a machine without those devices. None if `devices` does not say."""
+    devices = trainer.get("devices")
+    count = _device_count(trainer) if devices in (*_ALL, None) else _parsed(devices)
+    count = len(count) if isinstance(count, list) else count
+    return count * node_count(trainer) if type(count) is int and count > 0 else None
 
 
 def with_started_processes(trainer: dict[str, Any]) -> dict[str, Any]:

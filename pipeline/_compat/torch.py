@@ -77,6 +77,8 @@ FAKE_LOGGERS = (
 
 # The two operators behind Module.to, and the one behind stacked experts.
 to_copy = torch.ops.aten._to_copy.default
+read_number = torch.ops.aten._local_scalar_dense.default
+unsafe_view = torch.ops.aten._unsafe_view.default
 can_share_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 grouped_mm = torch.ops.aten._grouped_mm.default
 

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainprep._recipe.shard import check_divides
 from trainprep._run.runner import Run
 from trainprep._run.units import KEY, Units, units_of
-from trainprep.core._errors import RecipeError, counted, listing, problem
+from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._shards import is_dtensor
 from trainprep.core._walk import Node, Tree, unwrap
 
@@ -24,7 +25,7 @@ def shard_blocks(trainer: Any, run: Run) -> None:
 
     tree = Tree(unwrap(run.network))
     units, mesh = units_of(tree, run.recipe.settings.shard.blocks), _mesh(trainer, run)
-    _describe(run, units, mesh)
+    describe(run, units, list(mesh.shape))
     # Gradients of 16 bits would lose the small terms of a sum over many ranks.
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     whole = {node.value for node in units.whole}
@@ -53,29 +54,31 @@ def _mesh(trainer: Any, run: Run) -> Any:
     from torch.distributed.device_mesh import init_device_mesh
 
     mesh, replicas = trainer.strategy.device_mesh, run.recipe.settings.shard.replicas
-    if (size := mesh["tensor_parallel"].size()) > 1:
-        text = f"has a tensor-parallel axis of {size}, which no `configure_model` uses."
-        hint = "Set `shard.tensor_parallel`, or the strategy's `tensor_parallel_size`, to 1."
-        raise RecipeError(problem("trainer.strategy", text, hint))
-    if trainer.world_size % replicas:
-        text = f"is {replicas}, which does not divide the {counted(trainer.world_size, 'rank')}."
-        raise RecipeError(problem("shard.replicas", text))
+    check_mesh(run, trainer.world_size, mesh["tensor_parallel"].size())
     if replicas == 1:
         return mesh["data_parallel"]
     shape = (replicas, trainer.world_size // replicas)
     return init_device_mesh(mesh.device_type, shape, mesh_dim_names=("replicate", "shard"))
 
 
-def _describe(run: Run, units: Units, mesh: Any) -> None:
+def check_mesh(run: Run, ranks: int, tensor_parallel: int) -> None:
+    if tensor_parallel > 1:
+        text = f"has a tensor-parallel axis of {tensor_parallel}, which no `configure_model` uses."
+        hint = "Set `shard.tensor_parallel`, or the strategy's `tensor_parallel_size`, to 1."
+        raise RecipeError(problem("trainer.strategy", text, hint))
+    check_divides(run.recipe.settings.shard, "replicas", ranks)
+
+
+def describe(run: Run, units: Units, mesh: list[int]) -> None:
     def size(nodes: list[Node]) -> int:
         return sum(node.value.numel() for node in nodes)
 
     sizes = {unit.path: size(nodes) for unit, nodes in reversed(units.held.items())}
     whole = [node.path for node in units.whole]
-    described = {"mesh": list(mesh.shape), "units": sizes, "whole": whole, "merged": units.merged}
+    described = {"mesh": mesh, "units": sizes, "whole": whole, "merged": units.merged}
     run.annotate("sharding", described)
     largest = max(size(units.whole), *sizes.values(), 0)
-    if largest > max(_LARGE, (sum(sizes.values()) + size(units.whole)) / 2) and mesh.size() > 1:
+    if largest > max(_LARGE, (sum(sizes.values()) + size(units.whole)) / 2) and max(mesh) > 1:
         causes = [f"{listing(paths, 3)} {why}." for why, paths in units.merged.items()]
         text = f"each rank gathers {largest:,} values at once, which is most of the model."
         run.warn(run.recipe.steps[0], "shard", " ".join([text, *causes, f"Set `{KEY}`."]))

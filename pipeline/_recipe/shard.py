@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PositiveInt
 
 from trainprep._protocol import Options, Rule, Selection
+from trainprep.core._errors import RecipeError, counted, problem
 
 #: The value of `trainer.strategy` under which no rank constructs whole weights.
 STRATEGY = "fsdp2"
@@ -32,3 +33,16 @@ class Shard(Options):
 def shards(trainer: Mapping[str, Any]) -> bool:
     """Whether these arguments of a Trainer are those of `trainer=fsdp`."""
     return str(trainer.get("strategy")).lower() == STRATEGY
+
+
+def check_precision(precision: Any) -> None:
+    if str(precision) in ("16", "16-mixed", "64", "64-true"):
+        text = f"is {precision}, which Lightning does not offer for a model that FSDP2 shards."
+        hint = "Write bf16-mixed, bf16-true, 16-true or 32-true."
+        raise RecipeError(problem("trainer.precision", text, hint))
+
+
+def check_divides(keys: Shard, name: str, ranks: int) -> None:
+    if ranks % (size := getattr(keys, name)):
+        text = f"is {size}, which does not divide the {counted(ranks, 'rank')}."
+        raise RecipeError(problem(f"shard.{name}", text))

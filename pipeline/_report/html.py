@@ -16,6 +16,7 @@ from trainprep._report.fit import Fit
 from trainprep._report.histograms import Histogram
 from trainprep._report.importance import figures_of
 from trainprep._report.layer_ranges import FACTORS
+from trainprep._report.memory import memory_lines
 from trainprep._report.overlay import overlays
 from trainprep._report.step_overlay import StepOverlays
 from trainprep._report.sweep import JobResult, Sweep
@@ -58,6 +59,7 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         fit=Fit(manifest),
         weights=weights_line(manifest),
         export=export_line(manifest),
+        memory=memory_lines(manifest),
     )
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from trainprep._report.cost import cost_lines
 from trainprep._report.formats import folded, number
+from trainprep._report.memory import memory_lines
 from trainprep._run.advice import introduction, to_paste, with_new_fix
 from trainprep._run.manifest import Manifest, Record
 from trainprep.core._errors import counted, listing
@@ -43,6 +44,7 @@ def run_lines(manifest: Manifest, directory: Path | None = None) -> list[Text]:
         lines += fix_lines(record["findings"], manifest.get("command"))
     if manifest["parameters"]:
         lines.append(line(_parameters(manifest)))
+    lines += [line("  " if at else "", text) for at, text in enumerate(memory_lines(manifest))]
     if manifest.get("training", {}).get("steps") or "error" not in manifest:
         lines += _training_lines(manifest.get("training", {}))
     if weights := weights_line(manifest):

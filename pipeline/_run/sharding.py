@@ -18,6 +18,13 @@ from trainprep.core._trace.fake import substitute
 from trainprep.core._walk import Tree
 
 
+def refuse_lazy(tree: Tree) -> None:
+    nodes = (node for node in tree.parameters if node.registered and not node.dropped)
+    if lazy := [node.path for node in nodes if nn.parameter.is_lazy(node.value)]:
+        text = f"lazy layers cannot be sharded, as their sizes are not known: {listing(lazy)}."
+        raise RecipeError(problem("model", text, "Give these layers their input sizes."))
+
+
 class _Pending(NamedTuple):
     program: Program
     place: Place
@@ -52,9 +59,7 @@ class Sharding:
             context.settle()
         deferred, tree = context.deferred, Tree(model)
         nodes = [node for node in tree.parameters if node.registered and not node.dropped]
-        if lazy := [node.path for node in nodes if nn.parameter.is_lazy(node.value)]:
-            text = f"lazy layers cannot be sharded, as their sizes are not known: {listing(lazy)}."
-            raise RecipeError(problem("model", text, "Give these layers their input sizes."))
+        refuse_lazy(tree)
         self._scalars = [node.path for node in nodes if not node.value.ndim]
         self._strided = [node.path for node in nodes if not node.value.is_contiguous()]
         self._weights = [

@@ -10,7 +10,7 @@ import torch
 
 from trainprep._compat.lightning import leave_sigterm, set_mesh_shape, set_writer
 from trainprep._protocol import validated
-from trainprep._recipe.shard import Shard, shards
+from trainprep._recipe.shard import Shard, check_divides, check_precision, shards
 from trainprep._recipe.targets import flags_spelled_out, instantiate
 from trainprep._recipe.training import Save, TrainerCounts
 from trainprep._run.runner import Run
@@ -19,7 +19,7 @@ from trainprep._storage.contents import CHECKPOINTS, LOGS
 from trainprep._training.callbacks import Repeatable
 from trainprep._training.outputs import Log
 from trainprep._training.packages import bound
-from trainprep.core._errors import RecipeError, counted, problem
+from trainprep.core._errors import RecipeError, problem
 
 _LISTS = ("callbacks", "logger", "plugins")
 _STAGES_ONLY: dict[str, Any] = {
@@ -52,7 +52,7 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
     options |= {"callbacks": [*stages, *options["callbacks"]], "default_root_dir": claim.directory}
     _check_devices(options["accelerator"])
     if shards(written):
-        _check_sharded_precision(options.get("precision"))
+        check_precision(options.get("precision"))
         options["strategy"] = lightning.strategies.ModelParallelStrategy()
     try:
         trainer = lightning.Trainer(**options)
@@ -131,18 +131,9 @@ def _check_devices(accelerator: Any) -> None:
         raise RecipeError(problem("trainer.accelerator", text, hint))
 
 
-def _check_sharded_precision(precision: Any) -> None:
-    if str(precision) in ("16", "16-mixed", "64", "64-true"):
-        text = f"is {precision}, which Lightning does not offer for a model that FSDP2 shards."
-        hint = "Write bf16-mixed, bf16-true, 16-true or 32-true."
-        raise RecipeError(problem("trainer.precision", text, hint))
-
-
 def _shape_mesh(trainer: Any, keys: Shard) -> None:
     ranks = trainer.strategy.num_processes * trainer.num_nodes
-    if ranks % keys.tensor_parallel:
-        text = f"is {keys.tensor_parallel}, which does not divide the {counted(ranks, 'rank')}."
-        raise RecipeError(problem("shard.tensor_parallel", text))
+    check_divides(keys, "tensor_parallel", ranks)
     set_mesh_shape(trainer.strategy, ranks // keys.tensor_parallel, keys.tensor_parallel)
 
 
