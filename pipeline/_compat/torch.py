@@ -150,6 +150,11 @@ def is_flat_shard(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "ds_id")
 
 
+def met_a_shard(error: BaseException) -> bool:
+    """Whether an operator failed as it was given a DTensor together with a plain tensor."""
+    return "mixed torch.Tensor and DTensor" in str(error)
+
+
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()

@@ -1,53 +1,31 @@
 """Sharding a network by the recipe's `shard`, for a module that does not shard it itself."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from trainprep._recipe.shard import check_divides
 from trainprep._run.runner import Run
 from trainprep._run.units import KEY, Units, units_of
 from trainprep.core._errors import RecipeError, listing, problem
-from trainprep.core._shards import is_dtensor
 from trainprep.core._walk import Node, Tree, unwrap
 
 # Below this many values in a unit, gathering them at once is no concern.
 _LARGE = 100_000_000
 
 
-def shard_blocks(trainer: Any, run: Run) -> None:
+def shard_blocks(trainer: Any, run: Run, bypassed: set[str]) -> None:
+    """Call it on every rank, inside `run.sharding`."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    tree = Tree(unwrap(run.network))
-    units, mesh = units_of(tree, run.recipe.settings.shard.blocks), _mesh(trainer, run)
+    tree, mesh = Tree(unwrap(run.network)), _mesh(trainer, run)
+    units = units_of(tree, run.recipe.settings.shard.blocks, bypassed)
     describe(run, units, list(mesh.shape))
     # Gradients of 16 bits would lose the small terms of a sum over many ranks.
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     whole = {node.value for node in units.whole}
     for unit in units.held:
         fully_shard(unit.value, mesh=mesh, mp_policy=policy, ignored_params=whole)
-
-
-@contextmanager
-def averaging_whole_gradients(trainer: Any) -> Iterator[None]:
-    """Do for the parameters outside any unit what FSDP does for its own."""
-    group = trainer.strategy.device_mesh["data_parallel"].get_group()
-    parameters = (node.value for node in Tree(trainer.lightning_module).parameters)
-    whole = [each for each in parameters if each.requires_grad and not is_dtensor(each)]
-    with ExitStack() as hooks:
-        for each in whole:
-            hooks.enter_context(each.register_post_accumulate_grad_hook(partial(_average, group)))
-        yield
-
-
-def _average(group: Any, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    dist.all_reduce(parameter.grad.div_(group.size()), group=group)
 
 
 def _mesh(trainer: Any, run: Run) -> Any:

@@ -1,5 +1,6 @@
 """The Trainer's hooks, passed on to a session."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
@@ -66,6 +67,12 @@ class StageCallback(pl.Callback):
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         for watch in self._watches:
             watch.end_batch()
+        if self._window is not None and self._window.shard_steps is not None:
+            self._window.shard_steps.end_batch()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._window is not None and self._window.shard_steps is not None:
+            self._window.shard_steps.end_evaluation()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         for watch in self._watches:
@@ -105,11 +112,13 @@ class StageCallback(pl.Callback):
             window.close()
 
 
-def stage_callbacks(run: Run, root: str, claim: Claim | None = None) -> list[StageCallback]:
+def stage_callbacks(
+    run: Run, root: str, claim: Claim | None = None, before_sharding: Callable[[], object] = tuple
+) -> list[StageCallback]:
     """One callback for each stage of `run`. Stages that have passed are not run again.
 
     A model that the run has yet to construct is attached to the LightningModule at `root`.
     """
     session = Session(run.recipe, root, given=run)
-    session.claim = claim
+    session.claim, session.before_sharding = claim, before_sharding
     return [StageCallback(session, [step.name]) for step in run.recipe.steps]

@@ -6,6 +6,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from trainprep._protocol.monitor import Monitoring
 from trainprep._recipe import Recipe, Step
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._run import history
+from trainprep._run.bypassed import bypassed_in
 from trainprep._run.history import Saved
 from trainprep._run.lock import exclusive
 from trainprep._run.manifest import Manifest, passed
@@ -62,6 +64,8 @@ class Session:
         self.fitted = False
         #: Whether `shard.blocks` sharded the network, and not the module.
         self.shards_blocks = False
+        #: For the command to look at the network while a forward can still be traced.
+        self.before_sharding: Callable[[], object] = tuple
         self._launch_seed: int | None = None
         #: The findings that have been logged.
         self.told: set[str] = set()
@@ -162,14 +166,15 @@ class Session:
             yield
             return
         (run, restoring), self._to_shard = self._to_shard, None
+        is_ours = run.context.sharded or not overrides(trainer.lightning_module, "configure_model")
         with self._recording(trainer, run):
+            self.before_sharding()
+            trace = partial(bypassed_in, unwrap(run.network), run.context)
+            bypassed = run.ranks.from_first(trace) if is_ours else set()
             with run.sharding(trainer.strategy.root_device, values=not restoring):
                 yield
-                is_ours = run.context.sharded or not overrides(
-                    trainer.lightning_module, "configure_model"
-                )
                 if is_ours and not is_sharded(run.network):
-                    fsdp.shard_blocks(trainer, run)
+                    fsdp.shard_blocks(trainer, run, bypassed)
                     self.shards_blocks = True
             if run.context.sharded and not self.fitted:
                 for step in self._checks:

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from trainprep._compat import lightning
-from trainprep._lightning import checkpoints, devices, fsdp, optimizer_state
+from trainprep._lightning import checkpoints, devices, optimizer_state
 from trainprep._lightning.session import Session
+from trainprep._lightning.shard_steps import ShardSteps
 from trainprep._lightning.sync_batchnorm import SyncInPlace
 from trainprep._lightning.timed import Moments, moments_of
 from trainprep.core._walk import Tree
@@ -32,6 +33,7 @@ class Window:
         self._dtype = torch.get_default_dtype()
         #: The stages with `at`, in a fit.
         self.moments: list[Moments] = []
+        self.shard_steps: ShardSteps | None = None
         strategy, module = trainer.strategy, trainer.lightning_module
         for session in stages:
             session.before_user_code(module)
@@ -96,8 +98,10 @@ class Window:
             self._wrap("load_optimizer_state_dict", self._restore_optimizers)
         with lightning.as_configured(self.trainer):
             setup(*args, **kwargs)
-        if any(session.shards_blocks for session in self._stages):
-            self._hooks.enter_context(fsdp.averaging_whole_gradients(self.trainer))
+        if lightning.is_model_parallel(self.trainer.strategy):
+            averages = any(session.shards_blocks for session in self._stages)
+            self.shard_steps = ShardSteps(self.trainer, averages)
+            self._hooks.enter_context(self.shard_steps.installed())
 
     def _wrap(self, name: str, handler: Callable[..., Any]) -> None:
         self._hooks.enter_context(lightning.wrapped(self.trainer.strategy, name, handler))

@@ -1,7 +1,7 @@
 """Dividing a network into FSDP's units: the modules whose weights are gathered together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -25,20 +25,22 @@ class Units:
     merged: dict[str, list[str]] = field(default_factory=dict)
 
 
-def units_of(tree: Tree, blocks: Rule | None) -> Units:
-    """The units of a network, from its structure alone."""
-    roots = list(_called(tree, [tree.root]))
-    chosen = {*roots, *_called(tree, _selected(tree, blocks))}
+def units_of(tree: Tree, blocks: Rule | None, bypassed: Container[str] = ()) -> Units:
+    """The units of a network. `bypassed` has the paths of modules that are used without a call."""
+    roots = list(_called(tree, [tree.root], bypassed))
+    chosen = {*roots, *_called(tree, _selected(tree, blocks), bypassed)}
     parameters = [node for node in tree.parameters if node.registered]
     scalars = [node for node in parameters if not node.value.ndim]
     parameters = [node for node in parameters if node.value.ndim]
     tied = _tied(parameters, chosen)
     chosen -= tied
-    chosen |= _of_other_dtypes(parameters, chosen)
+    chosen |= _of_other_dtypes(parameters, chosen, bypassed)
     held = _by_unit(parameters, chosen)
+    # Without a unit around them, the blocks would not know of each other, and never prefetch.
+    outer = {above for unit in chosen if held[unit] for above in unit.ancestors()}
     units = [node for node in reversed(tree.modules) if node in chosen]
     return Units(
-        {unit: held[unit] for unit in units if held[unit] or unit in roots},
+        {unit: held[unit] for unit in units if held[unit] or unit in outer},
         [*scalars, *held[None]],
         {"share a weight with a layer outside": sorted(n.path for n in tied)} if tied else {},
     )
@@ -56,12 +58,13 @@ def _selected(tree: Tree, blocks: Rule | None) -> list[Node]:
     return [node for node in layers if layers.isdisjoint(node.ancestors())]
 
 
-def _called(tree: Tree, nodes: Iterable[Node]) -> Iterator[Node]:
+def _called(tree: Tree, nodes: Iterable[Node], bypassed: Container[str]) -> Iterator[Node]:
     """The modules, with its parts in the place of one that is never called as a whole."""
     for node in nodes:
         has_steps = hasattr(node.value, "training_step") or is_default_hook(node.value, "forward")
-        if has_steps or type(node.value).forward is nn.Module.forward:
-            yield from _called(tree, [c for c in tree.children(node) if c.kind == "module"])
+        if has_steps or node.path in bypassed or type(node.value).forward is nn.Module.forward:
+            parts = [child for child in tree.children(node) if child.kind == "module"]
+            yield from _called(tree, parts, bypassed)
         elif node.registered and not node.dropped:
             yield node
 
@@ -89,7 +92,9 @@ def _by_unit(parameters: list[Node], units: set[Node]) -> dict[Node | None, list
     return held
 
 
-def _of_other_dtypes(parameters: list[Node], units: set[Node]) -> set[Node]:
+def _of_other_dtypes(
+    parameters: list[Node], units: set[Node], bypassed: Container[str]
+) -> set[Node]:
     """FSDP wants one dtype among what a unit trains, so the layers of other ones become units."""
     trained = [node for node in parameters if node.value.requires_grad]
     layers: set[Node] = set()
@@ -99,6 +104,7 @@ def _of_other_dtypes(parameters: list[Node], units: set[Node]) -> set[Node]:
             ((usual, _),) = Counter(own or [node.value.dtype for node in nodes]).most_common(1)
             layers |= {n.owner for n in nodes if n.owner and n.value.dtype != usual}
     layers = {node for node in layers if type(node.value).forward is not nn.Module.forward}
+    layers = {node for node in layers if node.path not in bypassed}
     layers -= _tied(parameters, units | layers)
     for unit, nodes in _by_unit(trained, units | layers).items():
         if unit is not None and len(kinds := {n.value.dtype: n.path for n in nodes}) > 1:

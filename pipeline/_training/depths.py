@@ -1,5 +1,7 @@
 """How far each parameter lies below the head, for `optimizer.layer_decay`."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +15,13 @@ from trainprep._run.network import network_as_forward
 from trainprep.core import FunctionCall, Listener, ModuleCall, probe, tensors_in, trace
 from trainprep.core._construct.watcher import memory_of
 from trainprep.core._errors import RecipeError
+from trainprep.core._trace.fake import fake_forward
 from trainprep.core._walk import Node, Tree
 
 #: For each unit (a block, a layer outside the blocks, or a lone parameter) in the order of first
 #: use, the later ones that its output goes into.
 Graph = dict[Node, set[Node]]
+_StandIn = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -90,10 +94,10 @@ def _traced(network: nn.Module, units: dict[Node, Node], context: Context) -> Gr
     batch, errors = context.example(network, "optimizer.layer_decay"), []
     for training in (False, True):
         try:
-            with network_as_forward(network), probe(network, training=training, stay_lazy=True):
-                flow = _Flow(units)
+            with network_as_forward(network), _undone(network, context, training) as stand_in:
+                flow = _Flow(units, stand_in)
                 with torch.no_grad(), context.autocast(), trace(network, flow):
-                    batch.run(network)
+                    batch.map(stand_in).run(network)
         except RecipeError as error:
             errors.append(error)
         else:
@@ -101,13 +105,24 @@ def _traced(network: nn.Module, units: dict[Node, Node], context: Context) -> Gr
     raise errors[0]
 
 
+@contextmanager
+def _undone(network: nn.Module, context: Context, training: bool) -> Iterator[_StandIn]:
+    if not context.weightless:
+        with probe(network, training=training, stay_lazy=True):
+            yield lambda tensor: tensor
+        return
+    with fake_forward(network) as fake:
+        network.train(training)
+        yield fake
+
+
 class _Flow(Listener):
     """Marks each tensor with the units that it came through."""
 
-    def __init__(self, units: dict[Node, Node]) -> None:
+    def __init__(self, units: dict[Node, Node], stand_in: _StandIn) -> None:
         self.graph: Graph = {}
         self._places: dict[Node, int] = {}
-        self._of_parameter = {id(node.value): unit for node, unit in units.items()}
+        self._of_parameter = {id(stand_in(node.value)): unit for node, unit in units.items()}
         self._of_module = {id(unit.value): unit for unit in units.values() if unit.kind == "module"}
         self._marks: Any = WeakIdKeyDictionary()
 

@@ -1,8 +1,8 @@
 """The modes `prep`, `fit` and `test`: a recipe's stages, and what follows, under a Trainer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
 from trainprep._training.messages import blaming_keys, quiet
 from trainprep._training.modules import Host, TaskModule
-from trainprep._training.optimizers import configure_optimizers
+from trainprep._training.optimizers import configure_optimizers, depths_for
 from trainprep._training.outputs import Outputs
 from trainprep._training.packages import bound, package_for
 from trainprep._training.recording import Recorder
@@ -71,7 +71,9 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         outputs = bound(Outputs, package)(run, claim, resumed)
         recorder = bound(Recorder, package)(run)
         extra += [outputs, recorder] if fit else []
-        trainer = make_trainer(run, claim, package, [*extra, *stage_callbacks(run, root, claim)])
+        depths = cache(partial(depths_for, run))
+        extra += stage_callbacks(run, root, claim, before_sharding=depths)
+        trainer = make_trainer(run, claim, package, extra)
         result = Result(run, trainer, outputs, package) if fit else None
         if fit and data is None and not overrides(module, "train_dataloader"):
             raise RecipeError(problem("data", *NO_DATA))
@@ -88,7 +90,7 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
             resume_without_code(trainer)
         details: dict[str, Any] = {}
         with (
-            _recipe_optimizer(module, root, run, details),
+            _recipe_optimizer(module, root, run, depths, details),
             blaming_keys(run),
             editing_evaluation(trainer, repeats.leave_out),
             _recorded(run, trainer, recorder, details),
@@ -138,14 +140,14 @@ def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
 
 
 def _recipe_optimizer(
-    module: nn.Module, root: str, run: Run, details: dict[str, Any]
+    module: nn.Module, root: str, run: Run, depths: Callable[[], Any], details: dict[str, Any]
 ) -> AbstractContextManager[None]:
     """For a block, let the recipe's optimizer stand in for the module's own."""
     settings, module, hook = run.recipe.settings, unwrap(module), "configure_optimizers"
     if settings.mode != "fit":
         return replaced_hook(module, hook, _no_optimizer)
     if settings.optimizer is not None or not overrides(module, hook):
-        configure = partial(configure_optimizers, module, root, run, details)
+        configure = partial(configure_optimizers, module, root, run, depths, details)
         return replaced_hook(module, hook, configure)
     if settings.scheduler is not None:
         text = f"needs the recipe's `optimizer`: {type(module).__name__} configures its own."

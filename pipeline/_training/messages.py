@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import torch
 
 from trainprep._compat import lightning
+from trainprep._compat.torch import met_a_shard
 from trainprep._recipe.settings import Settings
+from trainprep._recipe.shard import shards
 from trainprep._run.runner import Run
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
@@ -56,6 +58,13 @@ def _mistake(error: Exception, settings: Settings) -> str | None:
             "To take only its weights, use `stages.build.weights`."
         )
         return problem("ckpt_path", reason, f"{type(error).__name__}: {text}", hint)
+    if shards(settings.trainer) and met_a_shard(error):
+        reason = "a weight was used while it was in shards, outside a call of its block."
+        hint = (
+            "FSDP gathers a block when it is called as `block(...)`, and the rest when the network "
+            "is. Call them so, or leave that block out with `shard.blocks.exclude`."
+        )
+        return problem("shard.blocks", reason, text, hint)
     if not lightning.raised_by_lightning(error):
         return None
     if "ReduceLROnPlateau" in text and settings.scheduler is not None:

@@ -1,6 +1,7 @@
 """The recipe's `optimizer` and `scheduler`, made for the model as the stages left it."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,27 +11,43 @@ from trainprep._compat.lightning import will_validate
 from trainprep._recipe.calls import LENGTHS, TOTALS, parameters_of, with_totals
 from trainprep._recipe.targets import instantiate, locate
 from trainprep._recipe.training import OptimizerKeys, SchedulerKeys
-from trainprep._run.network import network_at
 from trainprep._run.runner import Run
 from trainprep._training.depths import Depths, depths_of
 from trainprep._training.groups import parameter_groups, unquoted
 from trainprep._training.ratios import RatioWatch, for_each_group, rates_of
 from trainprep.core._errors import RecipeError, problem
+from trainprep.core._walk import unwrap
 
 _PER_STEP = {"total_steps", "num_training_steps", "num_warmup_steps", "step_size_up"}
 
 
+def depths_for(run: Run) -> Depths | None:
+    """The depths, if the recipe's optimizer goes by them. Every rank must call it."""
+    settings = run.recipe.settings
+    if (
+        settings.mode != "fit"
+        or not settings.optimizer
+        or settings.optimizer.layer_decay in (None, 1)
+    ):
+        return None
+    # Every rank runs the forward, as it may hold collectives.
+    depths: Depths = run.ranks.exchange(depths_of(unwrap(run.network), run.context))[0]
+    return depths
+
+
 def configure_optimizers(
-    module: Any, root: str, run: Run, details: dict[str, Any]
+    module: Any,
+    root: str,
+    run: Run,
+    find_depths: Callable[[], Depths | None],
+    details: dict[str, Any],
 ) -> dict[str, Any]:
     """Lightning's hook. It adds a description for the manifest to `details`."""
     settings = run.recipe.settings
     keys, scheduler = settings.optimizer or OptimizerKeys.model_validate({}), settings.scheduler
-    depths = None
-    if keys.layer_decay not in (None, 1):
-        # Every rank runs the forward, as it may hold collectives.
-        depths = run.ranks.exchange(depths_of(network_at(module, root), run.context))[0]
-    groups, described = parameter_groups(module, root, keys, depths and depths.below_head)
+    depths = find_depths()
+    below_head = None if depths is None else depths.below_head
+    groups, described = parameter_groups(module, root, keys, below_head)
     config = {"_target_": keys.target, **unquoted(keys.arguments)}
     optimizer = instantiate(config, "optimizer", groups)
     if not isinstance(optimizer, torch.optim.Optimizer):

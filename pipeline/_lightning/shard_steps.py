@@ -1,0 +1,103 @@
+"""What a training step needs under ModelParallelStrategy, and neither it nor FSDP2 provides."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainprep._compat.lightning import batchnorm_sync, wrapped
+from trainprep._compat.torch import is_saved
+from trainprep.core._shards import is_dtensor, local
+from trainprep.core._walk import Tree
+
+
+class ShardSteps:
+    """Make it once the module is sharded and on its device.
+
+    Args:
+        averages: whether to average the gradients of the parameters that are not sharded.
+    """
+
+    def __init__(self, trainer: Any, averages: bool) -> None:
+        self._trainer, self._averages = trainer, averages
+        self._group = trainer.strategy.device_mesh["data_parallel"].get_group()
+        tree = Tree(trainer.lightning_module)
+        self._whole = [n.value for n in tree.parameters if n.registered and not is_dtensor(n.value)]
+        self._units = [node.value for node in tree.modules if hasattr(node.value, "reshard")]
+        self._buffers: list[tuple[nn.Module, str]] = [
+            (node.owner.value, node.name)
+            for node in tree.tensors
+            if node.kind == "buffer" and node.owner and is_saved(node.owner.value, node.name)
+            if not (node.dropped or is_dtensor(node.value)) and node.value.layout == torch.strided
+        ]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        module, strategy = self._trainer.lightning_module, self._trainer.strategy
+        plugin = strategy.precision_plugin
+        with ExitStack() as undo:
+            undo.enter_context(wrapped(plugin, "clip_grad_by_norm", _clip_by_norm))
+            undo.enter_context(wrapped(plugin, "clip_grad_by_value", _clip_by_value))
+            sync: Any = batchnorm_sync(strategy)
+            if sync is not None and self._trainer.state.fn == "fit":  # the strategy ignores it
+                undo.callback(sync.revert, sync.apply(module))
+            for each in self._whole:
+                if self._averages and each.requires_grad:
+                    average = partial(_average, self._group)
+                    undo.enter_context(each.register_post_accumulate_grad_hook(average))
+            undo.callback(self.end_evaluation)
+            yield
+
+    @torch.no_grad()
+    def end_batch(self) -> None:
+        """Give all ranks the first one's buffers, as DDP does. Only one copy of them is saved."""
+        kinds = defaultdict(list)
+        for layer, name in self._buffers if self._group.size() > 1 else ():
+            if (buffer := getattr(layer, name)) is not None:
+                kinds[buffer.dtype].append(buffer)
+        for buffers in kinds.values():
+            flat = torch.cat([each.reshape(-1) for each in buffers])
+            dist.broadcast(flat.view(torch.uint8), group=self._group, group_src=0)
+            parts = flat.split([each.numel() for each in buffers])
+            for buffer, part in zip(buffers, parts, strict=True):
+                buffer.copy_(part.view_as(buffer))
+
+    def end_evaluation(self) -> None:
+        """The outermost unit keeps its gathered weights for a backward, which does not come."""
+        for unit in self._units:
+            unit.reshard()
+
+
+def _average(group: Any, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    dist.all_reduce(parameter.grad.div_(group.size()), group=group)
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    return [each.grad for each in parameters if each.grad is not None]
+
+
+@torch.no_grad()
+def _clip_by_norm(original: Any, optimizer: torch.optim.Optimizer, limit: float) -> None:
+    """torch's own cannot add the norms of tensors on different meshes, or on none."""
+    gradients, kinds = _gradients(optimizer), defaultdict(list)
+    for each in gradients:
+        layout = getattr(each, "device_mesh", None), getattr(each, "placements", None)
+        kinds[layout, each.dtype].append(each)
+    norms: list[Any] = [nn.utils.get_total_norm(kind) for kind in kinds.values()]
+    if norms := [(each.full_tensor() if is_dtensor(each) else each).float() for each in norms]:
+        factor = (limit / (torch.stack(norms).norm() + 1e-6)).clamp(max=1.0)
+        for each in gradients:
+            local(each).mul_(factor)
+
+
+@torch.no_grad()
+def _clip_by_value(original: Any, optimizer: torch.optim.Optimizer, limit: float) -> None:
+    for each in _gradients(optimizer):
+        local(each).clamp_(-limit, limit)
