@@ -79,6 +79,7 @@ FAKE_LOGGERS = (
 to_copy = torch.ops.aten._to_copy.default
 read_number = torch.ops.aten._local_scalar_dense.default
 unsafe_view = torch.ops.aten._unsafe_view.default
+lazy_clone = torch.ops.aten._lazy_clone.default
 can_share_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 grouped_mm = torch.ops.aten._grouped_mm.default
 
@@ -533,7 +534,7 @@ def _first_words(state: Tensor) -> Tensor:
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `Module.to` does, with any function. FSDP follows it."""
-    module._apply(convert)  # type: ignore[no-untyped-call]
+    module._apply(convert)
 
 
 def refused_a_scalar(error: BaseException) -> bool:

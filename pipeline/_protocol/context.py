@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from trainprep._protocol.remedy import Remedy
 from trainprep.core._batch import Batch
-from trainprep.core._construct.deferred import Deferred
+from trainprep.core._construct.deferred import Deferred, no_values_yet
+from trainprep.core._construct.holding import computing
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.probe import placement
@@ -125,6 +126,18 @@ class Context:
 
     def settle(self) -> None:
         """Give every tensor its values. Call it before reading any while `deferred` is set."""
+        if self.deferred is not None and self.deferred.held:
+            self.deferred.refuse()
         deferred, self.deferred = self.deferred, None
         if deferred is not None:
             deferred.flush()
+
+    def require_values(self, key: str, reason: str) -> None:
+        """Raise RecipeError if the weights get no values before sharding; also in `mode=plan`."""
+        if self.awaits_shards or (self.sharded and self.dry):
+            raise no_values_yet(key, reason)
+
+    def computing(self) -> AbstractContextManager[None]:
+        """For a block that makes layers or computes with single weights, which may await shards."""
+        deferred = self.deferred
+        return computing(deferred) if deferred is not None and deferred.held else nullcontext()

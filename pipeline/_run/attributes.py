@@ -88,6 +88,8 @@ class Attributes:
         context, obstacle = self._stage.context, None
         if context.dry:
             obstacle = "mode=plan runs none"
+        elif context.awaits_shards:
+            obstacle = "none runs before sharding"
         elif not context.has_batches:
             obstacle = "there is no batch in `inputs` or `data`"
         else:

@@ -110,6 +110,8 @@ class Meter:
     def _reading(self, model: nn.Module, ranks: Ranks, placements: list[Placement]) -> Reading:
         context = self._context
         deferred = context.deferred
+        if context.awaits_shards:
+            return Reading(gap="the weights have no values before sharding")
         if deferred and any(deferred.is_pending(node.value) for node in Tree(model).tensors):
             return Reading(gap="some weights wait for their first values")
         try:

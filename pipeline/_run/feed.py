@@ -143,10 +143,11 @@ class Feed:
         task, keys = task_name(self._recipe), self._recipe.settings.task
         if keys is not None and task != ("classification" if classes else "regression"):
             return
-        self._context.settle()
+        if has_values := not self._context.awaits_shards:
+            self._context.settle()
         output = keys and keys.arguments.get("output")
         width = widths.width_of(model, self._context, output, bool(classes))
-        if width is None and self._processing is not None and reads_files(self._recipe):
+        if width is None and has_values and self._processing and reads_files(self._recipe):
             self._processing.check_channels(model)
         if not classes:
             if width is not None and width != len(targets):

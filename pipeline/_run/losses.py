@@ -52,7 +52,7 @@ def _last_layers(stage: Stage, before: Tree, losses: list[Loss]) -> set[Node | N
     order, after = None, Tree(model)
     # A block may have taken a layer's place, or a layer that of a block.
     places = {layer: after.get(layer.path) for layer in layers}
-    if context.has_batches and not context.dry:
+    if context.has_batches and not context.weightless:
         holders = [*places.values(), *(node.owner for node in after.parameters)]
         paths = [node.path for node in holders if node is not None]
         with suppress(RecipeError):

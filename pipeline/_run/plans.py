@@ -47,6 +47,7 @@ def apply_plan(stage: Stage, books: Books, plan: Any, record: Record) -> object:
     # A stage that copes with postponed fills writes in place, and must see its own operators.
     watches = (context.loaded or context.optimizer) and not stage.handles_deferred
     with ExitStack() as watching:
+        watching.enter_context(context.computing())
         if watches:
             watching.enter_context(eager())  # or torch.compile would compile the watcher
             watching.enter_context(books.lineage)

@@ -94,13 +94,15 @@ class Processing:
         tokenizer.add_tokens(self._keys.add_tokens)
         added = {token: tokenizer.convert_tokens_to_ids(token) for token in new}
         needed = max(rows, *(index + 1 for index in added.values()), 0)
-        context.settle()
+        if not context.awaits_shards:
+            context.settle()
         if not context.dry:  # transformers cannot resize tensors that have no values
-            with isolated_rng(derive_seed(context.seed, "tokens")):
-                tokenizers.grow(transformer, needed)
-            # A row that the table had may be trained, as in a model that was saved with it.
-            if fresh := [index for index in added.values() if index >= rows]:
-                tokenizers.start_at_mean(transformer, fresh, min(known, rows))
+            with context.computing():
+                with isolated_rng(derive_seed(context.seed, "tokens")):
+                    tokenizers.grow(transformer, needed)
+                # A row that the table had may be trained, as in a model that was saved with it.
+                if fresh := [index for index in added.values() if index >= rows]:
+                    tokenizers.start_at_mean(transformer, fresh, min(known, rows))
         context.added_tokens = list(added.values())
         self.record |= {"added_tokens": added, "embedding_rows": needed}
         text = f"added {counted(len(added), 'token')}; the embeddings have {needed:,} rows"

@@ -75,13 +75,15 @@ class Reloads:
     def _fault(self, part: Node) -> str | None:
         model, context = part.value, self._stage.context
         try:
-            twin = constructed(type(model), reopened(model.config), buffers=not context.dry)
+            twin = constructed(type(model), reopened(model.config), buffers=not context.weightless)
         except Exception as error:
             return f"transformers refuses the new config ({first_line(error)})"
         if fault := _misfits(_shapes(twin), _shapes(model)):
             return fault
         if context.dry:
             raise _Unknown("mode=plan runs no forward")
+        if context.awaits_shards:
+            raise _Unknown("no forward runs before sharding")
         _lend_weights(model, twin)
         outcome: str | RecipeError | None = context.try_forward(lambda: self._compare(part, twin))
         if isinstance(outcome, RecipeError):

@@ -42,13 +42,13 @@ from trainprep._run.placements import Placement, first_that_works, tried_in_each
 from trainprep._run.plans import REPLAYED, apply_plan, lasting, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Ranks
 from trainprep._run.reload import Reloads
-from trainprep._run.sharding import Sharding
+from trainprep._run.sharding import Sharding, without_values
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.sources import make_data
 from trainprep._run.timed import note_reached, previewed
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
-from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._random import derive_seed, isolated_rng, random_state, set_random_state
 from trainprep.core._walk import Tree, unwrap
 
 
@@ -217,7 +217,7 @@ class Run:
         yield losses
         later = self.recipe.steps[self.recipe.steps.index(step) + 1 :]
         if not (later and later[0].cls.handles_deferred):
-            self.context.settle()
+            self._settle()
         self._meter.after(model, self.ranks, self.placements, before, record, losses)
 
     def _apply_and_measure(
@@ -234,7 +234,8 @@ class Run:
         if books.losses:
             record["lost"] = totals(books.losses)
 
-        filled = lost_zeros(model) if stage.effect != "check" and not self._has_replayed else []
+        can_read = stage.effect != "check" and not self.context.awaits_shards
+        filled = lost_zeros(model) if can_read and not self._has_replayed else []
 
         def measure() -> list[dict[str, Any]]:
             lost = {"findings": lost_weights(stage, books.before, books.losses) + filled}
@@ -262,7 +263,10 @@ class Run:
         """The plan, and the index of the placement in which to apply it."""
         planning = functools.partial(plain_plan, stage, model, self.context)
         if stage.effect != "check":
-            return self.ranks.from_first(lambda: first_that_works(self.placements, planning))
+            agreed = self.ranks.from_first(lambda: first_that_works(self.placements, planning))
+            if self.context.sharded:  # planning may have drawn, and nothing evens the weights out
+                set_random_state(self.ranks.from_first(random_state))
+            return agreed
         # Every rank runs a check, as the forward may hold collectives, and any may fail it.
         plans = self.ranks.exchange(first_that_works(self.placements, planning)[0])
         found = (plan.get("findings", []) for plan in plans if isinstance(plan, dict))
@@ -292,6 +296,7 @@ class Run:
         self._meter.forget()
         try:
             with exclusive():
+                self.feed.check_head(unwrap(self.network))
                 step = Sharding(unwrap(self.network), self.context)
                 with step.explained():
                     yield
@@ -307,6 +312,11 @@ class Run:
         """Construct the model without the rest of build, for weights that come from elsewhere."""
         build = self.recipe.steps[0]
         with self._running(build):
+            self._settle()
+
+    def _settle(self) -> None:
+        """Run the pending fills, unless they wait for the shards."""
+        if not self.context.awaits_shards:
             self.context.settle()
 
     def set_dtype(self) -> None:
@@ -416,15 +426,16 @@ class Run:
         try:
             with exclusive(), self.recipe.imports(), isolated_rng(seed):
                 if not step.cls.handles_deferred:
-                    context.settle()
+                    self._settle()
                 stage = step.create()
                 stage.context = context
                 if self.model is None:
                     self.model = stage.construct(context)  # type: ignore[attr-defined]
                     context.loaded |= history.loaded_paths(Tree(self.model))
-                yield stage, unwrap(self.model), record
-                if step.kind == "build":
-                    self.feed.equip(unwrap(self.model))
+                with without_values(step, context):
+                    yield stage, unwrap(self.model), record
+                    if step.kind == "build":
+                        self.feed.equip(unwrap(self.model))
             self.ranks.exchange()
         except BaseException as error:
             suggest_reordering(error, step, list(self.recipe.steps))
@@ -433,7 +444,7 @@ class Run:
             record["seconds"] = round(time.perf_counter() - start, 4)
             if not isinstance(error, TrainprepError):
                 error.add_note(f"Raised in the stage {step.name!r}.")
-            context.settle()
+            self._settle()
             self.fail(error)
             raise
         record["status"], record["seconds"] = "passed", round(time.perf_counter() - start, 4)

@@ -1,5 +1,6 @@
 """Letting the caller's code shard a model, and then writing the values of this rank's shards."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,13 +10,44 @@ from torch import Tensor, nn
 
 from trainprep._compat.torch import convert_tensors, parameter_table, refused_a_scalar
 from trainprep._protocol import Context, Finding, finding
-from trainprep.core._construct.deferred import Deferred
+from trainprep._recipe import Step
+from trainprep.core._construct.deferred import MIN_BYTES, Deferred
+from trainprep.core._construct.holding import unread
 from trainprep.core._construct.programs import Place, Program
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._errors import RecipeError, counted, listing, problem
 from trainprep.core._shards import is_dtensor, local, region_of
-from trainprep.core._trace.fake import substitute
+from trainprep.core._trace.fake import needs_values, substitute
 from trainprep.core._walk import Tree
+
+#: Both in bytes.
+_WORTH_COLLECTING, _WORTH_A_WARNING = 1 << 24, 1 << 20
+
+
+@contextmanager
+def without_values(step: Step, context: Context) -> Iterator[None]:
+    """Run a stage on a model that awaits its shards, and refuse it if it needs values."""
+    key, deferred = f"stages.{step.name}", context.deferred
+    if step.effect == "values" and not step.cls.handles_deferred:
+        context.require_values(key, "the stage works on the weights' values")
+    if deferred is None or not deferred.held:
+        yield
+        return
+    deferred.key = key
+    try:
+        with unread(deferred):
+            try:
+                yield
+            except RecipeError as error:
+                if needs_values(error):
+                    deferred.refuse("runs a forward that depends on the weights' values")
+                raise
+    except RecipeError as error:
+        if step.effect != "check" or error is not deferred.refusal:
+            raise
+        text = "needs the weights' values, which a sharded model gets after its last change."
+        hint = f"Put the stages that change the model first, with `before: {step.name}`."
+        raise RecipeError(problem(key, text, hint)) from None
 
 
 def refuse_lazy(tree: Tree) -> None:
@@ -72,6 +104,14 @@ class Sharding:
             )
             for node in nodes
         ]
+        #: By path, the bytes of the weights that could not wait for their values.
+        self._whole = {
+            node.path: node.value.nbytes
+            for node in nodes
+            if deferred and (held := storage_of(node.value)) is not None
+            if held.nbytes() >= MIN_BYTES and not deferred.awaits_values(held)
+        }
+        self._bytes = sum(node.value.nbytes for node in nodes) if deferred else 0
         index = {id(node.value): at for at, node in enumerate(nodes)}
         groups = context.optimizer.param_groups if context.optimizer else []
         self._groups = [(g["params"], [index.get(id(p)) for p in g["params"]]) for g in groups]
@@ -86,6 +126,10 @@ class Sharding:
         substitute(tree, {id(node.value): _empty(node.value, "meta") for node in nodes})
         for node in Tree(model).tensors:
             deferred.resolve(node.value)
+        for node in nodes:
+            if (storage := storage_of(node.value)) is not None:
+                deferred.discard(storage)
+        _fill_the_rest(deferred)
         context.deferred = None
 
     @contextmanager
@@ -113,7 +157,8 @@ class Sharding:
             pairs = zip(parameters, indices, strict=True)
             found = ([old] if at is None else self._weights[at].now() for old, at in pairs)
             parameters[:] = [new for each in found for new in each]
-        return {"summary": self._summary(drawn_whole), "findings": self._split_ties()}
+        findings = [*self._held_whole(), *self._split_ties()]
+        return {"summary": self._summary(drawn_whole), "findings": findings}
 
     def _allocate(self, device: torch.device | None) -> None:
         tree = Tree(self._model)
@@ -136,14 +181,25 @@ class Sharding:
     def _summary(self, drawn_whole: list[str]) -> list[str]:
         count = sum(any(map(is_dtensor, weight.now())) for weight in self._weights)
         lines = [f"sharded {count} of {counted(len(self._weights), 'parameter')}"]
-        held = [weight.path for weight in self._weights if isinstance(weight.values, Tensor)]
         for text, paths in (
             ("drawn whole and then cut, one at a time", list(dict.fromkeys(drawn_whole))),
-            ("whole on every rank until then", held),
+            ("whole on every rank until then", list(self._whole)),
             ("made contiguous, as sharding needs", self._strided),
         ):
             lines += [f"{text}: {listing(paths, 3)}"] if paths else []
         return lines
+
+    def _held_whole(self) -> list[Finding]:
+        held, paths = sum(self._whole.values()), list(self._whole)
+        if held <= max(self._bytes / 2, _WORTH_A_WARNING):
+            return []
+        message = (
+            f"every rank held {held / self._bytes:.0%} of the weights whole before sharding: "
+            f"{listing(paths, 3)}. Their values could not wait, as when they come from NumPy, a "
+            "generator of their own or a file that the constructor reads. Draw them with an `init` "
+            "stage, or load them with `stages.build.weights`."
+        )
+        return [finding("held_whole", "warning", paths[0], message, paths=paths)]
 
     def _split_ties(self) -> list[Finding]:
         if not (paths := [weight.path for weight in self._weights if len(weight.now()) > 1]):
@@ -154,6 +210,14 @@ class Sharding:
             "`fully_shard([embedding, head])`, or tie them again after `parallelize_module`."
         )
         return [finding("untied", "warning", paths[0], message, paths=paths)]
+
+
+def _fill_the_rest(deferred: Deferred) -> None:
+    """What the model keeps inside objects of its own, or in a cache."""
+    if sum(storage.nbytes() for storage in deferred.pending()) > _WORTH_COLLECTING:
+        gc.collect()  # layers that stages have replaced
+    deferred.held = False
+    deferred.flush()
 
 
 def _values(tensor: Tensor, deferred: Deferred) -> _Pending | Tensor:

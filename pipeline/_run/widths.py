@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from trainprep._protocol import Context
 from trainprep._recipe import Recipe
 from trainprep._recipe.targets import locate
 from trainprep.core._errors import TrainprepError
+from trainprep.core._trace.fake import fake_forward
 from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree
 from trainprep.tasks import Task
@@ -22,8 +23,14 @@ _WIDTHS = ("num_classes", "num_labels", "n_classes", "out_features", "classes", 
 
 def width_of(model: nn.Module, context: Context, output: Any, has_classes: bool) -> int | None:
     """How many scores the model gives for each label, or else row. None if that does not show."""
-    with suppress(TrainprepError), probe(model, training=False), torch.no_grad():
-        batch = next(context.batches(model, 1, "data"))
+    with suppress(TrainprepError), ExitStack() as stack, torch.no_grad():
+        if context.awaits_shards:
+            batch = next(context.batches(model, 1, "data"))
+            batch = batch.map(stack.enter_context(fake_forward(model)))
+            model.eval()
+        else:
+            stack.enter_context(probe(model, training=False))
+            batch = next(context.batches(model, 1, "data"))
         inputs = {name: value for name, value in batch.kwargs.items() if name != "labels"}
         scores = Task(output).prediction(replace(batch, kwargs=inputs).run(model))
         shape = batch.target.shape if isinstance(batch.target, torch.Tensor) else None

@@ -9,6 +9,7 @@ from torch import nn
 
 from trainprep._protocol import Context, Stage
 from trainprep.core._construct.deferred import Deferred
+from trainprep.core._construct.holding import constructing
 from trainprep.core._construct.postpone import postponing
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._construct.weightless import weightless
@@ -49,7 +50,11 @@ class Build(Stage):
         provenance, init_is_next = Provenance(marks_blanks=True), _init_is_next(context)
         with ExitStack() as stack:
             stack.enter_context(isolated_rng(context.seed))
-            if self.options.defer and (init_is_next or self._file_bytes() >= _WORTH_POSTPONING):
+            if context.sharded:
+                context.deferred = Deferred(held=True)
+                plain_bits = not (self.options.defer and init_is_next)
+                stack.enter_context(constructing(context.deferred, plain_bits=plain_bits))
+            elif self.options.defer and (init_is_next or self._file_bytes() >= _WORTH_POSTPONING):
                 context.deferred = stack.enter_context(postponing(plain_bits=not init_is_next))
             with provenance:
                 model = self._make()
@@ -134,7 +139,7 @@ class Build(Stage):
         if self.options.weights is not None:
             if has_own_loaders(model):  # they may have written to the file's tensors
                 vars(self).pop("_file", None)
-            if context.deferred is not None and not _init_is_next(context):
+            if context.deferred and not (_init_is_next(context) or context.awaits_shards):
                 _draw_the_rest(Tree(model), plan, context.deferred)
             load_weights(model, self._file[0], plan, self.options.into, context)
             del self._file
@@ -156,6 +161,7 @@ class Build(Stage):
 
     def _trained(self, model: nn.Module) -> set[Node]:
         context = self.context
+        context.require_values(f"{self.key}.loaded", "`auto` compares the weights' values")
         if context.dry:
             return set()
         if context.handed_in:

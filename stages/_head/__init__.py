@@ -70,7 +70,7 @@ class Head(Stage):
         )
         batch = context.example(model, self.key)
         try:
-            output, clues = _run(model, batch, context.dry)
+            output, clues = _run(model, batch, context.weightless)
         except RecipeError as error:
             if not (context.dry and needs_values(error)):
                 raise

@@ -86,6 +86,7 @@ class Init(Stage):
 
     def _try_batch(self, model: nn.Module, key: str) -> None:
         """lsuv measures after it has drawn, which is too late to find that the batch is wrong."""
+        self.context.require_values(key, "`lsuv` measures the outputs of the drawn weights")
         if not self.context.dry:
             batch = next(self.context.batches(model, 1, key))
             self.context.settle()

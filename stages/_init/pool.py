@@ -27,7 +27,7 @@ from trainprep.stages._init.schemes import Part
 Job = Callable[[], object]
 
 # It does not affect the values.
-_JOB_SIZE = 8 * BLOCK
+JOB_SIZE = 8 * BLOCK
 _MADV_POPULATE_WRITE = 23
 
 
@@ -60,11 +60,11 @@ class _ThisThread(Executor):
 
 
 @contextmanager
-def workers(targets: Iterable[Tensor]) -> Iterator[Executor]:
+def workers(targets: Iterable[Tensor], alone: bool = False) -> Iterator[Executor]:
     """As many threads as torch would use. Jobs that have not started by the end are dropped."""
     with single_threaded() as count:
         pool: Executor = _ThisThread()  # MPS crashes when two threads use it at once
-        if all(tensor.is_cpu or tensor.is_cuda for tensor in targets):
+        if not alone and all(tensor.is_cpu or tensor.is_cuda for tensor in targets):
             # A new thread takes up torch's count, for BLAS too, when it first asks for it.
             pool = ThreadPoolExecutor(count, "trainprep-init", torch.get_num_threads)
         try:
@@ -82,7 +82,7 @@ def jobs_for(tensor: Tensor, parts: Sequence[Part], seed: int, name: str) -> lis
     for number, part in enumerate(parts):
         draw, target = in_reals(part.draw, part.of(tensor))
         key = seed, name, number
-        size = max(target.numel(), 1) if draw.kind in WHOLE else _JOB_SIZE
+        size = max(target.numel(), 1) if draw.kind in WHOLE else JOB_SIZE
         for start in range(0, target.numel(), size):
             stop = min(start + size, target.numel())
             jobs.append(functools.partial(_write, target, draw, key, start, stop))
@@ -104,7 +104,7 @@ def _write(target: Tensor, draw: Draw, key: tuple[object, ...], start: int, stop
         sizes = [piece.numel() for piece in pieces]
         block = pieces[0] if direct else floats(sum(sizes))
         if direct:
-            _map_pages(block)
+            map_pages(block)
         draw_block(draw, block, stream(*key, first // BLOCK))
         if not direct:
             for piece, values in zip(pieces, block.split(sizes), strict=True):
@@ -132,7 +132,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu
 
 
-def _map_pages(values: Tensor) -> None:
+def map_pages(values: Tensor) -> None:
     """Have Linux map fresh memory in one call, at half the cost of a fault for each page.
 
     Huge pages are cheaper still on bare metal, but several times dearer in a virtual machine

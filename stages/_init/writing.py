@@ -19,6 +19,7 @@ from trainprep.stages._init.functions import fill_with
 from trainprep.stages._init.lsuv import Goal, fitted_factors
 from trainprep.stages._init.plan import InitChange, InitPlan
 from trainprep.stages._init.pool import jobs_for, single_threaded, workers
+from trainprep.stages._init.regions import draw_later
 from trainprep.stages._init.reparam import adopt, expose, refresh, reparams_of, vectors_of
 from trainprep.stages._init.schemes import parts_of
 from trainprep.stages._init.slots import Slot, Slots
@@ -56,7 +57,8 @@ class Writer:
     def write(self, changes: list[InitChange]) -> InitPlan:
         writes = [_Write(self._slot_of(change), change) for change in changes]
         try:
-            self._draw([write for write in writes if write.is_drawn])
+            draw = self._draw_later if self.context.awaits_shards else self._draw
+            draw([write for write in writes if write.is_drawn])
             for write in sorted((w for w in writes if not w.is_drawn), key=lambda w: w.is_function):
                 self._edit(write)
             self._current = None
@@ -103,6 +105,15 @@ class Writer:
             self._started |= dict.fromkeys(write.slot.path for write in touched)
         _synchronise(writes)
 
+    def _draw_later(self, writes: list[_Write]) -> None:
+        deferred, seed = self.context.deferred, self.context.seed
+        assert deferred is not None
+        for write in writes:
+            self._current, slot = write, write.slot
+            parts = parts_of(write.change.settings, slot.layout)
+            draw_later(deferred, slot.tensor, slot.layout, parts, seed, slot.path)
+            self._finish(write)
+
     def _overwriting(self, slot: Slot) -> ExitStack:
         """Cancels the constructor's fills. They come back if the stack is left by an error."""
         stack = ExitStack()
@@ -114,7 +125,7 @@ class Writer:
     def _edit(self, write: _Write) -> None:
         """A change that may read the tensor, or leave part of it."""
         self._current, slot, settings = write, write.slot, write.change.settings
-        if write.is_function:
+        if write.is_function and not self.context.awaits_shards:
             self.context.settle()
         self._resolve(*(node.value for node in slot.stored))
         self._started[slot.path] = None
@@ -131,7 +142,7 @@ class Writer:
         self._finish(write)
 
     def _resolve(self, *tensors: Tensor) -> None:
-        if self.context.deferred is not None:
+        if self.context.deferred is not None and not self.context.awaits_shards:
             for tensor in tensors:
                 self.context.deferred.resolve(tensor)
 

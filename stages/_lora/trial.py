@@ -64,7 +64,7 @@ class Trial:
 
     def _outputs(self, uses: _Uses) -> Any:
         model, batch = self._model, self._context.example(self._model, self._key)
-        if self._context.dry:
+        if self._context.weightless:
             with fake_forward(model) as fake, torch.no_grad():
                 uses.watch(model)
                 with trace(model, uses):
@@ -98,7 +98,8 @@ class Trial:
         """What goes wrong, in words that the layer's name completes; and its cause."""
         with undone(self._model):
             try:
-                inject(self._model, plan, self._key)
+                with self._context.computing():
+                    inject(self._model, plan, self._key)
             except RecipeError:
                 raise
             except Exception as error:
@@ -109,7 +110,7 @@ class Trial:
                 outputs = self._outputs(_Uses())
             except RecipeError as error:
                 return "the forward fails once PEFT has wrapped", _said(error.__cause__ or error)
-        if self._context.dry:
+        if self._context.weightless:
             return None
         floats = (n.value for n in Tree(self._model).parameters if n.value.is_floating_point())
         tolerance = _HALF_ROUNDING if any(t.itemsize < 4 for t in floats) else _ROUNDING

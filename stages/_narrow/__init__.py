@@ -39,6 +39,7 @@ class Narrow(Stage):
     Plan = NarrowPlan
 
     def plan(self, model: nn.Module, context: Context) -> NarrowPlan:
+        context.require_values(self.key, "narrow ranks units by the weights' values")
         with with_ordinary_tensors(model) as tree:
             return self._plan(model, tree, context)
 

@@ -95,6 +95,8 @@ class Prune(Stage):
         else:
             plan.cut = draft.cut
             describe(plan, cutter, draft)
+            if context.awaits_shards:
+                plan.unknown = "Whether the cut gives the original's outputs: that needs values."
         return True
 
 
@@ -105,8 +107,8 @@ def _flops(model: nn.Module, context: Context, key: str) -> int | None:
     batch = context.example(model, key)
     request = Request(Sources(Tree(model), named_inputs(model, batch)))
     try:
-        return record(model, batch, request, training=False, dry=context.dry).total_flops
+        return record(model, batch, request, training=False, dry=context.weightless).total_flops
     except RecipeError as error:
-        if context.dry and needs_values(error):
+        if context.weightless and needs_values(error):
             return None
         raise

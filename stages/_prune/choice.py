@@ -68,7 +68,7 @@ class Choice:
     @cached_property
     def survey(self) -> Survey:
         containers = {self.module(entry): entry[0] for entry in self.entries}
-        survey = Survey(containers, has_values=not self._runs.context.dry)
+        survey = Survey(containers, has_values=not self._runs.context.weightless)
         if not self._runs.run(self._runs.batch, survey):
             survey.keeps_shape.clear()
         return survey
@@ -77,6 +77,8 @@ class Choice:
         context, measures = self._runs.context, rule.by in ("influence", "span")
         if not selected:
             return []
+        if measures:
+            context.require_values(f"{key}.by", f"`{rule.by}` measures the blocks' outputs")
         if measures and not context.has_batches:
             hints = "Add `data`, or `inputs`.", "Or use `by: even`, which needs none."
             raise RecipeError(problem(f"{key}.by", f"`{rule.by}` needs a batch.", *hints))

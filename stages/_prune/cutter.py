@@ -42,7 +42,7 @@ class Cutter:
     def __init__(
         self, model: nn.Module, options: PruneOptions, context: Context, name: str
     ) -> None:
-        self.model, self.options, self.dry, self.name = model, options, context.dry, name
+        self.model, self.options, self.dry, self.name = model, options, context.weightless, name
         self.key, self.tree = f"stages.{name}", Tree(model)
         problems, keep = Problems(), set[str]()
         self.fetches = resolved(self.tree, options.fetch, f"{self.key}.fetch", problems)

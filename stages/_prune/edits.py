@@ -40,7 +40,7 @@ class Drafts:
     def __init__(self, tree: Tree, stacks: Stacks, runs: Runs, *, is_checked: bool) -> None:
         """`is_checked` tells whether a draft that changes the blocks' outputs would be noticed."""
         self._tree, self._stacks, self._runs = tree, stacks, runs
-        self._tries_flags = is_checked or runs.context.dry
+        self._tries_flags = is_checked or runs.context.weightless
         self._searches: dict[tuple[Node, bool], Search] = {}
 
     def __iter__(self) -> Iterator[Draft]:

@@ -33,14 +33,14 @@ class Runs:
         self.batch = context.example(model, key) if context.has_batches else self._dummy()
 
     def _dummy(self) -> Batch | None:
-        if not self.context.dry and (batch := dummy_batch(self.model)):
+        if not self.context.weightless and (batch := dummy_batch(self.model)):
             with suppress(RecipeError):
                 self.run(batch)
                 return batch
         return None
 
     def _scratch(self, batch: Batch) -> AbstractContextManager[Batch]:
-        return scratch(self.model, batch, training=False, dry=self.context.dry)
+        return scratch(self.model, batch, training=False, dry=self.context.weightless)
 
     def run(self, batch: Batch | None, *listeners: Listener) -> bool:
         """Returns false without a batch, and in `mode=plan` if the forward needs values."""
@@ -50,7 +50,7 @@ class Runs:
             with self._scratch(batch) as placed, torch.no_grad(), trace(self.model, *listeners):
                 placed.run(self.model)
         except RecipeError as error:
-            if self.context.dry and needs_values(error):
+            if self.context.weightless and needs_values(error):
                 return False
             raise
         return True
@@ -70,7 +70,7 @@ class Runs:
 
     @cached_property
     def _may_generate(self) -> bool:
-        takes_tokens = dummy_batch(self.model) is not None and not self.context.dry
+        takes_tokens = dummy_batch(self.model) is not None and not self.context.weightless
         return takes_tokens and bool(getattr(self.model, "can_generate", bool)())
 
     def generation_failure(self, **options: Any) -> str | None:

@@ -74,6 +74,7 @@ def _unknown(unchecked: list[Stack], runs: Runs) -> str | None:
         return None
     reason = "the example does not show what the model would compute with the others skipped"
     reason = reason if runs.context.has_batches else "that takes a batch in `inputs` or `data`"
+    reason = "the weights have no values before sharding" if runs.context.awaits_shards else reason
     return f"Whether the blocks that stay in {listing(paths)} compute as before: {reason}."
 
 
@@ -120,7 +121,7 @@ class _Trials:
         """By container, the output of its last block that stays. Empty if that is not known."""
         survey, nodes = self._choice.survey, [self._tree[path] for path in stacks.removed]
         is_clear = all(len(node.links) == 1 and survey.can_skip(node.value) for node in nodes)
-        if self._runs.context.dry or not is_clear:
+        if self._runs.context.weightless or not is_clear:
             return {}
         survivors = Survivors(survey, {node.value for node in nodes})
         try:

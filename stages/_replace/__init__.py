@@ -89,12 +89,12 @@ class Replace(Stage):
         changes = [Replacement(path=n.path, rule=rule) for n, rule in self._chosen(tree).items()]
         plan = ReplacePlan(changes=changes, rules=rules, seed=context.seed)
         # A constructor may write to what `from_old` hands it, and the trial swaps layers.
-        with nullcontext() if context.dry else probe(model):
+        with context.computing(), nullcontext() if context.dry else probe(model):
             swaps = self._construct(tree, plan)
             plan.findings = [found for each in swaps for found in _untied(tree, each, swaps)]
             plan.findings += _lost_activations(swaps)
             plan.findings += _passed_over(tree, self.options.rules, swaps)
-            if swaps and context.has_batches and not context.dry:
+            if swaps and context.has_batches and not context.weightless:
                 plan.findings += self._trial(model, swaps)
         for change, each in zip(plan.changes, swaps, strict=True):
             change.old, change.new = type(each.node.value).__name__, type(each.new).__name__

@@ -42,7 +42,7 @@ class SetAttr(Stage):
         changes = [describe(edit) for edit in edits]
         findings = [*_stale_copies(tree, edits), *rates.missed(tree, rules, edits)]
         findings += _passed_over(tree, rules, edits)
-        if context.has_batches and not context.dry and not lazy_layers(tree):
+        if context.has_batches and not context.weightless and not lazy_layers(tree):
             trials = Trials(model, context, self.key)
             findings += [*trials.breaks_forward(changes), *trials.inplace_changes_output(changes)]
             if any(map(rates.switches_all_off, rules.values())):

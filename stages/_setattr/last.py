@@ -21,11 +21,15 @@ def check_last(
         if len(layers) < 2:
             continue
         taken, order = layers[-1], None
-        if context.has_batches and not context.dry:
+        if context.has_batches and not context.weightless:
             with suppress(RecipeError):
                 order = order_of(model, context.example(model, key), [n.path for n in layers])
         if order is None:
-            needs = "real values" if context.dry else "a batch that runs, from `inputs` or `data`"
+            needs = (
+                "real values"
+                if context.weightless
+                else "a batch that runs, from `inputs` or `data`"
+            )
             unknown = f"Whether {taken.path} also comes last in the forward: that needs {needs}."
             continue
         is_used = any(id(node.value) in order.used for node in Tree(taken.value).parameters)

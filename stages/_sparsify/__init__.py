@@ -32,6 +32,7 @@ class Sparsify(Stage):
     options: SparsifyOptions
 
     def plan(self, model: nn.Module, context: Context) -> SparsifyPlan:
+        context.require_values(self.key, "sparsify ranks the weights by their values")
         with with_ordinary_tensors(model) as tree:
             return self._plan(model, tree, context)
 

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, UntypedStorage
@@ -16,6 +17,7 @@ from trainprep.core._construct.programs import (
     WritePart,
 )
 from trainprep.core._construct.watcher import covers, storage_of, unwatched
+from trainprep.core._errors import RecipeError, problem
 
 # Written at both ends of pending memory. It is a NaN in float32 and in both 16-bit types, so no
 # initialiser writes it, and once it is gone from both ends someone has given the tensor values.
@@ -33,6 +35,16 @@ def _is_marked(storage: UntypedStorage) -> bool:
     return any(ctypes.string_at(end, len(_MARK)) == _MARK for end in _ends(storage))
 
 
+def no_values_yet(key: str, reason: str) -> RecipeError:
+    """The refusal of what takes real values, in a run that is going to shard its model."""
+    text = f"{reason}, but the model is sharded before it has any, and no rank holds all of it."
+    hint = (
+        "Do this in an earlier run without sharding. Start this one from the weights that it "
+        "saves: with `stages.build.weights` or, after `save.format=pretrained`, `from_pretrained`."
+    )
+    return RecipeError(problem(key, text, hint, code="no_values_yet"))
+
+
 class Deferred:
     """Pending fills, by storage, so that views and `.data` share them.
 
@@ -45,6 +57,13 @@ class Deferred:
 
     def __init__(self, held: bool = False) -> None:
         self.held = held
+        #: While they are held: the key of the running stage, and the error that it has earned.
+        self.key = "model"
+        self.refusal: RecipeError | None = None
+        #: Whether a mode sees to it that operators get the values of pending tensors.
+        self.is_watched = False
+        #: The large memory that got its values although they are held.
+        self.whole: WeakSet[UntypedStorage] = WeakSet()
         self._programs: WeakKeyDictionary[UntypedStorage, Program] = WeakKeyDictionary()
         #: The memory that the constructor allocated and never used. What it holds means nothing.
         self.unwritten: WeakSet[UntypedStorage] = WeakSet()
@@ -135,8 +154,17 @@ class Deferred:
 
     def flush(self) -> None:
         """Run every fill that is still pending."""
+        if self.held:
+            self.refuse()
         for storage in list(self._programs):
             self.run(storage)
+
+    def refuse(self, reason: str = "needs the weights' values") -> NoReturn:
+        self.refusal = self.refusal or no_values_yet(self.key, reason)
+        raise self.refusal
+
+    def awaits_values(self, storage: UntypedStorage) -> bool:
+        return storage in self.unwritten or self.program_of(storage) is not None
 
     def pending(self) -> list[UntypedStorage]:
         return [storage for storage in list(self._programs) if self.program_of(storage)]

@@ -21,7 +21,7 @@ from trainprep._compat.torch import (
     to_copy,
 )
 from trainprep.core._construct.deferred import MIN_BYTES, Deferred
-from trainprep.core._construct.programs import Place, Program, Write
+from trainprep.core._construct.programs import Elementwise, InParts, Place, Program, Write
 from trainprep.core._construct.streams import OwnSeeds, PlainStream
 from trainprep.core._construct.watcher import (
     FACTORIES,
@@ -37,6 +37,7 @@ from trainprep.core._construct.watcher import (
     storage_of,
     unwatched,
 )
+from trainprep.core._shards import Region
 from trainprep.core._values import tensors_in
 
 # Arithmetic with plain numbers, and its in-place form.
@@ -46,9 +47,8 @@ _ARITHMETIC = {
 }
 _EDITS = frozenset({*_ARITHMETIC.values(), aten.erfinv_.default, aten.clamp_.default})
 _CONVERSIONS = frozenset({aten.clone.default, to_copy})
-_METADATA = frozenset({can_share_data, aten.is_pinned.default})
 # These reach a tensor's memory without an op that a dispatch mode would see.
-_ESCAPES = frozenset(
+ESCAPES = frozenset(
     {
         *("__array__", "numpy", "tolist", "__dlpack__", "data_ptr", "const_data_ptr"),
         *("storage", "untyped_storage", "share_memory_", "__deepcopy__", "__reduce_ex__"),
@@ -73,28 +73,36 @@ def postponing(*, plain_bits: bool = False) -> Iterator[Deferred]:
         plain_bits: whether they get the values that they have without postponing. One fill then
             costs all the draws before it, and the block must have a random state of its own.
     """
-    mode = _Postponer(PlainStream() if plain_bits else OwnSeeds())
+    mode = Postponer(PlainStream() if plain_bits else OwnSeeds(), Deferred())
     try:
-        with ExitStack() as stack:
-            for owner, name in _HANDOVERS:
-                stack.enter_context(patched(owner, name, mode.hand_over))
-            # This one reads its own draw to reject outliers, so it is postponed as one step.
-            stack.enter_context(patched(torch.nn.init, TRUNCATED_NORMAL, mode.truncated_normal))
-            stack.enter_context(mode)
-            stack.enter_context(_Escapes(mode))
+        with intercepting(mode, ESCAPES):
             yield mode.deferred
     except BaseException:
         mode.deferred.flush()
         raise
 
 
-class _Postponer(Watcher):
+@contextmanager
+def intercepting(mode: "Postponer", escapes: frozenset[str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name in _HANDOVERS:
+            stack.enter_context(patched(owner, name, mode.hand_over))
+        # This one reads its own draw to reject outliers, so it is postponed as one step.
+        stack.enter_context(patched(torch.nn.init, TRUNCATED_NORMAL, mode.truncated_normal))
+        stack.enter_context(mode)
+        stack.enter_context(_Escapes(mode, escapes))
+        yield
+
+
+class Postponer(Watcher):
     """Records the writes to memory that only the constructor has, and runs them before a read."""
 
-    def __init__(self, stream: OwnSeeds) -> None:
+    METADATA = frozenset({can_share_data, aten.is_pinned.default})
+
+    def __init__(self, stream: OwnSeeds, deferred: Deferred) -> None:
         super().__init__()
         self._stream = stream
-        self.deferred = Deferred()
+        self.deferred = deferred
         #: Storages that were allocated in sight, and that nothing has read or reached since.
         self._private: WeakSet[UntypedStorage] = WeakSet()
         self._stopped = False
@@ -103,12 +111,17 @@ class _Postponer(Watcher):
         if factory := factory_of(func, args, kwargs):
             return self._make(func, factory, args, kwargs)
         tensors = tensors_in((args, kwargs))
-        if func in FACTORIES or func in _METADATA:
+        if func in FACTORIES or func in self.METADATA:
             return func(*args, **kwargs)
+        is_plain = not any(map(dispatches, tensors))
+        if is_plain and (result := self._postponed(func, tensors, args, kwargs)) is not None:
+            return result
+        return self._run(func, tensors, args, kwargs)
+
+    def _run(self, func: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+        """Run an op that cannot wait."""
         if any(map(dispatches, tensors)):
             self.lose_sight()
-        elif (result := self._postponed(func, tensors, args, kwargs)) is not None:
-            return result
         if torch.Tag.nondeterministic_seeded in func.tags:
             self._stream.catch_up()
         for value in (*map(storage_of, tensors), *args):
@@ -207,7 +220,7 @@ class _Postponer(Watcher):
             return func(target, *args, **kwargs)
 
         random = func in RANDOM_FILLS
-        step = self._random(func, tensor, args, kwargs) if random else write
+        step = self._random(func, tensor, args, kwargs) if random else Elementwise(write)
         self._record(tensor, step, overwrites=func in FILLS, random=random)
         return tensor
 
@@ -215,7 +228,7 @@ class _Postponer(Watcher):
         storage = storage_of(tensor)
         with no_torch_function():
             whole, place = covers(tensor), Place.of(tensor)
-        earlier = Program(()) if whole and overwrites else self.deferred.program_of(storage)
+        earlier = Program(()) if whole and overwrites else self._earlier(storage)
         if storage is None or storage not in self._private or earlier is None:
             self.deferred.unwritten -= {storage}
             write(tensor)
@@ -228,7 +241,12 @@ class _Postponer(Watcher):
                 sample = zero if known is None else known.clone()
                 write(sample)  # which also raises its errors
             constant = sample if whole and (overwrites or known is not None) else None
-        self.deferred.postpone(storage, Program((*earlier.steps, (place, write)), constant))
+        steps = (*earlier.steps, (place, write))
+        self.deferred.postpone(storage, Program(steps, constant, cost=earlier.cost))
+
+    def _earlier(self, storage: UntypedStorage | None) -> Program | None:
+        """The fill to which a write of a part can be added."""
+        return self.deferred.program_of(storage)
 
     def _converted(self, tensor: Tensor, kwargs: Kwargs) -> Tensor | None:
         options = {name: value for name, value in kwargs.items() if name != "non_blocking"}
@@ -244,35 +262,47 @@ class _Postponer(Watcher):
             return None
         program = self.deferred.program_of(origin)
         if program is None or not covers(source):
-            self.release(origin)
-            target.copy_(source)
-            self.deferred.discard(storage)
-            return target
+            return self._copy_now(target, source)
         place, size = Place.of(source), origin.nbytes()
+        part = program.in_parts(place)
 
-        def write(tensor: Tensor) -> None:
-            scratch = UntypedStorage(size, device="cpu")
-            program.run(scratch)
-            tensor.copy_(place.on(scratch))
+        def write_whole(tensor: Tensor) -> None:
+            tensor.copy_(place.on(program.on_scratch(size)))
 
+        def write_part(out: Tensor, region: Region) -> None:
+            assert part is not None
+            is_same = out.dtype == place.dtype
+            values = out if is_same else torch.empty_like(out, dtype=place.dtype)
+            part(values, region)
+            if not is_same:
+                out.copy_(values)
+
+        write = write_whole if part is None else InParts(write_part)
         known = program.constant_as(source.dtype)
         constant = None if known is None else known.to(target.dtype)
         steps = ((Place.of(target), write),)
-        self.deferred.postpone(storage, Program(steps, constant, program.original or program))
+        copy = Program(steps, constant, program.original or program, program.cost)
+        self.deferred.postpone(storage, copy)
+        return target
+
+    def _copy_now(self, target: Tensor, source: Tensor) -> Tensor | None:
+        self.release(storage_of(source))
+        target.copy_(source)
+        self.deferred.discard(target.untyped_storage())
         return target
 
 
 class _Escapes(TorchFunctionMode):
-    """Gives a tensor its values before one of `_ESCAPES` reads its memory."""
+    """Gives a tensor its values before one of `ESCAPES` reads its memory."""
 
-    def __init__(self, postponer: _Postponer) -> None:
+    def __init__(self, postponer: Postponer, names: frozenset[str]) -> None:
         super().__init__()
-        self._postponer = postponer
+        self._postponer, self._names = postponer, names
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if getattr(func, "__name__", "") in _ESCAPES:
+        if getattr(func, "__name__", "") in self._names:
             # `new` and `new_tensor` take only the dtype and device of their first argument.
             reached = args[1:] if func.__name__.startswith("new") else args
             if func.__name__ == "__deepcopy__":  # its memo holds all that was copied before

@@ -1,6 +1,7 @@
 """The writes that give a storage its values, and running them for only a part of a tensor."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -47,21 +48,23 @@ class Place(NamedTuple):
         return None if rest or sizes else tuple(region)
 
 
-class InParts(NamedTuple):
+@dataclass(frozen=True)
+class InParts:
     """A write that can give any region of its tensor alone."""
 
     part: WritePart
 
-    def __call__(self, tensor: Tensor) -> None:
+    def __call__(self, tensor: Tensor, /) -> None:
         self.part(tensor, whole(tensor.shape))
 
 
-class Elementwise(NamedTuple):
+@dataclass(frozen=True)
+class Elementwise:
     """A write that does the same to each element, wherever that lies."""
 
     write: Write
 
-    def __call__(self, tensor: Tensor) -> None:
+    def __call__(self, tensor: Tensor, /) -> None:
         self.write(tensor)
 
 
