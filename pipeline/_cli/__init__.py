@@ -7,12 +7,17 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from trainprep import __version__
+from trainprep._cli import collector
 from trainprep._cli.arguments import CRASHED, PASSED, WRONG_RECIPE, parse
 from trainprep._cli.signals import interruptible, is_interrupt
+from trainprep._cli.topology import started_rank
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command and return its exit status."""
+    """Run the command and return its exit status. Without `argv`, the process is the command's."""
+    if argv is None:
+        collector.slow_down()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")  # names that the terminal cannot show
@@ -23,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with interruptible():
+            _greet(arguments)
             return _launch(arguments)
     except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -32,6 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             traceback.print_exc()
     return CRASHED
+
+
+def _greet(arguments: argparse.Namespace) -> None:
+    """Say that work has begun, unless the output is for a file or another program."""
+    asked = (arguments.copy, arguments.new, arguments.cfg, arguments.info)
+    if arguments.schema or any(each is not None for each in asked) or started_rank():
+        return
+    name = arguments.recipe.name if arguments.recipe else "a packaged recipe"
+    shown = name if name.isprintable() else ascii(name)
+    print(f"trainprep {__version__}: starting {shown}", flush=True)
 
 
 def _launch(arguments: argparse.Namespace) -> int:

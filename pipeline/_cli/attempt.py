@@ -1,14 +1,17 @@
 """Carrying a checked recipe out in this process, which may be one rank of several."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
+from trainprep._cli import collector
 from trainprep._cli.secrets import trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import own_rank, planned_ranks, with_started_processes
 from trainprep._recipe import Recipe
 from trainprep._recipe.shard import shards
+from trainprep._report.narrator import Narrator
 from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
 from trainprep._run.ranks import Ranks, is_distributed
@@ -19,11 +22,11 @@ from trainprep._storage.run_directory import save_model
 from trainprep._training.groups import parameter_groups
 from trainprep._training.memory import plan_sharding
 
-#: A job's manifest, and the traceback of an unexpected error.
-Report = tuple[Manifest, str]
+#: A job's manifest, the traceback of an unexpected error, and what has been told of the run.
+Report = tuple[Manifest, str, Narrator]
 
 
-def attempt(recipe: Recipe, claim: Claim, ranks: Ranks | None = None) -> Report:
+def attempt(recipe: Recipe, claim: Claim, narrator: Narrator, ranks: Ranks | None = None) -> Report:
     """Run the recipe and save its model. The manifest records any error."""
     settings, rank = recipe.settings, own_rank(recipe.settings.trainer)
     if rank is not None:
@@ -32,6 +35,8 @@ def attempt(recipe: Recipe, claim: Claim, ranks: Ranks | None = None) -> Report:
     run = Run(recipe, dry=settings.mode in ("plan", "inspect"))
     run.ranks = ranks or run.ranks
     run.context.sharded = shards(settings.trainer) and settings.mode != "inspect"
+    if claim.sweep is None:
+        run.on_stage = partial(narrator.tell, aloud=not rank)
     if not rank:
         run.context.progress = progress
     files, trace = list[str](), ""
@@ -45,11 +50,13 @@ def attempt(recipe: Recipe, claim: Claim, ranks: Ranks | None = None) -> Report:
             cause.add_note(f"Raised on rank {rank}.")
         run.fail(cause)
         trace = trace_if_unexpected(cause, recipe.environment)
-    return {**run.manifest, "mode": settings.mode, "files": files}, trace
+    return {**run.manifest, "mode": settings.mode, "files": files}, trace, narrator
 
 
 def _carry_out(run: Run, claim: Claim) -> None:
     mode = run.recipe.settings.mode
+    if run.context.dry:
+        collector.catch_up()
     if mode == "inspect":
         from trainprep._report.inspection import show_model
 
@@ -66,6 +73,7 @@ def _carry_out(run: Run, claim: Claim) -> None:
     else:
         from trainprep._training.fit import run_with_trainer
 
+        collector.catch_up()
         run_with_trainer(run, claim)
         assert run.model is not None
         if run.recipe.settings.save.weights and is_distributed() and is_sharded(run.model):

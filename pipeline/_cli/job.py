@@ -2,7 +2,7 @@
 
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import importing_from, with_seed
 from trainprep._recipe.secrets import redacted
 from trainprep._report import terminal
+from trainprep._report.narrator import Narrator
 from trainprep._run.advice import has_fix
 from trainprep._run.manifest import Manifest, describe_error, new_manifest
 from trainprep._storage.claim import Claim
@@ -47,6 +48,8 @@ class Job:
     status: int = CRASHED
     #: The words of a command that runs one job of this recipe, before the job's overrides.
     start: tuple[str, ...] = ("trainprep",)
+    #: What the last call has told.
+    _narrator: Narrator = field(default_factory=Narrator, init=False)
 
     def __call__(self, config: DictConfig) -> Manifest:
         claim = Claim(Path(HydraConfig.get().runtime.output_dir))
@@ -55,9 +58,9 @@ class Job:
             self.status = exit_status(manifest)
             if is_writer(config):
                 with uninterrupted():
-                    self.status = _record(claim, manifest, recipe) or self.status
+                    self.status = _record(claim, manifest, recipe, self._narrator) or self.status
             elif self.status:
-                terminal.show_run(manifest, claim.directory)
+                self._narrator.conclude(manifest, claim.directory)
         return manifest
 
     def run(self, config: DictConfig, claim: Claim) -> tuple[Manifest, dict[str, Any] | None]:
@@ -83,11 +86,15 @@ class Job:
 
             trainer = recipe.settings.trainer
             count = 0 if recipe.settings.mode in DRY_MODES else processes_to_start(trainer)
-            report = run_on_ranks(recipe, claim, count) if count else attempt(recipe, claim)
-        manifest, trace = report
+            command = redacted(self._command(), recipe.environment)
+            narrator = Narrator([step.name for step in recipe.steps], recipe.settings.mode, command)
+            if count:
+                manifest, trace, self._narrator = run_on_ranks(recipe, claim, narrator, count)
+            else:
+                manifest, trace, self._narrator = attempt(recipe, claim, narrator)
         print(trace, end="", file=sys.stderr)
         if any(has_fix(found) for record in manifest["stages"] for found in record["findings"]):
-            manifest["command"] = redacted(self._command(), recipe.environment)
+            manifest["command"] = command
         if is_writer(config) and not claim.guards_result:
             for build in manifest["stages"][:1]:
                 build["findings"] += stored_secrets(claim.directory, recipe.environment, started)
@@ -130,7 +137,9 @@ def is_spared(claim: Claim, manifest: Manifest) -> bool:
     return is_trial(manifest) and claim.guards_result
 
 
-def _record(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> int:
+def _record(
+    claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None, narrator: Narrator
+) -> int:
     """Save and show a run's records. Gives an exit status if they cannot be saved."""
     spared, failure = is_spared(claim, manifest), None
     try:
@@ -140,7 +149,7 @@ def _record(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> 
         failure = error
         if manifest["status"] == "passed":
             manifest["status"] = "error"
-    terminal.show_run(manifest, claim.directory)
+    narrator.conclude(manifest, claim.directory)
     if spared:
         terminal.show_spared(claim.directory)
     if failure:

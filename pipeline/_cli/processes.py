@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from trainprep._cli import collector
 from trainprep._cli.signals import Termination, may_handle_sigterm
 from trainprep._compat.python import forget_inherited_exit_handlers, run_exit_handlers
 
@@ -159,6 +160,7 @@ def _child_main(
     try:
         _take_one_interrupt(pipe)
         if isinstance(work, bytes):
+            collector.slow_down()
             outcome = Outcome(index, pickle.loads(work)())
         else:
             outcome = Outcome(index, work()) if _set_up_fork() else Outcome(index, bad_fork=True)

@@ -22,16 +22,17 @@ from trainprep._cli.secrets import trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import node_count, node_rank
 from trainprep._recipe import Recipe
+from trainprep._report.narrator import Narrator
 from trainprep._run.ranks import Supervised
 from trainprep._run.runner import Run
 from trainprep._storage.claim import Claim
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 
-def run_on_ranks(recipe: Recipe, claim: Claim, count: int) -> Report:
+def run_on_ranks(recipe: Recipe, claim: Claim, narrator: Narrator, count: int) -> Report:
     """The report of the first rank that fails, or else of rank 0, which saves the model."""
     first = node_rank(recipe.settings.trainer) * count
-    work = partial(_run_rank, recipe, claim, HydraConfig.instance().cfg)
+    work = partial(_run_rank, recipe, claim, narrator, HydraConfig.instance().cfg)
     try:
         with _rendezvous(count, node_count(recipe.settings.trainer)) as shared:
             ranks = [{**shared, "LOCAL_RANK": str(n), "RANK": str(first + n)} for n in range(count)]
@@ -42,17 +43,20 @@ def run_on_ranks(recipe: Recipe, claim: Claim, count: int) -> Report:
     except (Exception, KeyboardInterrupt) as error:
         run = Run(recipe)
         run.fail(interruption() if is_interrupt(error) else error)
-        return {**run.manifest, "files": []}, trace_if_unexpected(error, recipe.environment)
+        for record in run.records.values():  # rank 0 has told how far the stages came
+            narrator.tell(record, aloud=False)
+        trace = trace_if_unexpected(error, recipe.environment)
+        return {**run.manifest, "files": []}, trace, narrator
     report: Report = outcome.value
     return report
 
 
-def _run_rank(recipe: Recipe, claim: Claim, hydra: object) -> Report:
+def _run_rank(recipe: Recipe, claim: Claim, narrator: Narrator, hydra: object) -> Report:
     HydraConfig.instance().cfg = hydra  # type: ignore[assignment]
-    manifest, trace = attempt(recipe, claim, Supervised())
+    manifest, trace, narrator = attempt(recipe, claim, narrator, Supervised())
     if manifest["status"] == "passed" and dist.is_initialized():
         atexit.register(dist.destroy_process_group)  # after the report, as it may block
-    return manifest, trace
+    return manifest, trace, narrator
 
 
 @contextmanager

@@ -315,6 +315,18 @@ def set_writer(logger: Any, writer: object) -> None:
     logger._experiment = writer
 
 
+def leave_out_endless_total(trainer: Any) -> None:
+    """Without a limit on epochs, `max_epochs` is -1, and the rich bar would say `Epoch 0/-2`."""
+    bar = trainer.progress_bar_callback
+    if hasattr(bar, "_get_train_description"):
+        describe = functools.partial(type(bar)._get_train_description, bar)
+        bar._get_train_description = functools.partial(_without_total, describe)
+
+
+def _without_total(describe: Callable[[int], str], epoch: int) -> str:
+    return describe(epoch).replace("/-2", "   ")
+
+
 def leave_sigterm(trainer: Any) -> None:
     """Leave SIGTERM to the process's handler. Lightning's starts a collective, which may block."""
     trainer._signal_connector._sigterm_notifier_fn = lambda number, frame: None

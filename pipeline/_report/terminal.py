@@ -1,7 +1,7 @@
 """A run's summary on the terminal. Users' text goes in as `Text`, so it is never markup."""
 
 import re
-import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,16 @@ def console() -> Console:
     return Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
 
 
+def say(*lines: Text) -> None:
+    """Print in the midst of a run, which goes on if its reader has left, as `| head` does."""
+    out = console()
+    with out.capture() as captured:
+        for text in lines:
+            out.print(text)
+    with suppress(OSError):
+        print(captured.get(), end="", flush=True)
+
+
 def printable(text: object) -> str:
     """Text with its control characters spelled out, so that it cannot drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
@@ -40,8 +50,14 @@ def run_lines(manifest: Manifest, directory: Path | None = None) -> list[Text]:
     """The summary of a run whose stages have begun."""
     lines, width = [], max(len(record["name"]) for record in manifest["stages"])
     for record in manifest["stages"]:
-        lines += _stage_lines(record, width, planned=manifest["mode"] == "plan")
+        lines += stage_lines(record, width, planned=manifest["mode"] == "plan")
         lines += fix_lines(record["findings"], manifest.get("command"))
+    return [*lines, *closing_lines(manifest, directory)]
+
+
+def closing_lines(manifest: Manifest, directory: Path | None) -> list[Text]:
+    """What follows the stages in a summary."""
+    lines = []
     if manifest["parameters"]:
         lines.append(line(_parameters(manifest)))
     lines += [line("  " if at else "", text) for at, text in enumerate(memory_lines(manifest))]
@@ -56,17 +72,6 @@ def run_lines(manifest: Manifest, directory: Path | None = None) -> list[Text]:
     return [*lines, _verdict(manifest, directory)]
 
 
-def show_run(manifest: Manifest, directory: Path) -> None:
-    out = console()
-    show_earlier(directory, manifest.get("folder", {}))
-    if manifest["stages"] and manifest["mode"] != "inspect":
-        for text in run_lines(manifest, directory):
-            out.print(text)
-    if "error" in manifest:
-        sys.stdout.flush()
-        print(printable(manifest["error"]["message"]), file=sys.stderr)
-
-
 def show_earlier(directory: Path, folder: dict[str, Any]) -> None:
     if name := folder.get("earlier"):
         console().print(line(f"The earlier result is in {shown_path(directory / name)}"))
@@ -77,7 +82,7 @@ def show_spared(directory: Path) -> None:
     console().print(line((text, "dim")))
 
 
-def _stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
+def stage_lines(record: Record, width: int, planned: bool) -> list[Text]:
     status = "planned" if planned and record["status"] == "passed" else record["status"]
     seconds = "" if status == "skipped" else f"{record['seconds']:.2f} s"
     name = (record["name"].ljust(width), "bold")

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -76,6 +76,8 @@ class Run:
         self.ranks = Ranks()
         #: Where the model is put for a stage: in the first of these in which its forward runs.
         self.placements: list[Placement] = [nullcontext]
+        #: Is called with each stage's record as the stage ends without an error.
+        self.on_stage: Callable[[Record], None] | None = None
         #: What a handed-in model remembers of its earlier preparation.
         self.earlier = None if model is None else history.remembered(model)
         self._inherited: dict[str, Record] = {}
@@ -196,6 +198,11 @@ class Run:
             elif planned := loaded - self.context.loaded:
                 count = sum(size_of(n) for n in Tree(model).tensors if n.path in planned)
                 record["lost"] = {"dropped": 0, "overwritten": count}
+        return self._ended(record)
+
+    def _ended(self, record: Record) -> Record:
+        if self.on_stage is not None:
+            self.on_stage(redacted(record, self.recipe.environment))
         return record
 
     @contextmanager
@@ -333,7 +340,7 @@ class Run:
             self._meter.forget()
             self._has_replayed = True
             apply_plan(stage, Books(model, self.context), stored_plan(stage, stored), record)
-        return record
+        return self._ended(record)
 
     def inherit(self, step: Step, stored: Record, reason: str, *, repeated: bool) -> Record:
         """Skip a stage whose work the model has: from `earlier` if `repeated`, else restored."""
@@ -355,7 +362,7 @@ class Run:
         record.update(new_record(step.name, step.kind, step.effect), summary=[reason])
         if step.kind == "build" and self.model is not None:
             self.feed.equip(unwrap(self.model))
-        return record
+        return self._ended(record)
 
     def warn(self, step: Step, check: str, message: str) -> None:
         record = self.records[step.name]

@@ -8,7 +8,12 @@ from typing import Any
 
 import torch
 
-from trainprep._compat.lightning import leave_sigterm, set_mesh_shape, set_writer
+from trainprep._compat.lightning import (
+    leave_out_endless_total,
+    leave_sigterm,
+    set_mesh_shape,
+    set_writer,
+)
 from trainprep._protocol import validated
 from trainprep._recipe.shard import Shard, check_divides, check_precision, shards
 from trainprep._recipe.targets import flags_spelled_out, instantiate
@@ -17,6 +22,7 @@ from trainprep._run.runner import Run
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import CHECKPOINTS, LOGS
 from trainprep._training.callbacks import Repeatable
+from trainprep._training.epochs import EpochLines
 from trainprep._training.outputs import Log
 from trainprep._training.packages import bound
 from trainprep.core._errors import RecipeError, problem
@@ -46,6 +52,8 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
     if settings.mode in ("fit", "test"):
         options = _for_training(_made(written), lightning, claim)
         options["callbacks"].append(bound(Repeatable, package)(run.context.seed))
+        if settings.mode == "fit" and claim.sweep is None:
+            options["callbacks"].append(bound(EpochLines, package)(run.recipe.environment))
     else:
         options = _made({k: v for k, v in written.items() if k not in _STAGES_ONLY}) | _STAGES_ONLY
     options = {"accelerator": "cpu", "devices": 1, "enable_autolog_hparams": False, **options}
@@ -63,6 +71,7 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
     if settings.mode != "test":
         _check_saving(trainer.strategy, settings.save, lightning)
     leave_sigterm(trainer)
+    leave_out_endless_total(trainer)
     return trainer
 
 

@@ -169,4 +169,5 @@ def test_a_results_summary_is_the_terminals_text(tmp_path, capsys):
     result = trainprep.prepare(recipe)
     for ours, theirs in zip(result.manifest["stages"], run.job()["stages"], strict=True):
         ours["seconds"] = theirs["seconds"]
-    assert capsys.readouterr().out == f"{result.summary()}  {run.directory}\n"
+    greeting, told = capsys.readouterr().out.split("\n", 1)
+    assert greeting.startswith("trainprep ") and told == f"{result.summary()}  {run.directory}\n"

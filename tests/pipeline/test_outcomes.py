@@ -10,7 +10,7 @@ from torch import nn
 import trainprep
 from tests.helpers import findings, record
 from tests.zoo import ZOO
-from trainprep._report.terminal import show_run
+from trainprep._report.narrator import Narrator
 
 X = torch.ones(4, 16)
 LOADED = {"build": {"loaded": True}}
@@ -88,7 +88,7 @@ class TestLostValues:
         (found,) = findings(manifest, "warning")
         assert (found["check"], found["values"]) == ("lost_weights", HIDDEN)
         assert "1,056 loaded values" in found["message"] and "carry_weights" in found["message"]
-        show_run(manifest, tmp_path)
+        Narrator().conclude(manifest, tmp_path)
         assert "1,155 loaded values dropped" in capsys.readouterr().out
 
     def test_carried_values_are_not_lost(self):
