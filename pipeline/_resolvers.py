@@ -7,8 +7,9 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from omegaconf import OmegaConf
 from omegaconf.resolvers import oc
+
+from trainprep._compat.hydra import register_resolver
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -75,8 +76,6 @@ HARMLESS: dict[str, Callable[..., Any]] = {
 
 
 def register() -> None:
-    OmegaConf.register_new_resolver("trainprep.calc", calc, replace=True)
+    register_resolver("trainprep.calc", calc)
     # Cached, so that all jobs of one launch agree; it keeps launches of the same second apart.
-    OmegaConf.register_new_resolver(
-        "trainprep.launch_id", lambda: secrets.token_hex(3), use_cache=True, replace=True
-    )
+    register_resolver("trainprep.launch_id", lambda: secrets.token_hex(3), use_cache=True)

@@ -1,21 +1,24 @@
 """The private names, stack frames, error texts and patches of Hydra, its plugins and OmegaConf."""
 
+import importlib
 import itertools
 import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from hydra import version
+import yaml
+from hydra import __version__, version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource as FileConfigSource
 from hydra._internal.hydra import Hydra as _Hydra
+from hydra._internal.instantiate import _instantiate2
 from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
 from hydra._internal.utils import create_config_search_path as create_config_search_path
 from hydra.core import utils
@@ -26,7 +29,6 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf._utils import get_yaml_loader as get_yaml_loader
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
@@ -35,20 +37,28 @@ from trainprep._compat.python import globals_along
 #: The `# @package` line and its like at the top of a file's text, by key.
 header_of = FileConfigSource._get_header_dict
 _resolvers_lock = threading.RLock()
+#: Hydra 1.3 requires OmegaConf 2.3, and 1.4 requires 2.4.
+_IS_1_4 = not __version__.startswith("1.3.")
+#: How often `instantiate` resolves a text. Each time takes one level of escapes from it.
+RESOLUTIONS = 1 if _IS_1_4 else 2
+_ASK_FOR_LIST = vars(_instantiate2).get("_warn_legacy_execution_whitelist")
 
 
 class Hydra(_Hydra):
-    """Composes a single run once, where Hydra's own does so for `get_mode` and again for `run`."""
+    """Finds `hydra.mode` in any of the composed files, and composes a single run once.
 
-    def get_mode(self, config_name: str | None, overrides: list[str]) -> Any:
-        loader = self.config_loader
-        try:
-            config = loader.load_configuration(config_name, overrides, RunMode.RUN)
-            mode = config.hydra.mode
-        except Exception:  # a sweep's overrides, or a mistake that the launch will meet again
-            return super().get_mode(config_name, overrides)
-        self._composed = (config_name, list(overrides), RunMode.RUN), config
-        return mode
+    Hydra 1.3 composes for `get_mode` and again for `run`. 1.4 looks only at the primary file.
+    """
+
+    def get_mode(self, config_name: str | None, overrides: list[str], *args: Any) -> Any:
+        load = partial(self.config_loader.load_configuration, config_name, overrides)
+        with suppress(Exception):  # a sweep's overrides
+            config = load(RunMode.RUN)
+            self._composed = (config_name, list(overrides), RunMode.RUN), config
+            return config.hydra.mode
+        with suppress(Exception):  # a mistake, which the launch will meet again
+            return load(RunMode.MULTIRUN, validate_sweep_overrides=False).hydra.mode
+        return None
 
     def compose_config(
         self,
@@ -59,11 +69,43 @@ class Hydra(_Hydra):
         **kw: Any,
     ) -> DictConfig:
         key, config = vars(self).pop("_composed", (None, None))
+        load = "_load_configuration" if _IS_1_4 else "load_configuration"
         with ExitStack() as undo:
             if key == (config_name, overrides, run_mode):
-                vars(self.config_loader)["load_configuration"] = lambda **_: config
-                undo.callback(vars(self.config_loader).pop, "load_configuration")
+                vars(self.config_loader)[load] = lambda **_: config
+                undo.callback(vars(self.config_loader).pop, load)
             return super().compose_config(config_name, overrides, run_mode, *args, **kw)
+
+
+@cache
+def yaml_loader() -> type[yaml.SafeLoader]:
+    """Reads values as OmegaConf does, but in Python: the C reader of OmegaConf 2.4 tells less."""
+    module = importlib.import_module("omegaconf._yaml" if _IS_1_4 else "omegaconf._utils")
+    theirs = module.get_yaml_loader()
+    tables = {
+        name: getattr(theirs, name) for name in ("yaml_implicit_resolvers", "yaml_constructors")
+    }
+    return type("Loader", (yaml.SafeLoader,), tables)
+
+
+def register_resolver(name: str, function: Callable[..., Any], *, use_cache: bool = False) -> None:
+    """OmegaConf 2.4 deprecates the name that 2.3 recommends, and the other way round."""
+    register = getattr(OmegaConf, "register_resolver" if _IS_1_4 else "register_new_resolver")
+    register(name, function, replace=True, use_cache=use_cache)
+
+
+def instantiate(config: dict[str, Any], **options: Any) -> Any:
+    """Hydra's, without 1.4's request for a list of allowed targets.
+
+    Such a list must also name the class of each module that a target returns, which no recipe
+    tells. Hydra's own list of forbidden targets still holds, as does a list that a host has set.
+    """
+    with ExitStack() as undo:
+        if _ASK_FOR_LIST is not None:
+            names = vars(_instantiate2)
+            undo.callback(names.update, _warn_legacy_execution_whitelist=_ASK_FOR_LIST)
+            names.update(_warn_legacy_execution_whitelist=lambda target: None)
+        return _instantiate2.instantiate(config, **options)
 
 
 def has_parent(config: DictConfig) -> bool:
@@ -83,10 +125,14 @@ def error_of(failed: JobReturn) -> Any:
 
 @contextmanager
 def version_base(base: str) -> Iterator[None]:
-    """Hydra's version base for the block. A host's may be unset, which `setbase` cannot restore."""
+    """The version base for the block. A host's may be unset, which `setbase` cannot restore.
+
+    Hydra 1.4 has one behaviour, and warns of any base.
+    """
     state = version.VersionBase.instance()
     hosts = state.version_base
-    version.setbase(base)
+    if not _IS_1_4:
+        version.setbase(base)
     try:
         yield
     finally:
@@ -135,7 +181,7 @@ def only_resolvers(allowed: dict[str, Callable[..., Any]]) -> Iterator[list[str]
     with _resolvers_lock:
         registry, ours = BaseContainer._resolvers, {}
         for name, function in allowed.items():
-            OmegaConf.register_new_resolver("trainprep.wrapped", function)
+            register_resolver("trainprep.wrapped", function)
             ours[name] = registry.pop("trainprep.wrapped")
         registered = dict(registry)
         registry.update({name: partial(call, name) for name in registered})
@@ -174,7 +220,7 @@ def hold_back_job_files() -> None:
         _held_back[folder / filename] = OmegaConf.to_yaml(config)
 
     _held_back.clear()
-    vars(utils).update(_save_config=note, configure_log=lambda *args: None)
+    vars(utils).update(_save_config=note, configure_log=lambda *args, **kwargs: None)
 
 
 def held_back_configs() -> dict[Path, str]:
@@ -187,9 +233,10 @@ def held_back_configs() -> dict[Path, str]:
 
 def folder_not_made(error: OSError) -> str | None:
     """The job's folder, if the error is Hydra's failure to make that."""
+    run_job = vars(utils)["_run_job" if _IS_1_4 else "run_job"]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for caller, called in itertools.pairwise(frames):
-        if caller.f_code is utils.run_job.__code__ and called.f_code.co_name == "mkdir":
+        if caller.f_code is run_job.__code__ and called.f_code.co_name == "mkdir":
             return str(caller.f_locals["output_dir"])
     return None
 

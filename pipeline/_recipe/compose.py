@@ -176,8 +176,11 @@ def _overridden_group(entry: Any) -> str:
 
 def _groups_in(defaults: list[Any], loader: ConfigLoaderImpl, name: str) -> dict[str, Any]:
     """The groups that a defaults list reaches, directly or through the files that it names."""
-    ConfigStore.instance().store(name, {"defaults": defaults})
-    return loader.compute_defaults_list(name, [], RunMode.MULTIRUN).overrides.known_choices
+    store = ConfigStore.instance()
+    store.store(name, {"defaults": defaults})
+    choices = loader.compute_defaults_list(name, [], RunMode.MULTIRUN).overrides.known_choices
+    del store.repo[f"{name}.yaml"]
+    return choices
 
 
 def explained(

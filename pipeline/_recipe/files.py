@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from trainprep._compat.hydra import get_yaml_loader
+from trainprep._compat.hydra import yaml_loader
 from trainprep._recipe import typed
 from trainprep.core._errors import Problem, RecipeError, did_you_mean, problem
 from trainprep.core._paths import join
@@ -60,7 +60,7 @@ def read_document(path: Path, *, by_hand: bool = True) -> Document:
     """Read a recipe. Slips of typing are looked for in one that may be written `by_hand`."""
     raw = _read_bytes(path)
     try:
-        loader = get_yaml_loader()(raw)  # reads 1e-3 as a number, and dates as text
+        loader = yaml_loader()(raw)  # reads 1e-3 as a number, and dates as text
     except yaml.reader.ReaderError as error:
         raise _unreadable(path, raw, error) from None
     text = raw.decode(loader.encoding).removeprefix("\ufeff")

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate as hydra_instantiate
 
+from trainprep._compat import hydra as compat
 from trainprep._compat.python import globals_along
 from trainprep._protocol.plain import entries_of, escaped
 from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, problem
@@ -92,7 +92,10 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
     `args` and `kwargs` reach the target as they are, and `kwargs` win over the config's.
     """
     try:
-        make = hydra_instantiate(escaped(_with_flags(config)), _convert_="all", _partial_=True)
+        written = _with_flags(config)
+        for _ in range(compat.RESOLUTIONS):
+            written = escaped(written)
+        make = compat.instantiate(written, _convert_="all", _partial_=True)
         if config.get("_partial_"):
             return functools.partial(make, *args, **kwargs)
         return make(*args, **kwargs)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from hydra import version
+from hydra import __version__, version
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from trainprep._compat import hydra as compat
+from trainprep._recipe.targets import instantiate
 
 
 @pytest.fixture
@@ -49,13 +50,13 @@ def test_the_hydra_objects_methods_take_what_we_pass(method, arguments):
 
 
 def test_a_run_takes_the_config_that_was_composed_for_its_mode(loader, monkeypatch):
-    made, load = [], compat.ConfigLoaderImpl.load_configuration
+    made, load = [], compat.ConfigLoaderImpl._load_configuration_impl
 
     def noted(*args, **options):
         made.append(load(*args, **options))
         return made[-1]
 
-    monkeypatch.setattr(compat.ConfigLoaderImpl, "load_configuration", noted)
+    monkeypatch.setattr(compat.ConfigLoaderImpl, "_load_configuration_impl", noted)
     hydra = compat.Hydra("app", loader)
     assert hydra.get_mode("compat", ["a=2"]) is None
     assert hydra.compose_config("compat", ["a=2"], RunMode.RUN) is made[0]
@@ -73,8 +74,23 @@ def test_a_file_source_is_found_by_its_scheme_and_reads_headers():
 
 
 def test_the_yaml_loader_reads_exponents_as_numbers_and_dates_as_text():
-    loaded = yaml.load(b"[1e-3, 2020-01-02]", compat.get_yaml_loader())
+    loaded = yaml.load(b"[1e-3, 2020-01-02]", compat.yaml_loader())
     assert loaded == [0.001, "2020-01-02"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("text", ["${a}", r"\${a}", r"c:\\${a}\b", "{{ x }} $5"])
+def test_a_target_gets_text_as_it_is_and_without_a_warning(text):
+    inner = {"_target_": "builtins.dict", "text": text}
+    config = {**inner, "list": [text], "mapping": {"a": text}, "made": inner}
+    plain = {"text": text, "list": [text], "mapping": {"a": text}}
+    assert instantiate(config, "key") == {**plain, "made": {"text": text}}
+    assert instantiate({**config, "_recursive_": False}, "key") == {**plain, "made": inner}
+
+
+def test_hydras_forbidden_targets_stay_forbidden():
+    with pytest.raises(HydraException, match=r"builtins\.eval"):
+        compat.instantiate({"_target_": "builtins.eval", "_args_": ["1"]})
 
 
 def test_has_parent():
@@ -91,7 +107,7 @@ def test_error_of():
 def test_the_version_base_is_put_back():
     before = version.getbase()
     with compat.version_base("1.2"):
-        assert str(version.getbase()) == "1.2"
+        assert str(version.getbase()) == ("1.2" if __version__.startswith("1.3.") else before)
     assert version.getbase() is before
 
 
@@ -112,6 +128,7 @@ def test_resolution_failure():
 
 
 def test_a_malformed_defaults_list_is_told_from_other_errors(loader):
+    del ConfigStore.instance().repo["compat.yaml"]
     ConfigStore.instance().store("compat", {"defaults": [{"a": "b", "c": "d"}]})
     with pytest.raises(ValueError) as hydras:
         loader.load_configuration("compat", [], RunMode.RUN)
@@ -193,7 +210,7 @@ def test_a_folder_that_hydra_cannot_make_is_told_from_other_errors(loader, tmp_p
 def test_resolvers_can_be_withheld_from_one_thread():
     config = OmegaConf.create({"a": "${compat.a:1}", "b": "${compat.b:x,2}"})
     for name in ("compat.a", "compat.b"):
-        OmegaConf.register_new_resolver(name, lambda *args: "the host's")
+        compat.register_resolver(name, lambda *args: "the host's")
     try:
         with compat.only_resolvers({"compat.a": lambda value: value + 1}) as refused:
             assert config.a == 2
