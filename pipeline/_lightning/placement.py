@@ -21,7 +21,8 @@ from trainprep.core._walk import Tree
 
 def placements(trainer: Any, run: Run) -> list[Placement]:
     module, device = trainer.lightning_module, trainer.strategy.root_device
-    ways = [] if device.type == "cpu" else [_on_device, _wholly_on_device]
+    stays = device.type == "cpu" or run.context.sharded  # too large for one device
+    ways = [] if stays else [_on_device, _wholly_on_device]
     return [partial(_in_place, module), *(partial(way, module, run, device) for way in ways)]
 
 

@@ -101,7 +101,7 @@ class Session:
     def before_user_code(self, module: nn.Module) -> None:
         """Give every tensor its values, as the module's own hooks may read any."""
         if self.given and (overrides(module, "setup") or overrides(module, "configure_model")):
-            self.given.context.settle()
+            self.given.settle()
 
     def is_built(self, module: nn.Module) -> bool:
         """Whether the network has its layers, so that stages can run on it."""

@@ -224,7 +224,7 @@ class Run:
         yield losses
         later = self.recipe.steps[self.recipe.steps.index(step) + 1 :]
         if not (later and later[0].cls.handles_deferred):
-            self._settle()
+            self.settle()
         self._meter.after(model, self.ranks, self.placements, before, record, losses)
 
     def _apply_and_measure(
@@ -319,9 +319,9 @@ class Run:
         """Construct the model without the rest of build, for weights that come from elsewhere."""
         build = self.recipe.steps[0]
         with self._running(build):
-            self._settle()
+            self.settle()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Run the pending fills, unless they wait for the shards."""
         if not self.context.awaits_shards:
             self.context.settle()
@@ -433,7 +433,7 @@ class Run:
         try:
             with exclusive(), self.recipe.imports(), isolated_rng(seed):
                 if not step.cls.handles_deferred:
-                    self._settle()
+                    self.settle()
                 stage = step.create()
                 stage.context = context
                 if self.model is None:
@@ -451,7 +451,7 @@ class Run:
             record["seconds"] = round(time.perf_counter() - start, 4)
             if not isinstance(error, TrainprepError):
                 error.add_note(f"Raised in the stage {step.name!r}.")
-            self._settle()
+            self.settle()
             self.fail(error)
             raise
         record["status"], record["seconds"] = "passed", round(time.perf_counter() - start, 4)

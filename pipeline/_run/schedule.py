@@ -56,7 +56,7 @@ class Schedule:
                 waiting.append(step)
             else:
                 self._check(step, later)
-        run.context.settle()
+        run.settle()
         self._note_dropped_attributes()
         return waiting
 

@@ -126,16 +126,17 @@ def _own_module(run: Run, task: Task | None) -> tuple[Any, str]:
         return None, ""
     run.execute(run.recipe.steps[0])
     if wraps and settings.task is not None:
-        run.context.settle()
+        run.settle()
         config = {"_target_": settings.task.target, **settings.task.arguments}
-        module = instantiate(config, "task", run.network)
+        with run.context.computing():
+            module = instantiate(config, "task", run.network)
         if (node := Tree(module).find(run.network)) is None:
             text = "must keep the network, its first argument, as an attribute."
             raise RecipeError(problem("task._target_", text))
         return module, node.path
     if not hasattr(unwrap(run.network), "training_step"):
         raise RecipeError(problem("task", *NO_TASK))
-    run.context.settle()  # its hooks are the user's code, and may read any weight
+    run.settle()  # its hooks are the user's code, and may read any weight
     return run.network, ""
 
 
