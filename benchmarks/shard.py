@@ -121,7 +121,9 @@ def run(rounds=3):
     rivals = (("sharding a whole model", 15), ("meta, to_empty and init", 1))
     for (name, bound), seconds in zip(rivals, others, strict=True):
         work = f"shard, 1B as a rank of 8: speed-up over {name}"
-        yield Row(work, seconds / ours, at_least=bound, detail=f"{ours:.2f} s against {seconds:.2f}")
+        yield Row(
+            work, seconds / ours, at_least=bound, detail=f"{ours:.2f} s against {seconds:.2f}"
+        )
 
 
 if __name__ == "__main__":

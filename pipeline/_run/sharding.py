@@ -17,6 +17,7 @@ from trainprep.core._construct.programs import Place, Program
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._errors import RecipeError, counted, listing, problem
 from trainprep.core._shards import is_dtensor, local, region_of
+from trainprep.core._threads import workers
 from trainprep.core._trace.fake import needs_values, substitute
 from trainprep.core._walk import Tree
 
@@ -86,7 +87,7 @@ class Sharding:
     """
 
     def __init__(self, model: nn.Module, context: Context) -> None:
-        self._model = model
+        self._model, self._context = model, context
         if not context.awaits_shards:
             context.settle()
         deferred, tree = context.deferred, Tree(model)
@@ -146,13 +147,15 @@ class Sharding:
     def finish(self, device: torch.device | None, values: bool) -> dict[str, Any]:
         """Allocate and write this rank's shards. Returns what to add to build's record."""
         self._allocate(device)
-        drawn_whole = []
+        shards = []
         for weight in self._weights:
             for tensor in weight.now():
                 for name, value in weight.attributes.items():
                     vars(tensor).setdefault(name, value)
-                if values and _write(weight, tensor):
-                    drawn_whole.append(weight.path)
+                if values and weight.values is not None:
+                    shards.append(_Shard(weight.path, weight.values, tensor))
+        _write(shards, self._context)
+        drawn_whole = [shard.path for shard in shards if shard.is_drawn_whole]
         for parameters, indices in self._groups:
             pairs = zip(parameters, indices, strict=True)
             found = ([old] if at is None else self._weights[at].now() for old, at in pairs)
@@ -239,27 +242,47 @@ def _placed(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if is_dtensor(tensor) else tensor.to(device)
 
 
-@torch.no_grad()
-def _write(weight: _Weight, tensor: Tensor) -> bool:
-    """Give this rank's part of `tensor` its values. Returns whether that takes drawing them all."""
-    values, shard = weight.values, local(tensor)
-    if values is None:
-        return False
-    try:
-        region = region_of(tensor)
-    except ValueError as error:
-        raise RecipeError(problem("shard", f"{weight.path}: {error}.")) from None
-    if isinstance(values, Tensor):
-        shard.copy_(values[region])
-        return False
-    program, place, size = values
-    part = program.in_parts(place)
-    if shard.numel() and part is None:
-        shard.copy_(place.on(program.on_scratch(size))[region])
-    elif shard.numel() and part is not None:
-        is_direct = shard.is_cpu and shard.dtype == place.dtype
-        out = shard if is_direct else torch.empty(shard.shape, dtype=place.dtype, device="cpu")
-        part(out, region)
-        if not is_direct:
+class _Shard:
+    """This rank's part of a parameter, and where its values come from."""
+
+    def __init__(self, path: str, values: _Pending | Tensor, tensor: Tensor) -> None:
+        self.path, self._values, self.tensor = path, values, local(tensor)
+        try:
+            self._region = region_of(tensor)
+        except ValueError as error:
+            raise RecipeError(problem("shard", f"{path}: {error}.")) from None
+        pending = values if isinstance(values, _Pending) else None
+        self._parts = None if pending is None else pending.program.in_parts(pending.place)
+        self.is_drawn_whole = pending is not None and self._parts is None
+        self.is_thread_safe = self._parts is not None and self._parts.thread_safe
+
+    @torch.inference_mode()  # the only mode in which any tensor may be written
+    def write(self) -> None:
+        values, shard = self._values, self.tensor
+        if not shard.numel():
+            return
+        if isinstance(values, Tensor):
+            shard.copy_(values[self._region])
+        elif self._parts is None:
+            shard.copy_(values.place.on(values.program.on_scratch(values.size))[self._region])
+        elif shard.is_cpu and shard.dtype == values.place.dtype:
+            self._parts.part(shard, self._region)
+        else:
+            out = torch.empty(shard.shape, dtype=values.place.dtype, device="cpu")
+            self._parts.part(out, self._region)
             shard.copy_(out)
-    return part is None
+
+
+def _write(shards: list[_Shard], context: Context) -> None:
+    for shard in context.progress([s for s in shards if not s.is_thread_safe], "shards"):
+        shard.write()
+    # The largest first, so that the threads end together.
+    rest = sorted((s for s in shards if s.is_thread_safe), key=lambda s: -s.tensor.numel())
+    devices = {shard.tensor.device for shard in rest if shard.tensor.is_cuda}
+    for device in devices:  # the threads copy on their own streams
+        torch.cuda.synchronize(device)
+    with workers(shard.tensor for shard in rest) as pool:
+        for future in context.progress([pool.submit(shard.write) for shard in rest], "shards"):
+            future.result()
+    for device in devices:
+        torch.cuda.synchronize(device)

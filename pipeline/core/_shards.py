@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 #: A rectangular part of a tensor: for each axis, a slice with a start and a stop, and no step.
@@ -16,9 +17,10 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """The values that this rank holds, detached and on the same memory."""
-    held: Any = tensor.detach()
-    part: Tensor = held.to_local() if is_dtensor(held) else held
-    return part
+    held: Any = tensor
+    with torch.no_grad():
+        part: Tensor = held.to_local() if is_dtensor(held) else held
+        return part.detach()
 
 
 def region_of(tensor: Tensor) -> Region:

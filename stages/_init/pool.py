@@ -4,10 +4,7 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -27,50 +24,8 @@ from trainprep.stages._init.schemes import Part
 Job = Callable[[], object]
 
 # It does not affect the values.
-JOB_SIZE = 8 * BLOCK
+_JOB_SIZE = 8 * BLOCK
 _MADV_POPULATE_WRITE = 23
-
-
-@contextmanager
-def single_threaded() -> Iterator[int]:
-    """Keep torch's own operations on one thread, as their bits may vary with the count.
-
-    Yields the count that was set.
-    """
-    count = torch.get_num_threads()
-    if count > 1:
-        torch.set_num_threads(1)
-    try:
-        yield count
-    finally:
-        if count > 1:
-            torch.set_num_threads(count)
-
-
-class _ThisThread(Executor):
-    """Runs each job as it is submitted."""
-
-    def submit(self, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        try:
-            future.set_result(job(*args, **kwargs))
-        except Exception as error:
-            future.set_exception(error)
-        return future
-
-
-@contextmanager
-def workers(targets: Iterable[Tensor], alone: bool = False) -> Iterator[Executor]:
-    """As many threads as torch would use. Jobs that have not started by the end are dropped."""
-    with single_threaded() as count:
-        pool: Executor = _ThisThread()  # MPS crashes when two threads use it at once
-        if not alone and all(tensor.is_cpu or tensor.is_cuda for tensor in targets):
-            # A new thread takes up torch's count, for BLAS too, when it first asks for it.
-            pool = ThreadPoolExecutor(count, "trainprep-init", torch.get_num_threads)
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 def jobs_for(tensor: Tensor, parts: Sequence[Part], seed: int, name: str) -> list[Job]:
@@ -82,7 +37,7 @@ def jobs_for(tensor: Tensor, parts: Sequence[Part], seed: int, name: str) -> lis
     for number, part in enumerate(parts):
         draw, target = in_reals(part.draw, part.of(tensor))
         key = seed, name, number
-        size = max(target.numel(), 1) if draw.kind in WHOLE else JOB_SIZE
+        size = max(target.numel(), 1) if draw.kind in WHOLE else _JOB_SIZE
         for start in range(0, target.numel(), size):
             stop = min(start + size, target.numel())
             jobs.append(functools.partial(_write, target, draw, key, start, stop))

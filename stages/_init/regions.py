@@ -1,6 +1,5 @@
 """Drawing one region of a tensor, with the values that it has when all of it is drawn."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +9,9 @@ from torch import Tensor
 from trainprep.core._construct.deferred import Deferred
 from trainprep.core._layers.fans import Layout
 from trainprep.core._shards import Region, overlap, shape_of, whole
+from trainprep.core._threads import single_threaded
 from trainprep.stages._init.draws import BLOCK, WHOLE, Draw, draw_block, floats, in_reals, stream
-from trainprep.stages._init.pool import JOB_SIZE, Job, jobs_for, map_pages, workers
+from trainprep.stages._init.pool import jobs_for, map_pages
 from trainprep.stages._init.schemes import Part
 
 
@@ -22,24 +22,19 @@ def draw_later(
     shape = tuple(tensor.shape)
 
     def write(target: Tensor) -> None:
-        _run(target, jobs_for(layout.arranged(target), parts, seed, name))
+        with single_threaded():
+            for job in jobs_for(layout.arranged(target), parts, seed, name):
+                job()
 
     def write_part(out: Tensor, region: Region) -> None:
-        jobs: list[Job] = []
-        for number, part in enumerate(parts):
-            jobs += _jobs(out, region, part.draw, _place_of(part, shape), (seed, name, number))
-        _run(out, jobs)
+        with single_threaded(), torch.inference_mode():
+            for number, part in enumerate(parts):
+                _write_part(out, region, part.draw, _place_of(part, shape), (seed, name, number))
 
     if layout.order is not None or any(part.draw.kind in WHOLE for part in parts):
         deferred.fill_whole(tensor, write)
     else:
-        deferred.fill(tensor, write_part)
-
-
-def _run(target: Tensor, jobs: list[Job]) -> None:
-    with workers([target], alone=len(jobs) < 2) as pool:
-        for future in [pool.submit(job) for job in jobs]:
-            future.result()
+        deferred.fill(tensor, write_part, thread_safe=True)
 
 
 def _place_of(part: Part, shape: tuple[int, ...]) -> Region:
@@ -51,48 +46,34 @@ def _place_of(part: Part, shape: tuple[int, ...]) -> Region:
     return tuple(region)
 
 
-def _jobs(
+def _write_part(
     out: Tensor, region: Region, draw: Draw, place: Region, key: tuple[object, ...]
-) -> Iterator[Job]:
-    """The jobs that write what `out`, at `region`, has of the part at `place`."""
+) -> None:
+    """Write what `out`, at `region`, has of the part at `place`."""
     if (shared := overlap(region, place)) is None:
         return
     draw, target = in_reals(draw, out[shared[0]])
     pairs = whole(target.shape[out.ndim :])  # a complex number's two parts
-    wanted, shape = (*shared[1], *pairs), shape_of((*place, *pairs))
     if draw.kind == "constant":
-        yield functools.partial(_fill, target, draw.mean)
-        return
-    low = _position(shape, [each.start for each in wanted]) // BLOCK * BLOCK
-    high = _position(shape, [each.stop - 1 for each in wanted]) + 1
-    for start in range(low, high, JOB_SIZE):
-        firsts = range(start, min(start + JOB_SIZE, high), BLOCK)
-        yield functools.partial(_write, target, wanted, shape, draw, key, firsts)
+        target.fill_(draw.mean)
+    else:
+        _draw(target, (*shared[1], *pairs), shape_of((*place, *pairs)), draw, key)
 
 
-@torch.inference_mode()
-def _fill(target: Tensor, value: float) -> None:
-    target.fill_(value)
-
-
-@torch.inference_mode()
-def _write(
-    target: Tensor,
-    wanted: Region,
-    shape: tuple[int, ...],
-    draw: Draw,
-    key: tuple[object, ...],
-    firsts: range,
+def _draw(
+    target: Tensor, wanted: Region, shape: tuple[int, ...], draw: Draw, key: tuple[object, ...]
 ) -> None:
     """Draw those of the blocks that reach into `wanted`, the region that `target` holds."""
     low = _position(shape, [each.start for each in wanted])
-    is_run = _position(shape, [each.stop - 1 for each in wanted]) + 1 - low == target.numel()
-    is_direct = is_run and target.dtype == torch.float32 and target.is_contiguous()
-    for first in firsts:
+    high = _position(shape, [each.stop - 1 for each in wanted]) + 1
+    is_run = high - low == target.numel() and target.is_contiguous()
+    is_direct = is_run and target.dtype == torch.float32
+    if is_run:
+        map_pages(target)
+    for first in range(low // BLOCK * BLOCK, high, BLOCK):
         size = min(BLOCK, math.prod(shape) - first)
-        if is_direct and low <= first and first + size <= low + target.numel():
+        if is_direct and low <= first and first + size <= high:
             block = target.view(-1)[first - low : first - low + size]
-            map_pages(block)
             draw_block(draw, block, stream(*key, first // BLOCK))
             continue
         boxes = list(_boxes(shape, first, first + size))

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from trainprep._protocol import validated
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._layers.fans import Layout, layout_of
+from trainprep.core._threads import workers
 from trainprep.stages._init.draws import Draw, draw_block, draw_whole, floats, in_reals, is_drawable
 from trainprep.stages._init.options import Settings
-from trainprep.stages._init.pool import jobs_for, workers
+from trainprep.stages._init.pool import jobs_for
 from trainprep.stages._init.schemes import CONSTANTS, Misfit, parts_of
 
 TensorT = TypeVar("TensorT", bound=Tensor)

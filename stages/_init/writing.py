@@ -13,12 +13,13 @@ from trainprep._protocol import Context, finding
 from trainprep.core._errors import RecipeError, TrainprepError, counted, listing, problem
 from trainprep.core._layers.fans import Layout
 from trainprep.core._random import derive_seed
+from trainprep.core._threads import single_threaded, workers
 from trainprep.core._walk import Tree
 from trainprep.stages._init.draws import stream
 from trainprep.stages._init.functions import fill_with
 from trainprep.stages._init.lsuv import Goal, fitted_factors
 from trainprep.stages._init.plan import InitChange, InitPlan
-from trainprep.stages._init.pool import jobs_for, single_threaded, workers
+from trainprep.stages._init.pool import jobs_for
 from trainprep.stages._init.regions import draw_later
 from trainprep.stages._init.reparam import adopt, expose, refresh, reparams_of, vectors_of
 from trainprep.stages._init.schemes import parts_of

@@ -93,13 +93,13 @@ class Deferred:
             return None
         return Place.of(tensor).on(program.on_scratch(storage.nbytes()))
 
-    def fill(self, tensor: Tensor, part: WritePart) -> None:
+    def fill(self, tensor: Tensor, part: WritePart, *, thread_safe: bool = False) -> None:
         """Give `tensor` new values, later: `part(out, region)` writes any region of them.
 
         `out` has the tensor's dtype and the region's shape, is on the CPU, and may have any
         strides. `part` must not keep `tensor` alive, and may be called many times or never.
         """
-        self.fill_whole(tensor, InParts(part))
+        self.fill_whole(tensor, InParts(part, thread_safe))
 
     def fill_whole(self, tensor: Tensor, write: Write) -> None:
         """`fill`, for values that can only be written all at once."""

@@ -273,11 +273,11 @@ class Postponer(Watcher):
             assert part is not None
             is_same = out.dtype == place.dtype
             values = out if is_same else torch.empty_like(out, dtype=place.dtype)
-            part(values, region)
+            part.part(values, region)
             if not is_same:
                 out.copy_(values)
 
-        write = write_whole if part is None else InParts(write_part)
+        write = write_whole if part is None else InParts(write_part, part.thread_safe)
         known = program.constant_as(source.dtype)
         constant = None if known is None else known.to(target.dtype)
         steps = ((Place.of(target), write),)

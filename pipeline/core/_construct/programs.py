@@ -53,6 +53,8 @@ class InParts:
     """A write that can give any region of its tensor alone."""
 
     part: WritePart
+    #: Whether several threads may each write a tensor at once.
+    thread_safe: bool = False
 
     def __call__(self, tensor: Tensor, /) -> None:
         self.part(tensor, whole(tensor.shape))
@@ -94,10 +96,10 @@ class Program(NamedTuple):
         self.run(scratch)
         return scratch
 
-    def in_parts(self, place: Place) -> WritePart | None:
+    def in_parts(self, place: Place) -> InParts | None:
         """What writes any region of the tensor at `place`. None if a step needs all of it."""
         if (constant := self.constant_as(place.dtype)) is not None:
-            return lambda out, region: out.copy_(constant.view(()))
+            return InParts(lambda out, region: out.copy_(constant.view(())), thread_safe=True)
         steps: list[tuple[Region, Write]] = []
         for own, write in self.steps:
             if own == place and isinstance(write, InParts):
@@ -114,4 +116,4 @@ class Program(NamedTuple):
                 elif shared := overlap(region, inner):
                     write(out[shared[0]])
 
-        return part
+        return InParts(part, all(getattr(write, "thread_safe", True) for _, write in steps))
