@@ -1,32 +1,73 @@
 """Running a recipe from Python."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 from trainprep._recipe import RecipeLike, load_recipe
 from trainprep._recipe.recipe import with_seed
+from trainprep._report import log
 from trainprep._run.lock import exclusive
+from trainprep._run.manifest import Record
 from trainprep._run.prepare import Result as Prepared
 from trainprep._run.ranks import Ranks, agreed_seed, current_ranks, first_ranks_seed
 from trainprep._run.runner import Run
 from trainprep._run.task import make_task
-from trainprep.core._errors import RecipeError, problem
+from trainprep._storage.atomic import reporting, write_text
+from trainprep._storage.contents import REPORT
+from trainprep.core._errors import RecipeError, counted, problem
 from trainprep.core._random import isolated_rng
 
 _OWN_SEED = "rank 0 did not prepare this recipe, so this rank used its own seed. Set `seed`."
 
 
+@dataclass(frozen=True, repr=False)
 class Result(Prepared):
     """The prepared model, and the manifest as a plain dict."""
+
+    #: As it is stored, for the report.
+    _recipe: dict[str, Any] | None = field(default=None, kw_only=True, compare=False)
 
     def summary(self) -> str:
         """What the command prints of such a run, as plain text."""
         from trainprep._report.terminal import run_lines
 
         return "\n".join(text.plain for text in run_lines(self.manifest))
+
+    def write_report(self, path: str | os.PathLike[str] = REPORT) -> Path:
+        """Write the HTML report to a file, or as `report.html` into a folder. Gives its path."""
+        file = Path(path).expanduser()
+        if file.is_dir() or not file.suffix:
+            file /= REPORT
+        with reporting(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, self._page())
+        return file
+
+    def __repr__(self) -> str:
+        manifest = self.manifest
+        warnings = sum(len(record["findings"]) for record in manifest["stages"])
+        parts = [manifest["model"], "planned" if manifest["mode"] == "plan" else manifest["status"]]
+        parts += [counted(manifest["parameters"].get("after", 0), "parameter")]
+        parts += [counted(warnings, "warning")] if warnings else []
+        return f"<trainprep.Result: {', '.join(map(str, parts))}>"
+
+    def _repr_html_(self) -> str:
+        from trainprep._report.html import in_notebook
+
+        return in_notebook(self.summary(), self._page())
+
+    def _page(self) -> str:
+        from trainprep._report.html import render_report
+
+        return render_report(self.manifest, OmegaConf.to_yaml(self._recipe) if self._recipe else "")
 
 
 @exclusive()
@@ -39,7 +80,9 @@ def prepare(
     *,
     shard: Callable[[Any], object] | None = None,
 ) -> Result:
-    """Run a recipe's stages. Writes no file, prints nothing, and leaves the random state alone.
+    """Run a recipe's stages. Writes no file, and leaves the random state alone.
+
+    Warnings go to the logger `trainprep`.
 
     Args:
         recipe: a path, a dict or a DictConfig.
@@ -81,11 +124,29 @@ def prepare(
     with loaded.imports(), isolated_rng():
         make_task(run)
     last = [step for step in loaded.steps if step.effect != "check"][-1]
-    for step in loaded.steps:
-        run.execute(step)
-        if step is last and shard is not None and not dry:
-            with run.sharding(), isolated_rng():
-                shard(run.network)
-    if seed is None:
-        run.warn(loaded.steps[0], "seed", _OWN_SEED)
-    return Result(run.network, run.finish())
+    with _logged(run):
+        for step in loaded.steps:
+            run.execute(step)
+            if step is last and shard is not None and not dry:
+                with run.sharding(), isolated_rng():
+                    shard(run.network)
+        if seed is None:
+            run.warn(loaded.steps[0], "seed", _OWN_SEED)
+        return Result(run.network, run.finish(), _recipe=run.recipe.stored)
+
+
+@contextmanager
+def _logged(run: Run) -> Iterator[None]:
+    """Log each stage's warnings as it ends, and the rest after the block, however that ends."""
+    told = set[str]()
+
+    def warn(record: Record) -> None:
+        if run.ranks.rank == 0:
+            log.warn(log.finding_lines(record), told)
+
+    run.on_stage = warn
+    try:
+        yield
+    finally:
+        for record in run.manifest["stages"]:
+            warn(record)

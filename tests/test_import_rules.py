@@ -24,7 +24,7 @@ SOURCES = {dotted(path): ast.parse(path.read_bytes()) for path in FILES}
 LAYERS = (
     "_compat core _protocol stages conf _data data models schedules tasks _resolvers _recipe _run"
 )
-LAYERS = f"{LAYERS} _report _prepare _storage _lightning _training _cli __main__".split()
+LAYERS = f"{LAYERS} _report _storage _prepare _lightning _training _cli __main__".split()
 
 
 def within(name, *packages):

@@ -305,6 +305,14 @@ def with_batch_sampler(loader: Any, batches: Any) -> Any:
     return made
 
 
+def log_folder(trainer: Any) -> Any:
+    """The first logger's folder, or None. `Trainer.log_dir` would wait for all ranks to ask."""
+    logger = trainer.logger
+    names = {cls.__name__ for cls in type(logger).__mro__}
+    has_own = names & {"TensorBoardLogger", "CSVLogger"}
+    return getattr(logger, "log_dir" if has_own else "save_dir", None)
+
+
 def writer_of(logger: Any) -> Any:
     """A logger's `experiment`, if it has one yet. Asking for that would make it, and its files."""
     return getattr(logger, "_experiment", None)

@@ -6,7 +6,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from trainprep._compat.lightning import edit_checkpoints, stop_intercepting
-from trainprep._lightning import checkpoints, optimizer_state, secrets, spawn
+from trainprep._lightning import checkpoints, files, optimizer_state, secrets, spawn
 from trainprep._lightning.session import Session
 from trainprep._lightning.timed import Moments
 from trainprep._lightning.watch import STATES, FitWatch, start_watches
@@ -43,6 +43,8 @@ class StageCallback(pl.Callback):
         stages: dict[Session, set[str]] = {}
         for each in ours:
             stages.setdefault(each.session, set()).update(each.stages)
+        for session, label in zip(stages, files.labels_for([s.root for s in stages]), strict=True):
+            session.label = label
         self._window = Window(trainer, stages)
         guarded = secrets.Secrets(list(stages))
         edit_checkpoints(trainer.strategy, guarded.edit)
@@ -98,9 +100,11 @@ class StageCallback(pl.Callback):
             self._window.abort()
             self._window = None
         self._close_window()
+        self.session.write_files(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close_window()
+        self.session.write_files(trainer)
         spawn.hand_over(trainer, self.session)
 
     def _close_window(self) -> None:

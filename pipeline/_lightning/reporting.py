@@ -1,13 +1,9 @@
 """Telling the host project what a run found."""
 
-import logging
 from typing import Any
 
-from trainprep._run.advice import advice, with_new_fix
+from trainprep._report import log
 from trainprep._run.manifest import Manifest, Record
-
-_LOG = logging.getLogger("trainprep")
-_SHOWN = 10
 
 
 def log_metrics(trainer: Any, records: list[Record], step: int) -> None:
@@ -25,19 +21,7 @@ def log_metrics(trainer: Any, records: list[Record], step: int) -> None:
 def log_findings(manifest: Manifest, told: set[str]) -> None:
     """Log what no exception tells, each message once. `told` holds those of earlier calls."""
     for record in manifest["stages"]:
-        found = record["findings"]
-        if record["status"] == "failed":
-            found = [each for each in found if each.get("severity") != "error"]
-        lines = [_line(record, each) for each in found[:_SHOWN]]
-        if len(found) > _SHOWN:
-            more = f"{len(found) - _SHOWN} more findings are in the callback's `manifest`."
-            lines.append(f"trainprep: stages.{record['name']}: {more}")
-        lines += [f"trainprep: stages.{record['name']}: {advice(f)}" for f in with_new_fix(found)]
-        lines += _unchecked(record)
-        for line in lines:
-            if line not in told:
-                told.add(line)
-                _LOG.warning("%s", line)
+        log.warn([*log.finding_lines(record), *_unchecked(record)], told)
 
 
 def _unchecked(record: Record) -> list[str]:
@@ -48,8 +32,3 @@ def _unchecked(record: Record) -> list[str]:
     hint = "Verify does not run your training_step: give the callbacks `loss=`, or the recipe a "
     hint += "`task`, or list these checks in `ignore`."
     return [f"trainprep: stages.{record['name']}: {details['unchecked']}. {hint}"]
-
-
-def _line(record: Record, found: dict[str, Any]) -> str:
-    where = f"{found['path']}: " if found.get("path") else ""
-    return f"trainprep: stages.{record['name']}: {where}{found.get('message')}"

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from trainprep._compat.lightning import overrides
-from trainprep._lightning import batches, devices, fsdp, optimizers, reporting
+from trainprep._lightning import batches, devices, files, fsdp, optimizers, reporting
 from trainprep._lightning.placement import placements
 from trainprep._lightning.sync_batchnorm import warn_of_unconverted
 from trainprep._protocol.monitor import Monitoring
@@ -67,6 +67,10 @@ class Session:
         #: For the command to look at the network while a forward can still be traced.
         self.before_sharding: Callable[[], object] = tuple
         self._launch_seed: int | None = None
+        #: What sets the names of its files apart from those of the Trainer's other recipes.
+        self.label = ""
+        #: The hash of the manifest in those files. A run changes its manifest in place.
+        self._written: int | None = None
         #: The findings that have been logged.
         self.told: set[str] = set()
         #: The run of the fit that is under way, and its stages that watch training.
@@ -269,6 +273,17 @@ class Session:
                 reporting.log_metrics(trainer, checks, self._step)
             if trainer.is_global_zero and self.given is None:
                 reporting.log_findings(run.manifest, self.told)
+            # A run that has yet to end counts as an error, but names none.
+            if self.manifest and (self.manifest["status"] != "error" or "error" in self.manifest):
+                self.write_files(trainer)
+
+    def write_files(self, trainer: Any) -> None:
+        """Bring a fit's manifest and report in the Trainer's log folder up to date."""
+        if not (self.fitted and self.manifest and trainer.is_global_zero and self.given is None):
+            return
+        if (state := hash(repr(self.manifest))) != self._written:
+            self._written = state
+            files.write_files(trainer, self.manifest, self.recipe, self.label, self.told)
 
     def publish(self, trainer: Any, run: Run) -> None:
         """Have the manifest, later checkpoints and the log say what has happened in training."""
@@ -286,7 +301,7 @@ class Session:
     @exclusive()
     def adopt(self, module: nn.Module, saved: Saved, manifest: Manifest, fitted: bool) -> None:
         """Take over what other processes did. After a fit, their weights are loaded next."""
-        self.saved, self.manifest = saved, manifest
+        self.saved, self.manifest, self._written = saved, manifest, hash(repr(manifest))
         network = find_network(module, self.root)
         if not fitted or network is None or not self.is_built(module):
             return

@@ -224,6 +224,7 @@ class FitWatch:
             self._error = error
             run.fail(error)
             self._session.manifest = run.manifest
+            self._session.write_files(trainer)  # a spawned worker gets no `on_exception`
             raise
         raise AssertionError("a fit stops only for an error")
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from html import escape
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -61,6 +62,15 @@ def render_report(manifest: Manifest, recipe_yaml: str) -> str:
         export=export_line(manifest),
         memory=memory_lines(manifest),
     )
+
+
+def in_notebook(summary: str, page: str) -> str:
+    """A run's summary, with its report in a frame, whose styles cannot reach the notebook."""
+    # Without a base of its own, a link to a row would open the notebook in the frame.
+    page = page.replace("<head>", '<head><base href="about:srcdoc">', 1)
+    size = "width: 100%; height: 40em; border: 0"
+    frame = f'<iframe sandbox title="report" style="{size}" srcdoc="{escape(page)}"></iframe>'
+    return f"<pre>{escape(summary)}</pre><details><summary>Report</summary>{frame}</details>"
 
 
 def render_summary(sweep: Sweep) -> str:

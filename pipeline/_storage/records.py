@@ -11,6 +11,10 @@ from trainprep._storage.claim import Claim
 from trainprep._storage.contents import MANIFEST, RECIPE, REPORT
 
 
+def manifest_text(manifest: Manifest) -> str:
+    return json.dumps(manifest, indent=1, allow_nan=False, ensure_ascii=False) + "\n"
+
+
 def save_records(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None) -> None:
     """Write the recipe, the manifest and the report, whether the run passed or not."""
     from trainprep._report.html import render_report
@@ -19,7 +23,6 @@ def save_records(claim: Claim, manifest: Manifest, recipe: dict[str, Any] | None
     if recipe is not None:
         write_text(claim.path_for(RECIPE), recipe_yaml)
     manifest["folder"] = claim.summary(MANIFEST, REPORT)
-    text = json.dumps(manifest, indent=1, allow_nan=False, ensure_ascii=False)
-    write_text(claim.directory / MANIFEST, text + "\n")
+    write_text(claim.directory / MANIFEST, manifest_text(manifest))
     claim.end()
     write_text(claim.directory / REPORT, render_report(manifest, recipe_yaml))
