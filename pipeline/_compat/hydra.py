@@ -77,6 +77,23 @@ class Hydra(_Hydra):
             return super().compose_config(config_name, overrides, run_mode, *args, **kw)
 
 
+class SweepComposer(ConfigLoaderImpl):
+    """Lets a subclass step in where a sweep's own config is composed, whichever way Hydra asks."""
+
+    def compose_sweep(
+        self, compose: Callable[[list[str]], DictConfig], overrides: list[str]
+    ) -> DictConfig:
+        return compose(overrides)
+
+    def _load_configuration_impl(self, *args: Any, **options: Any) -> DictConfig:
+        load = partial(super()._load_configuration_impl, *args)
+        if options["run_mode"] != RunMode.MULTIRUN:
+            return load(**options)
+        overrides = options.pop("overrides")
+        options.pop("parsed_overrides", None)
+        return self.compose_sweep(lambda chosen: load(overrides=chosen, **options), overrides)
+
+
 @cache
 def yaml_loader() -> type[yaml.SafeLoader]:
     """Reads values as OmegaConf does, but in Python: the C reader of OmegaConf 2.4 tells less."""

@@ -7,7 +7,7 @@ import copy
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
@@ -27,7 +26,7 @@ from trainprep._cli.sweep.job import REFUSED, objective_of, record_loss
 from trainprep._cli.sweep.ledger import Entry, Ledger
 from trainprep._cli.sweep.size import check_size
 from trainprep._compat.hydra import (
-    ConfigLoaderImpl,
+    SweepComposer,
     error_of,
     hold_back_job_files,
     patched_sweeps,
@@ -43,43 +42,15 @@ Batch = Sequence[Sequence[str]]
 _COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, RecipeError, ValueError)
 
 
-class SweepLoader(ConfigLoaderImpl):
+class SweepLoader(SweepComposer):
     """Composes a sweep, and each of its jobs, whether or not the others compose."""
 
-    def load_configuration(
-        self,
-        config_name: str | None,
-        overrides: list[str],
-        run_mode: RunMode,
-        *args: Any,
-        **kw: Any,
+    def compose_sweep(
+        self, compose: Callable[[list[str]], DictConfig], overrides: list[str]
     ) -> DictConfig:
-        config = self._composed(config_name, overrides, run_mode, *args, **kw)
-        if run_mode == RunMode.MULTIRUN:
-            check_size(config, self)
+        config = _sweeps_own_config(compose, overrides)
+        check_size(config, self)
         return config
-
-    def _composed(
-        self,
-        config_name: str | None,
-        overrides: list[str],
-        run_mode: RunMode,
-        *args: Any,
-        **kw: Any,
-    ) -> DictConfig:
-        try:
-            return super().load_configuration(config_name, overrides, run_mode, *args, **kw)
-        except HydraException:
-            if run_mode != RunMode.MULTIRUN:
-                raise
-            # The sweep's own config leaves swept groups out, so `data=a,b data.size=8` fails in it.
-            for first in _single_choices(overrides):
-                with suppress(HydraException):
-                    config = super().load_configuration(config_name, first, run_mode, *args, **kw)
-                    task = [each for each in overrides if not re.match(r"[+~]*hydra[./]", each)]
-                    config.hydra.overrides.task = task
-                    return config
-            raise
 
     def load_sweep_config(
         self, master_config: DictConfig, sweep_overrides: list[str]
@@ -95,6 +66,22 @@ class SweepLoader(ConfigLoaderImpl):
         config.hydra.overrides.task = list(sweep_overrides)
         hold_back_job_files()  # the launcher starts the job next, in this process
         return config
+
+
+def _sweeps_own_config(
+    compose: Callable[[list[str]], DictConfig], overrides: list[str]
+) -> DictConfig:
+    try:
+        return compose(overrides)
+    except (HydraException, OmegaConfBaseException):
+        # It leaves swept groups out, so `data=a,b data.size=8` fails in it.
+        for first in _single_choices(overrides):
+            with suppress(HydraException, OmegaConfBaseException):
+                config = compose(first)
+                task = [each for each in overrides if not re.match(r"[+~]*hydra[./]", each)]
+                config.hydra.overrides.task = task
+                return config
+        raise
 
 
 def _single_choices(overrides: list[str]) -> Iterator[list[str]]:
