@@ -21,6 +21,7 @@ from trainprep._storage.claim import Claim
 from trainprep._storage.run_directory import save_model
 from trainprep._training.groups import parameter_groups
 from trainprep._training.memory import plan_sharding
+from trainprep.core._lockstep import note_rank
 
 #: A job's manifest, the traceback of an unexpected error, and what has been told of the run.
 Report = tuple[Manifest, str, Narrator]
@@ -47,7 +48,7 @@ def attempt(recipe: Recipe, claim: Claim, narrator: Narrator, ranks: Ranks | Non
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         cause = interruption() if is_interrupt(error) else error
         if rank:
-            cause.add_note(f"Raised on rank {rank}.")
+            note_rank(cause, rank)
         run.fail(cause)
         trace = trace_if_unexpected(cause, recipe.environment)
     return {**run.manifest, "mode": settings.mode, "files": files}, trace, narrator

@@ -107,17 +107,104 @@ class EagerDispatchMode(TorchDispatchMode):
 
 
 class BeforeCollectives(EagerDispatchMode):
-    """In its block, calls `announce` before each operator that waits for other processes."""
+    """In its block, calls `announce` with the name of each operator that involves other ranks."""
 
-    def __init__(self, announce: Callable[[], object]) -> None:
+    def __init__(self, announce: Callable[[str], object]) -> None:
         super().__init__()
         self._announce = announce
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            with unobserved():
-                self._announce()
+        if any(cls.__module__.startswith("torch.distributed") for cls in types):
+            return NotImplemented  # a DTensor's own dispatch makes its collectives, which come here
+        if "c10d" in func.namespace or func.namespace == "_dtensor":
+            name = func.__name__.partition(".")[0].strip("_")
+            if any(word in name.replace("_", "") for word in _COLLECTIVES):
+                with unobserved():
+                    self._announce(name)
         return func(*args, **(kwargs or {}))
+
+
+_COLLECTIVES = ("reduce", "gather", "scatter", "broadcast", "alltoall", "barrier")
+
+
+def waited_for(tensor: Tensor) -> Tensor:
+    """The plain tensor behind the result of a functional collective; any other as it is."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    if not isinstance(tensor, getattr(module, "AsyncCollectiveTensor", ())):
+        return tensor
+    result: Tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
+    return result
+
+
+@contextmanager
+def traceable_dtensors() -> Iterator[None]:
+    """Show function modes the ways into and out of a DTensor, each as one function."""
+    from torch.distributed.tensor import DTensor
+
+    def shown(function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.overrides.has_torch_function(args[:1]):
+                return torch.overrides.handle_torch_function(function, args[:1], *args, **kwargs)
+            return function(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as undo:
+        for name in ("from_local", "to_local", "redistribute", "full_tensor"):
+            undo.callback(setattr, DTensor, name, before := vars(DTensor)[name])
+            new = shown(getattr(DTensor, name))
+            setattr(DTensor, name, staticmethod(new) if isinstance(before, staticmethod) else new)
+        yield
+
+
+def fsdp_parts(modules: Iterable[nn.Module]) -> list[Any]:
+    """The objects in which FSDP2 keeps the state of these modules."""
+    parts: list[Any] = []
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for module in modules:
+        if isinstance(module, sharded):
+            state = module._get_fsdp_state()  # type: ignore[attr-defined]
+            parts += [state, state._state_ctx, state._comm_ctx]
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                parts += [group, group.comm_ctx, *group.fsdp_params]
+    return list({id(part): part for part in parts}.values())
+
+
+def start_fsdp_afresh(parts: list[Any], link: Callable[[Tensor, Tensor], None]) -> None:
+    """Have FSDP2 let go of all that a step has left, without freeing it. The caller puts it back.
+
+    From here on function modes do not see it gather, and `link` gets each gathered parameter with
+    its shard.
+    """
+
+    def wait(group: Any, wait_for_unshard: Callable[[], None]) -> None:
+        wait_for_unshard()
+        for each in group.fsdp_params:
+            if hasattr(each, "_unsharded_param"):
+                link(each._unsharded_param, each.sharded_param)
+
+    def unseen(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with no_torch_function():
+            return method(*args, **kwargs)
+
+    fresh = {
+        **dict.fromkeys(("reduce_grads", "all_reduce_grads", "reshard_after_backward"), True),
+        **dict.fromkeys(("_all_gather_result", "_partial_reduce_output"), None),
+        **dict.fromkeys(("iter_forward_root", "unsharded_accumulated_grad"), None),
+        "is_last_backward": True,
+    }
+    for table in map(vars, parts):
+        table.update({name: value for name, value in fresh.items() if name in table})
+        for name in table.keys() & {"all_gather_outputs", "_unsharded_inner_tensors"}:
+            table[name] = []
+        table.pop("_unsharded_param", None)
+    for group in (part for part in parts if hasattr(part, "fsdp_params")):
+        group._to_sharded()
+        group.wait_for_unshard = functools.partial(wait, group, group.wait_for_unshard)
+        for name in ("lazy_init", "unshard", "wait_for_unshard", "reshard"):
+            setattr(group, name, functools.partial(unseen, getattr(group, name)))
 
 
 def eager() -> AbstractContextManager[Any]:

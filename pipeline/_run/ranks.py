@@ -1,7 +1,6 @@
 """Keeping the processes of one run in step."""
 
 import hashlib
-import pickle
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from trainprep._compat.torch import default_store
-from trainprep.core._errors import RecipeError, TrainprepError, problem
+from trainprep.core._errors import RecipeError, problem
+from trainprep.core._lockstep import note_rank, portable
 
 SEED_WAIT_SECONDS = 20.0
 _seeds_asked: Counter[str] = Counter()
@@ -54,14 +54,14 @@ class Group(Ranks):
         for rank, (_, error) in enumerate(outcomes):
             if error is not None:
                 self._ended = True
-                error.add_note(f"Raised on rank {rank}.")
+                note_rank(error, rank)
                 raise error
         return [value for value, _ in outcomes]
 
     def abort(self, error: BaseException) -> None:
         if isinstance(error, Exception) and not self._ended:
             with suppress(RuntimeError):  # the others have gone already, and `error` is the news
-                self._gather(None, _portable(error))
+                self._gather(None, portable(error))
             self._ended = True
 
     def _gather(self, value: Any, error: Exception | None) -> list[Any]:
@@ -77,15 +77,6 @@ class Supervised(Group):
 
     def abort(self, error: BaseException) -> None:
         pass
-
-
-def _portable(error: Exception) -> Exception:
-    """The error, or its text if it does not survive pickling."""
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return TrainprepError(f"{type(error).__name__}: {error}")
-    return copy
 
 
 def is_distributed() -> bool:

@@ -40,7 +40,7 @@ from trainprep._run.network import network_as_forward
 from trainprep._run.order import suggest_reordering
 from trainprep._run.placements import Placement, first_that_works, tried_in_each
 from trainprep._run.plans import REPLAYED, apply_plan, lasting, plain_plan, stored_plan, typed_plan
-from trainprep._run.ranks import Ranks
+from trainprep._run.ranks import Group, Ranks
 from trainprep._run.reload import Reloads
 from trainprep._run.sharding import Sharding, without_values
 from trainprep._run.shards import is_flattened, refuse_without_values
@@ -49,6 +49,7 @@ from trainprep._run.timed import note_reached, previewed
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng, random_state, set_random_state
+from trainprep.core._lockstep import lockstep
 from trainprep.core._walk import Tree, unwrap
 
 
@@ -275,7 +276,10 @@ class Run:
                 set_random_state(self.ranks.from_first(random_state))
             return agreed
         # Every rank runs a check, as the forward may hold collectives, and any may fail it.
-        plans = self.ranks.exchange(first_that_works(self.placements, planning)[0])
+        waits = self.records[stage.name]["kind"] == "verify" and isinstance(self.ranks, Group)
+        with lockstep() if waits else nullcontext():
+            plan = first_that_works(self.placements, planning)[0]
+        plans = self.ranks.exchange(plan)
         found = (plan.get("findings", []) for plan in plans if isinstance(plan, dict))
         self._findings_of_ranks = [each for of_rank in found for each in of_rank]
         failing = (p for p in plans if isinstance(p, dict) and "findings" in p and errors_of(p))

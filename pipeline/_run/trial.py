@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from trainprep._compat.torch import BeforeCollectives
 from trainprep._protocol import Context, Stage
 from trainprep._recipe import Recipe, Step
 from trainprep._run.manifest import Record, errors_of, passed
 from trainprep._run.plans import plain_plan, typed_plan
-from trainprep._run.ranks import Ranks, is_distributed
+from trainprep._run.ranks import Group, Ranks
+from trainprep.core._lockstep import lockstep
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.probe import probe
 from trainprep.core._walk import Tree, join
@@ -34,32 +34,14 @@ class Untried(Exception):
     """The overrides cannot be tried on this model, or they failed."""
 
 
-class _RollCall:
-    """Sees that all ranks have come to one place. One that has failed joins no collective."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._have_parted = ranks, False
-
-    def meet(self, place: str = "collective", value: Any = None) -> list[Any]:
-        """Every rank's value. Once the ranks were at different places, none waits again."""
-        if not self._have_parted:
-            places, values = zip(*self._ranks.exchange((place, value)), strict=True)
-            self._have_parted = len(set(places)) > 1
-            if not self._have_parted:
-                return list(values)
-        raise Untried("the ranks went different ways")
-
-
 def on_every_rank(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:
     """Each rank's result. If any rank fails, all raise Untried, and so stay in step."""
-    roll_call = _RollCall(ranks)
     try:
-        with BeforeCollectives(roll_call.meet) if is_distributed() else nullcontext():
+        with lockstep() if isinstance(ranks, Group) else nullcontext():
             result = work()
     except Exception as error:  # a trial runs the user's code, and must not end the run
-        roll_call.meet("failed")
         raise Untried(repr(error)) from error
-    return roll_call.meet("done", result)
+    return ranks.exchange(result)
 
 
 class Trial:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainprep._compat.torch import has_values
+from trainprep._compat.torch import has_values, waited_for
 from trainprep.core._families import in_family
+from trainprep.core._shards import is_dtensor, local
 from trainprep.core._walk import Node, Tree
 
 
@@ -18,9 +20,7 @@ def local_floats(tensor: Tensor | None) -> Tensor | None:
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
+    tensor = waited_for(local(tensor))
     if not has_values(tensor) or tensor.is_nested or tensor.element_size() == 1:
         return None
     if tensor.layout != torch.strided:
@@ -45,7 +45,7 @@ def squared_norms(gradients: Iterable[Tensor | None]) -> list[Tensor]:
     """Scalars whose sum is the square of the gradients' norm, as far as this rank holds them."""
     squares, together = [], []
     for values in map(local_floats, gradients):
-        if values is None:
+        if values is None or not values.numel():
             continue
         if values.element_size() < 4:  # a norm in 16 bits is coarse, and may overflow
             squares.append(torch.linalg.vector_norm(values, dtype=torch.float32).square())
@@ -57,6 +57,32 @@ def squared_norms(gradients: Iterable[Tensor | None]) -> list[Tensor]:
     if together:
         squares.append(torch.nn.utils.get_total_norm(together).square())
     return squares
+
+
+def without_partial_sums(tensor: Any) -> Tensor:
+    """Under sequence parallelism, each rank may hold only a term of a gradient."""
+    result: Tensor = tensor
+    if is_dtensor(tensor) and any(each.is_partial() for each in tensor.placements):
+        from torch.distributed.tensor import Replicate
+
+        whole = [Replicate() if each.is_partial() else each for each in tensor.placements]
+        result = tensor.detach().redistribute(placements=whole)
+    return result
+
+
+def share_of(tensor: Any) -> float:
+    """In a sharded model, one over the number of ranks that hold the same part of a tensor."""
+    cuts = enumerate(tensor.placements) if is_dtensor(tensor) else ()
+    parts = math.prod(tensor.device_mesh.size(at) for at, each in cuts if hasattr(each, "dim"))
+    return float(parts / torch.distributed.get_world_size())
+
+
+def shared_squares(gradients: Iterable[Tensor | None]) -> list[Tensor]:
+    """As `squared_norms`, for a sharded model: their sum over the ranks counts each value once."""
+    by_share: dict[float, list[Tensor]] = {}
+    for each in (each for each in gradients if each is not None):
+        by_share.setdefault(share_of(each), []).append(without_partial_sums(each))
+    return [square * share for share, alike in by_share.items() for square in squared_norms(alike)]
 
 
 def non_finite(tensors: Iterable[Tensor | None]) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""One loss, and each parameter's gradient from it. Run it inside `probe` and `hidden_from_ddp`."""
+"""One loss, and each parameter's gradient from it. Run it inside `probing`."""
 
 import math
 from collections.abc import Mapping
@@ -12,9 +12,11 @@ from trainprep._compat.torch import has_values
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
 from trainprep.core._errors import TrainprepError
+from trainprep.core._lockstep import one_pass
 from trainprep.core._trace.tracer import Listener, trace
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
+from trainprep.stages._verify.shards import held, joined
 from trainprep.stages._verify.statistics import measure
 
 # As a gradient scaler does for float16: scale the loss up, and back off on an overflow.
@@ -41,22 +43,22 @@ def run_backward(
 
     The `listeners` are told of the functions that the task's loss calls.
     """
-    trainable = [n for n in tree.parameters if n.value.requires_grad and has_values(n.value)]
+    trainable = [n for n in tree.parameters if n.value.requires_grad and has_values(held(n.value))]
     floats = [each for each in tensors_in(output) if _is_differentiable(each)]
     if not trainable:
         return None
     result = Backward(half=half)
     with torch.enable_grad():
         with trace(nn.Identity(), *listeners):
-            loss = _loss(result, output, batch, context)
+            loss = loss_of(result, output, batch, context)
         if loss is None and not floats:
             return Backward(kind=None)
         if loss is not None:
-            floats = [loss.mean()]
+            floats = [joined(loss).mean()]
             result.loss = float(floats[0].detach())
             if not math.isfinite(result.loss):
                 return result
-        ends = [each for each in floats if each.requires_grad]
+        ends = [joined(each) for each in floats if each.requires_grad]
         try:
             result.sizes = _sizes(trainable, ends, _HALF_SCALES if half else (1.0,))
         except (TrainprepError, torch.OutOfMemoryError):
@@ -67,14 +69,14 @@ def run_backward(
 
 
 def _is_differentiable(tensor: Tensor) -> bool:
-    plain = has_values(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    plain = has_values(held(tensor)) and tensor.layout == torch.strided and not tensor.is_nested
     return plain and tensor.numel() > 0 and (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _loss(result: Backward, output: Any, batch: Batch, context: Context) -> Tensor | None:
+def loss_of(result: Backward, output: Any, batch: Batch, context: Context) -> Tensor | None:
     if context.loss is not None:
         try:
-            with context.autocast():
+            with one_pass(), context.autocast():
                 loss = context.loss(output, batch)
         except (TrainprepError, torch.OutOfMemoryError):
             raise
@@ -114,7 +116,8 @@ def _sizes(
         for node in trainable:
             node.value.grad = None
         # Not autograd.grad: reentrant checkpoints and reversible layers fill only `.grad`.
-        torch.autograd.backward(ends, [each * scale for each in directions], len(scales) > 1)
+        with one_pass():
+            torch.autograd.backward(ends, [each * scale for each in directions], len(scales) > 1)
         reached = [node for node in trainable if node.value.grad is not None]
         grads = measure(node.value.grad for node in reached)
         norms = [math.nan if g.non_finite else math.sqrt(g.squares) / scale for g in grads]

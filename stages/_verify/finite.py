@@ -7,9 +7,11 @@ import torch
 
 from trainprep.core._errors import counted, number
 from trainprep.core._families import in_family
+from trainprep.core._shards import is_dtensor
 from trainprep.core._walk import Node
 from trainprep.stages._verify.findings import Fault, Tier, at_call, holder, named
 from trainprep.stages._verify.origins import Origin
+from trainprep.stages._verify.shards import held
 from trainprep.stages._verify.survey import Survey
 
 _DOMAINS = {
@@ -43,20 +45,20 @@ def _broken_tensors(survey: Survey) -> Iterator[Node]:
     for node, weights in survey.weights.items():
         trained = node.kind == "parameter" and node.value.requires_grad
         statistic = node.parent is not None and in_family(node.parent, "norm")
-        if weights.non_finite and (
-            trained or statistic or (node.kind == "parameter" and bool(node.value.isnan().any()))
-        ):
+        is_nan = node.kind == "parameter" and weights.has_nan
+        if weights.non_finite and (trained or statistic or is_nan):
             yield node
 
 
 def _in_tensor(survey: Survey, broken: list[Node], was_read: bool) -> Fault:
     tensor, *others = broken
     known = survey.weights.get(tensor)
-    count = int(known.non_finite if known else (~tensor.value.isfinite()).sum())
+    own = int((~held(tensor.value).isfinite()).sum())
+    count = int(known.non_finite) if known else own
     text = f"the {tensor.kind} {tensor.path} holds {counted(count, 'non-finite value')}"
     text += f", as do {counted(len(others), 'other tensor')}" if others else ""
     cause = "a diverged or damaged checkpoint, or memory that nothing initialised"
-    if tensor.value.isfinite().all():
+    if not (count if is_dtensor(tensor.value) else own):
         cause = "weights too large for the precision that training uses"
     place = survey.place(tensor) if was_read else len(survey.calls) + 1
     more = {"tensor": tensor.path, "paths": [each.path for each in broken]}

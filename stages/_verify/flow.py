@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep._compat.torch import base_of, in_autograd_function, unobserved
+from trainprep.core._trace.sharded import stands_for
 from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node
@@ -190,7 +191,7 @@ class Flow(Listener):
                 else:
                     steered |= parent.depth > 0
             elif isinstance(tensor, nn.Parameter):
-                learned |= {id(tensor)}
+                learned |= {id(stands_for(tensor))}
             else:
                 learned |= self._learned.get(tensor) or frozenset()
         if not signal:

@@ -81,15 +81,16 @@ class _Trials:
         changed, first = change.applied(self._batch), self._survey.prediction
         if first is not None and not self._has_batch_norm:
             second = self._rerun.prediction(changed)
-            if second is None or not _leaked(change, first.float(), second.float()):
+            moved = second is not None and _leaked(change, first.float(), second.float())
+            if not self._survey.anywhere(moved):
                 return False
         pair = self._rerun.pair(self._batch, changed, norms=norms)
-        return pair is not None and _leaked(change, *pair) > 0
+        return self._survey.anywhere(pair is not None and _leaked(change, *pair))
 
     def search(self, change: Change, norms: bool) -> tuple[Spread, float] | None:
         """Where the change spreads, and how much. None if the model differs without any change."""
         twice = self._rerun.pair(self._batch, self._batch, norms=norms)
-        if twice is None or difference(*twice):
+        if twice is None or self._survey.anywhere(difference(*twice)):
             return None
         spread = Spread(self._survey.layers, change.size, change.indices)
         pair = self._rerun.pair(self._batch, change.applied(self._batch), spread, norms=norms)
@@ -113,9 +114,12 @@ class _Trials:
             return True
         equal = change.applied(self._batch)
         output = self._rerun.in_eval_mode(equal, seed=0)
-        if output is None or not difference(output, output.narrow(axis, 0, 1).expand_as(output)):
+        anywhere = self._survey.anywhere
+        if output is None:
             return True
-        return difference(self._rerun.in_eval_mode(equal, seed=1), output) is not None
+        if not anywhere(difference(output, output.narrow(axis, 0, 1).expand_as(output))):
+            return True
+        return anywhere(difference(self._rerun.in_eval_mode(equal, seed=1), output))
 
 
 def _leaked(change: Change, before: Tensor, after: Tensor) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep._compat.torch import unobserved
+from trainprep.core._trace.sharded import stands_for
 from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
@@ -38,6 +39,8 @@ class Origin:
     peak: float = 0.0
     #: Whether the operation made it out of a mask.
     from_mask: bool = False
+    #: How many values the forward had computed by then.
+    step: int = 0
 
 
 def _non_finite(tensor: Tensor) -> str | None:
@@ -97,7 +100,7 @@ class Origins(Listener):
         for tensor in results_of(call):
             if (what := _non_finite(tensor)) is not None:
                 new = Origin("operation", name, layer.node, number, tensor.dtype, what)
-                new = replace(new, after=given.after, peak=given.peak)
+                new = replace(new, after=given.after, peak=given.peak, step=len(self._flow.values))
                 self._origins.set(tensor, _inherited(given, new))
 
     @unobserved()
@@ -128,9 +131,10 @@ class Origins(Listener):
         if (known := self._origins.get(tensor)) is not None:
             return known
         found = Origin("operation", "", node, call, tensor.dtype, what, mask=what == "-inf")
+        found = replace(found, step=len(self._flow.values))
         if (name := self._flow.input_names.get(self._flow.of(tensor))) is not None:
             return replace(found, kind="input", name=name)
-        held = self._tree.find(tensor)
+        held = self._tree.find(stands_for(tensor))
         return found if held is None else replace(found, kind="tensor", name=held.path)
 
     @unobserved()

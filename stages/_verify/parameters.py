@@ -12,8 +12,10 @@ from trainprep.core._construct.blank import is_blank
 from trainprep.core._construct.provenance import has_loaders_mark, loaded_layers
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._errors import counted, listing, number
+from trainprep.core._shards import is_dtensor
 from trainprep.core._walk import Node
 from trainprep.stages._verify.findings import Fault, Tier, holder
+from trainprep.stages._verify.shards import values_at
 from trainprep.stages._verify.statistics import numbers, to_cpu
 from trainprep.stages._verify.survey import Survey
 
@@ -26,15 +28,47 @@ _TINY, _WILD = torch.finfo(torch.float32).tiny, 1e6
 
 
 def check(survey: Survey, context: Context) -> Iterator[Fault]:
-    plain = [n for n in survey.weights if n.kind == "parameter" and storage_of(n.value) is not None]
+    plain = [n for n in survey.weights if n.kind == "parameter" and _is_dense(n.value)]
+    excerpts = _Excerpts(plain)
     plain.sort(key=survey.depth_order)
     new = [n for n in plain if n.path not in context.loaded and not has_loaders_mark(n.value)]
-    blank = _blank(plain, new if context.handed_in else [])
+    blank = _blank(plain, new if context.handed_in else [], excerpts)
     for node in blank:
         yield _uninitialised(survey, node)
     drawn = _known_to_be_new(survey, new, context, has_loaded=len(new) < len(plain))
-    yield from _frozen_random(survey, [node for node in drawn if node not in blank])
-    yield from _lost_updates(survey, [n for n in plain if n.value.requires_grad], context)
+    yield from _frozen_random(survey, [node for node in drawn if node not in blank], excerpts)
+    yield from _lost_updates(survey, [n for n in plain if n.value.requires_grad], context, excerpts)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return is_dtensor(tensor) or storage_of(tensor) is not None
+
+
+class _Excerpts:
+    """A few values of each parameter. Those of all shards are fetched at once."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        places = {}
+        for node in (node for node in nodes if is_dtensor(node.value)):
+            size = node.value.numel()
+            ends = sorted({*range(min(size, _HEAD)), size - 1})
+            places[node, "ends"] = node.value, torch.tensor(ends, device="cpu")
+            places[node, "sample"] = node.value, torch.arange(0, size, _step(size), device="cpu")
+        self._fetched = dict(zip(places, values_at(list(places.values())), strict=True))
+
+    def ends(self, node: Node) -> Tensor:
+        """A tensor that starts with the parameter's first values, and ends with its last."""
+        return self._fetched.get((node, "ends"), node.value.detach())
+
+    def sample(self, node: Node) -> Tensor:
+        if is_dtensor(node.value):
+            return self._fetched[node, "sample"]
+        flat: Tensor = node.value.detach().reshape(-1)
+        return flat[:: _step(len(flat))]
+
+
+def _step(size: int) -> int:
+    return size // _SAMPLE | 1
 
 
 def _fault(survey: Survey, check: str, nodes: list[Node], text: str, cause: str) -> Fault:
@@ -43,15 +77,10 @@ def _fault(survey: Survey, check: str, nodes: list[Node], text: str, cause: str)
     return Fault(check, Tier.CAUSE, holder(first), place, text, cause, weights=first, more=more)
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().reshape(-1)
-    return flat[:: flat.numel() // _SAMPLE | 1]
-
-
-def _blank(nodes: list[Node], unseen: list[Node]) -> list[Node]:
+def _blank(nodes: list[Node], unseen: list[Node], excerpts: _Excerpts) -> list[Node]:
     """Those with the mark of `torch.empty`. The `unseen` were made where nothing marks them."""
-    marked = numbers([is_blank(node.value) for node in nodes])
-    heads = to_cpu([node.value.detach().reshape(-1)[:_HEAD].float() for node in unseen])
+    marked = numbers([is_blank(excerpts.ends(node)) for node in nodes])
+    heads = to_cpu([excerpts.ends(node).reshape(-1)[:_HEAD].float() for node in unseen])
     stale = {node for node, head in zip(unseen, heads, strict=True) if _is_stale(head.tolist())}
     return [node for node, mark in zip(nodes, marked, strict=True) if mark or node in stale]
 
@@ -94,9 +123,10 @@ def _known_to_be_new(
     return [node for node in unloaded if id(node.parent) not in ids]
 
 
-def _frozen_random(survey: Survey, new: list[Node]) -> Iterator[Fault]:
+def _frozen_random(survey: Survey, new: list[Node], excerpts: _Excerpts) -> Iterator[Fault]:
     frozen = [node for node in new if not node.value.requires_grad and node.value.ndim > 1]
-    if nodes := [node for node in frozen if survey.use_of(node) and _looks_drawn(survey, node)]:
+    used = filter(survey.use_of, frozen)
+    if nodes := [node for node in used if _looks_drawn(survey, node, excerpts.sample(node))]:
         text = f"{counted(len(nodes), 'frozen weight')} will stay random: "
         text += listing((node.path for node in nodes), 3)
         cause = "a new layer that was frozen with the loaded ones. Exclude it from the freeze or "
@@ -104,19 +134,21 @@ def _frozen_random(survey: Survey, new: list[Node]) -> Iterator[Fault]:
         yield _fault(survey, "frozen_random", nodes, text, cause)
 
 
-def _looks_drawn(survey: Survey, node: Node) -> bool:
+def _looks_drawn(survey: Survey, node: Node, sample: Tensor) -> bool:
     """A fixed filter has few values, and a table of sines has the size of a sine."""
-    values, seen = _sample(node.value).float().cpu(), survey.weights[node]
+    values, seen = sample.float().cpu(), survey.weights[node]
     is_sines = abs(seen.rms - math.sqrt(0.5)) < 0.05 and float(values.abs().max()) <= 1
     return not is_sines and len(values.unique()) > min(len(values) * 0.75, 100)
 
 
-def _lost_updates(survey: Survey, nodes: list[Node], context: Context) -> Iterator[Fault]:
+def _lost_updates(
+    survey: Survey, nodes: list[Node], context: Context, excerpts: _Excerpts
+) -> Iterator[Fault]:
     steps, lost = _steps(survey, nodes, context), {}
     dtypes = {n: (None if context.placed else context.dtype) or n.value.dtype for n in steps}
     for node, step in steps.items():
         if 0 < step < 4 * torch.finfo(dtypes[node]).eps * survey.weights[node].rms:
-            sizes = _sample(node.value).to(dtypes[node]).abs().cpu()
+            sizes = excerpts.sample(node).to(dtypes[node]).abs().cpu()
             stays = (sizes.double() + step).to(sizes.dtype) == sizes
             lost[node] = float(stays.float().mean()) * node.value.numel()
     share = sum(lost.values()) / max(sum(node.value.numel() for node in steps), 1)

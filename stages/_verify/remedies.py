@@ -27,6 +27,13 @@ _FACTOR = re.compile(r"scal(e|ing)|factor|gain|gate|alpha|gamma|mult|weight|coef
 _USUAL_DROPOUT = 0.1
 
 
+def untried(findings: list[Finding]) -> list[str]:
+    """A line for the summary of a sharded model, on which nothing is proposed."""
+    if all(found["check"] not in _SIGNAL | _FROZEN for found in findings):
+        return []
+    return ["tried no fixes: a trial writes whole tensors, and the weights are in shards"]
+
+
 def propose(survey: Survey, faults: list[Fault], findings: list[Finding], context: Context) -> None:
     """Add remedies to the context, if the runner asks for any."""
     checks = {found["check"] for found in findings}

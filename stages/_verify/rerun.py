@@ -11,11 +11,13 @@ from torch import Tensor
 from trainprep._protocol import Context
 from trainprep.core._batch import Batch
 from trainprep.core._errors import TrainprepError
+from trainprep.core._lockstep import one_pass
 from trainprep.core._random import derive_seed, reseed
 from trainprep.core._trace.tracer import Listener, trace
 from trainprep.core._walk import Node
 from trainprep.stages._verify.backward import run_backward
 from trainprep.stages._verify.held import Held
+from trainprep.stages._verify.shards import drawn_at_random
 from trainprep.stages._verify.survey import Survey, prediction_of, probing
 
 
@@ -35,6 +37,7 @@ class Rerun:
             probing(self._survey.tree, self._context),
             warnings.catch_warnings(action="ignore"),  # the first pass has given them
             suppress(TrainprepError),
+            one_pass(),
         ):
             yield
 
@@ -73,10 +76,11 @@ class Rerun:
                 if (prediction := self._predict(batch)) is not None:
                     found.append(prediction)
                     next_draws.add(float(torch.rand((), device=prediction.device)))
-        if len(next_draws) > 1 and not self._needs_eval:
+        is_shifted = self._survey.anywhere(len(next_draws) > 1)
+        if is_shifted and not self._needs_eval:
             self._needs_eval = True
             return None if listeners else self.pair(first, second, norms=norms)
-        return (found[0], found[1]) if len(found) == 2 and len(next_draws) == 1 else None
+        return (found[0], found[1]) if len(found) == 2 and not is_shifted else None
 
     def _precisely(self) -> AbstractContextManager[Any]:
         """Autocast would round a small difference away. Only narrow weights may need it."""
@@ -91,9 +95,8 @@ class Rerun:
         """The gradients' norms, with the tensors of `drawn` at random values of that std."""
         survey, batch = self._survey, self._survey.batch
         half = survey.backward is not None and survey.backward.half
-        with self._fresh(), torch.enable_grad():
-            for node, std in drawn.items():
-                node.value.data = torch.randn_like(node.value.data) * std
+        stds = {node.value: std for node, std in drawn.items()}
+        with self._fresh(), torch.enable_grad(), drawn_at_random(stds):
             self._reseed()
             with self._context.autocast():
                 output = batch.to().run(self._model)

@@ -11,6 +11,7 @@ from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Tree
 from trainprep.stages._verify.layers import Layers
+from trainprep.stages._verify.shards import held
 
 _SAMPLE = 4096
 _PAIRINGS = frozenset({"matmul", "mm", "einsum", "cdist", "cosine_similarity"})
@@ -79,7 +80,7 @@ class Spread(Listener):
     def _shows(self, call: ModuleCall, value: object, leaving: bool) -> bool | None:
         """None in the first pass, and for a tensor without such an axis."""
         tensor = next((each for each in tensors_in(value) if each.ndim), None)
-        if tensor is None or not _is_plain(tensor):
+        if tensor is None or not _is_plain(tensor := held(tensor)):
             return None
         self.ranks.setdefault(call.path, tensor.ndim)
         axes = [axis for axis, size in enumerate(tensor.shape) if size == self._size]
@@ -104,5 +105,5 @@ def _around(call: ModuleCall) -> list[_Call]:
 
 
 def _buffers(call: ModuleCall) -> dict[str, Tensor]:
-    held = (node for node in Tree(call.module).tensors if node.kind == "buffer")
-    return {n.path: n.value for n in held if _is_plain(n.value) and n.value.is_floating_point()}
+    kept = (node for node in Tree(call.module).tensors if node.kind == "buffer")
+    return {n.path: n.value for n in kept if _is_plain(n.value) and n.value.is_floating_point()}

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from trainprep._compat.torch import has_values
 from trainprep.core._finite import widest_float
+from trainprep.core._shards import is_dtensor
+from trainprep.stages._verify.shards import held, parts_of, summed
 
 T = TypeVar("T")
 
@@ -33,6 +35,8 @@ class Moments:
     high: float = -math.inf
     #: How many NaN and infinities were left out.
     non_finite: float = 0
+    #: Whether a NaN is among them. Only `measure` looks.
+    has_nan: bool = False
 
     def merge(self, other: "Moments") -> None:
         self.count += other.count
@@ -67,7 +71,7 @@ def short(value: float | None) -> float | None:
 
 def dense(tensor: Tensor) -> Tensor | None:
     """A tensor's values as plain floats; None if it has none to read."""
-    if not has_values(tensor):
+    if not has_values(tensor := held(tensor)):
         return None
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -243,7 +247,22 @@ def read(readings: Iterable[Reading]) -> None:
 
 
 def measure(tensors: Iterable[Tensor]) -> list[Moments]:
-    """Count, mean, root mean square and non-finite count of each, such as a model's weights."""
+    """Count, mean, root mean square and non-finite count of each, such as a model's weights.
+
+    If any is a shard, all ranks must call it together.
+    """
+    tensors = list(tensors)
+    if not any(map(is_dtensor, tensors)):
+        return _measure_here(tensors)
+    own = _measure_here(parts_of(tensors))
+    rows = summed(tensors, [(m.count, m.total, m.squares, m.non_finite, m.has_nan) for m in own])
+    return [
+        Moments(round(count), total, squares, non_finite=round(bad), has_nan=nans > 0)
+        for count, total, squares, bad, nans in rows
+    ]
+
+
+def _measure_here(tensors: list[Tensor]) -> list[Moments]:
     values = [dense(tensor) for tensor in tensors]
     readings = {at: Reading(each) for at, each in enumerate(values) if each is not None}
     read(readings.values())
@@ -251,6 +270,9 @@ def measure(tensors: Iterable[Tensor]) -> list[Moments]:
         if each is not None and _is_beyond_float32(readings[at].moments):
             readings[at] = Reading(each, exact=True)
     read(readings.values())
+    for at, each in enumerate(values):
+        if each is not None and readings[at].moments.non_finite:
+            readings[at].moments.has_nan = bool(each.isnan().any())
     return [readings[at].moments if at in readings else Moments() for at in range(len(values))]
 
 

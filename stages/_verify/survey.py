@@ -3,8 +3,8 @@
 import bisect
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -21,8 +21,10 @@ from trainprep.core._errors import RecipeError
 from trainprep.core._layers.fans import is_certain
 from trainprep.core._layers.products import Use, Uses
 from trainprep.core._layers.ranges import output_range
+from trainprep.core._lockstep import one_pass
 from trainprep.core._random import derive_seed, reseed
 from trainprep.core._trace.probe import probe
+from trainprep.core._trace.sharded import holds_shards, uses_fsdp
 from trainprep.core._trace.tracer import Listener, trace
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Node, Tree
@@ -33,6 +35,8 @@ from trainprep.stages._verify.layers import Layers
 from trainprep.stages._verify.losses import Losses
 from trainprep.stages._verify.options import VerifyOptions
 from trainprep.stages._verify.origins import Origin, Origins
+from trainprep.stages._verify.shards import held, joined, on_any_rank
+from trainprep.stages._verify.splits import Splits
 from trainprep.stages._verify.statistics import Moments, measure, numbers
 from trainprep.stages._verify.watch import Watch
 
@@ -69,6 +73,14 @@ class Survey:
     padded: Batch | None = None
     #: Whether the forward takes gradients itself.
     needs_grad: bool = False
+
+    @cached_property
+    def is_sharded(self) -> bool:
+        return holds_shards(self.tree)
+
+    def anywhere(self, flag: object) -> bool:
+        """A reason for a further pass. On a sharded model, one rank's reason counts for all."""
+        return on_any_rank(flag) if self.is_sharded else bool(flag)
 
     @cached_property
     def main_paths(self) -> list[list[CallStats]]:
@@ -150,13 +162,14 @@ class Surveyor:
         self._calls: dict[Key, CallStats] = {}
         self._exact: set[Key] = set()
 
-    def run(self, options: VerifyOptions, key: str) -> Survey:
+    def run(self, options: VerifyOptions, key: str, batches: Iterable[Batch] = ()) -> Survey:
+        """Without `batches`, it takes the context's."""
         tree, context = self._tree, self._context
         with self._probing:
             self._start_over()
             layers = Layers(tree)
-            survey = self._survey = Survey(tree, layers, _weights(tree), Flow(layers))
-            batches = context.batches(tree.root.value, options.batches, key)
+            survey = self._survey = Survey(tree, layers, weights_of(tree), Flow(layers))
+            batches = batches or context.batches(tree.root.value, options.batches, key)
             for batch in context.progress(batches, "verify", options.batches):
                 self._add(batch, backward=options.backward and not survey.batches)
                 if survey.first_invalid is not None:
@@ -174,7 +187,7 @@ class Surveyor:
     def _add(self, batch: Batch, backward: bool) -> None:
         survey = self._survey
         watch, output = self._forward(batch, self._exact, backward)
-        if watch.needs_exact_pass:
+        if survey.anywhere(watch.needs_exact_pass):
             del output
             quick, self._exact = watch, self._exact | watch.needs_exact_pass
             self._start_over()  # the first try may have spoiled running statistics
@@ -212,18 +225,25 @@ class Surveyor:
         if grad and not survey.batches:
             survey.losses = Losses()
             listeners.append(survey.losses)
+        splits = Splits(survey.tree, watch, origins)
+        listeners += [splits] if survey.is_sharded else []
         grad = grad or survey.needs_grad
         try:
-            with _grad_mode(grad), self._context.autocast(), trace(model, *listeners):
+            with one_pass(), _grad_mode(grad), self._context.autocast(), trace(model, *listeners):
                 output = copy.run(model)
         except RecipeError as error:
             # A forward may take gradients itself, as a physics-informed network's does.
             if grad or not lacked_a_graph(error.__cause__):
                 traced = origins if exact is None else None
+                watch.finish()
+                splits.join()
                 return self._up_to_failure(error, batch, watch, traced), None
             survey.needs_grad = True
+            if survey.is_sharded:  # FSDP is still amid that forward
+                self._start_over()
             return self._forward(batch, exact, grad)
         watch.finish()
+        splits.join()
         survey.origin = origins.fault
         return watch, output
 
@@ -235,7 +255,6 @@ class Surveyor:
             self._start_over()
             watch, _ = self._forward(batch, None, False)
         else:
-            watch.finish()
             self._survey.origin = origins.fault or origins.at_failure
         if (origin := self._survey.origin) is None:
             raise error
@@ -261,13 +280,19 @@ class Surveyor:
 def probing(tree: Tree, context: Context) -> Iterator[None]:
     """A probe on training's device and dtype, which DDP does not notice."""
     # A parameter that changes its dtype or device, even for a moment, loses DDP's hook.
-    device, dtype = (None, None) if context.placed else (context.device, context.dtype)
+    is_placed = context.placed or holds_shards(tree)
+    device, dtype = (None, None) if is_placed else (context.device, context.dtype)
     with (
         torch.inference_mode(False),
         probe(tree.root.value, device=device, dtype=dtype, stay_lazy=True),
-        hidden_from_ddp(node.value for node in tree.parameters),
+        unseen_by_ddp(tree),
     ):
         yield
+
+
+def unseen_by_ddp(tree: Tree) -> AbstractContextManager[None]:
+    """FSDP reduces gradients during the backward, and so needs torch's own."""
+    return nullcontext() if uses_fsdp(tree) else hidden_from_ddp(n.value for n in tree.parameters)
 
 
 def prediction_of(output: Any) -> Tensor | None:
@@ -275,8 +300,9 @@ def prediction_of(output: Any) -> Tensor | None:
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     for each in tensors_in((named, output)):
         if each.ndim and each.is_floating_point():
-            is_plain = has_values(each) and not each.is_nested and each.layout == torch.strided
-            return each.detach() if is_plain and each.numel() else None
+            whole = held(joined(each.detach()))
+            is_plain = has_values(whole) and not whole.is_nested and whole.layout == torch.strided
+            return whole if is_plain and whole.numel() else None
     return None
 
 
@@ -297,9 +323,9 @@ def _has_unknown_fans(tensor: Node) -> bool:
     return tensor.kind == "parameter" and not all(is_certain(*link, shape) for link in links)
 
 
-def _weights(tree: Tree) -> dict[Node, Moments]:
-    held = (node for node in tree.tensors if node.registered and not is_lazy(node.value))
-    floats = [node for node in held if node.value.is_floating_point()]
+def weights_of(tree: Tree) -> dict[Node, Moments]:
+    shaped = (node for node in tree.tensors if node.registered and not is_lazy(node.value))
+    floats = [node for node in shaped if node.value.is_floating_point()]
     measured = zip(floats, measure(node.value for node in floats), strict=True)
     return {node: seen for node, seen in measured if seen.count or seen.non_finite}
 

@@ -82,7 +82,7 @@ def faulty():
 def sharded():
     module, data = Sharded(plain), Batches([8], rank=1)
     found = fit(module, data, {"on_fail": "skip"}, ModelParallelStrategy(2, 1))
-    assert [(each["check"], each["step"]) for each in found] == [("finite", 8), ("unwatched", 12)]
+    assert [(each["check"], each["step"], each["rank"]) for each in found] == [("finite", 8, 1)]
     assert all(each.full_tensor().isfinite().all() for each in module.parameters())
 
 

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainprep.core._layers.curves import aside
 from trainprep.core._layers.fans import Layout, contracted_layout
+from trainprep.core._trace.sharded import stands_for
 from trainprep.core._trace.tracer import FunctionCall, Listener
 from trainprep.core._walk import Tree
 
@@ -82,7 +83,7 @@ class Uses(Listener):
             self._follow(name, call, origin)
 
     def _of(self, value: Any) -> _Origin | None:
-        return self._origins.get(value) if isinstance(value, Tensor) else None
+        return self._origins.get(stands_for(value)) if isinstance(value, Tensor) else None
 
     def _follow(self, name: str, call: FunctionCall, origin: _Origin) -> None:
         source, result = call.args[0], call.output
@@ -96,7 +97,7 @@ class Uses(Listener):
             picked = [frozenset[int]()] * (result.ndim - kept)
             self._origins[result] = _origin(origin.path, result, picked + axes)
         elif result is source:  # the signal has been written into it
-            del self._origins[source]
+            del self._origins[stands_for(source)]
 
     def _kept_axes(self, name: str, call: FunctionCall) -> int:
         """How many of its last axes the first argument hands on to a result in new memory."""

@@ -11,6 +11,7 @@ from trainprep.core._errors import TrainprepError
 from trainprep.core._families import qualified_name
 from trainprep.core._layers.activations import LAYER_RANGES
 from trainprep.core._layers.traits import Range as Range
+from trainprep.core._shards import is_dtensor
 from trainprep.core._walk import unwrap
 
 
@@ -51,4 +52,6 @@ def _read_stated(module: nn.Module, stated: Any) -> Range | None:
 def _end(value: Any, widest: Callable[[torch.Tensor], torch.Tensor], open_end: float) -> float:
     if value is None:
         return open_end
+    if is_dtensor(value):
+        value = value.detach().full_tensor()
     return float(widest(value.detach()) if isinstance(value, torch.Tensor) else value)

@@ -11,6 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from trainprep._compat.torch import copy_on_write, eager, has_values, step_hooks
 from trainprep.core._random import isolated_rng
+from trainprep.core._shards import is_dtensor
+from trainprep.core._trace.sharded import resharded
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.core._walk import Node, Tree
 
@@ -39,6 +41,7 @@ def probe(
     modes, and the random state, with that of generators which modules hold. Tensors keep their
     identity but get other storage inside the block. Compiled modules run eagerly, so that hooks
     fire and nothing is compiled. Neither SyncBatchNorm nor a DDP wrapper waits for another rank.
+    A sharded model's forward does, and its shards keep their storage.
 
     Args:
         seed: the random state that the block starts from.
@@ -50,8 +53,7 @@ def probe(
     def place(tensor: Tensor) -> Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    tree = Tree(model)
-    with ExitStack() as undo:
+    with resharded(Tree(model)) as tree, ExitStack() as undo:
         # Autocast keeps its casts of the weights for as long as a caller's own block is open.
         torch.clear_autocast_cache()
         undo.callback(torch.clear_autocast_cache)
@@ -68,6 +70,8 @@ def probe(
                 elif is_lazy(node.value):
                     if stay_lazy:
                         undo.enter_context(kept_lazy(node.value, place))
+                elif is_dtensor(node.value) and node.value.is_leaf:
+                    undo.enter_context(_scratch_gradient(node.value))
                 elif has_values(node.value) and node.value.is_leaf:
                     # An inference tensor has no version counter, which other data would need.
                     with torch.inference_mode(node.value.is_inference()):
@@ -151,20 +155,29 @@ def _lazy_copy(data: Tensor, copies: _Copies) -> Tensor | None:
 
 @contextmanager
 def _scratch_data(node: Node, scratch: Tensor) -> Iterator[None]:
-    tensor = node.value
-    data, grad, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
+    tensor, data = node.value, node.value.data
+    with _scratch_gradient(tensor):
+        tensor.data = scratch
+        del scratch  # this frame lasts as long as the probe
+        try:
+            yield
+        finally:
+            tensor.grad = None
+            tensor.data = data
+
+
+@contextmanager
+def _scratch_gradient(tensor: Tensor) -> Iterator[None]:
+    grad, requires_grad = tensor.grad, tensor.requires_grad
     # These hooks step an optimizer during the backward, whose state no probe could put back.
     hooks = step_hooks(tensor)
     steps = dict(hooks)
-    tensor.grad, tensor.data = None, scratch
-    del scratch  # this frame lasts as long as the probe
+    tensor.grad = None
     hooks.clear()
     try:
         yield
     finally:
         hooks.update(steps)
-        tensor.grad = None
-        tensor.data = data
         tensor.grad = grad
         if tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from trainprep._protocol.monitor import Loop
 from trainprep.core._errors import TrainprepError, number
+from trainprep.core._lockstep import OutOfStep, lockstep
+from trainprep.core._trace.sharded import holds_shards
+from trainprep.core._walk import Tree
 from trainprep.stages._verify.calls import Key
 from trainprep.stages._verify.guard import diagnosis, samples
 from trainprep.stages._verify.guard.diagnosis import Alarm
@@ -38,8 +41,12 @@ class Examiner:
         self._exact: set[Key] = set()
         #: Each layer's range, when a healthy batch was last measured.
         self.usual: dict[str, list[float]] = {}
+        #: Whether the shards are DTensors. Those of FSDP1 and DeepSpeed have lost their shapes.
+        self.reads_shards = holds_shards(Tree(loop.module))
         #: Why no batch can be replayed. None while they can.
-        self.obstacle = "the weights are in shards" if loop.is_sharded else None
+        self.obstacle: str | None = None
+        if loop.is_sharded and not self.reads_shards:
+            self.obstacle = "the weights are in shards that are no DTensors"
 
     def _replay(self, sample: Sample, rewind: Rewind, exact: set[Key] | None) -> Replayed | None:
         if self.obstacle is not None:
@@ -49,8 +56,10 @@ class Examiner:
             obstacle = "the training step draws its batches itself"
         else:
             try:
-                with rewound(self._loop, rewind):
+                with lockstep(same_passes=self.reads_shards), rewound(self._loop, rewind):
                     replayed = replay(self._loop, sample, exact)
+            except OutOfStep as error:
+                obstacle = f"in a second run of the step, {error}".rstrip(".")
             except TrainprepError:
                 raise
             except Exception as error:  # the user's step may raise anything
@@ -80,11 +89,12 @@ class Examiner:
                 break
             own = diagnosis.explain(alarm, replayed, sample, self.usual)
             has_bad_loss = not all(map(math.isfinite, replayed.losses))
+            is_bystander = alarm.check == "finite" and not replayed.has_origin
             told = self._loop.exchange(
-                (own, diagnosis.without_culprit(alarm, replayed), has_bad_loss)
+                (own, diagnosis.without_culprit(alarm, replayed), has_bad_loss, is_bystander)
             )
-            culprits, fallbacks, bad_losses = zip(*told, strict=True)
-            for rank in (likeliest, *range(len(told))):
+            culprits, fallbacks, bad_losses, bystanders = zip(*told, strict=True)
+            for rank in sorted((likeliest, *range(len(told))), key=bystanders.__getitem__):
                 if culprits[rank] is not None:
                     return Diagnosis(culprits[rank], rank, sample)
             fallback, is_harmless = fallback or fallbacks[likeliest], is_harmless or any(bad_losses)
@@ -99,13 +109,16 @@ class Examiner:
 
     def save(self, alarm: Alarm, step: int, sample: Sample, rewind: Rewind) -> dict[str, str]:
         """The keys that tell a finding where its batch is. Empty if it could not be written."""
-        if self._loop.is_sharded or sample.arguments is None:
+        if sample.arguments is None:
             return {}
-        with rewound(self._loop, rewind):
-            content = samples.to_save(sample, self._loop.module)
+        content = samples.to_save(sample)
+        if not self._loop.is_sharded:
+            with rewound(self._loop, rewind):
+                content["weights"] = samples.weights_to_save(self._loop.module)
         content |= {"step": step, "alarm": asdict(alarm), "usual": self.usual}
         with suppress(TrainprepError):  # the fault is the news, and a full disk must not hide it
-            return self._loop.save(self._name, content)
+            where = self._loop.save(self._name, content)
+            return where if "weights" in content else {"batch": where["batch"]}
         return {}
 
     def show_again(self, file: str, live: tuple[Any, ...]) -> tuple[Alarm, int]:
@@ -113,6 +126,8 @@ class Examiner:
         key = f"stages.{self._name}.replay"
         saved = samples.read_saved(file, key)
         alarm, sample = Alarm(**saved["alarm"]), samples.saved_sample(saved, live, key)
+        if self._loop.is_sharded:
+            self.obstacle = "its weights are whole, and this fit's are in shards"
         rewind = partial(samples.load_weights, saved, self._loop.module, key)
         replayed = self._replay(sample, rewind, None)
         if replayed is None:

@@ -86,6 +86,9 @@ def _is_helper(value: Any) -> bool:
     if isinstance(value, (Tensor, Dataset, DataLoader)) or not type(value).__dictoffset__:
         return False
     bases = (cls for cls in type(value).__mro__ if cls.__name__ not in _PLAIN_BASES)
-    if any(cls.__module__.partition(".")[0] in _NOT_HELPERS for cls in bases):
+    homes = [cls.__module__ for cls in bases]
+    if any(home.partition(".")[0] in _NOT_HELPERS for home in homes):
+        return False
+    if any(home.startswith("torch.distributed") for home in homes):  # a probe keeps FSDP's state
         return False
     return not any(type(m).__module__ in ("_thread", "threading") for m in vars(value).values())

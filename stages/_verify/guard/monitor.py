@@ -13,7 +13,7 @@ from trainprep._protocol.monitor import Loop, Monitor
 from trainprep._protocol.plan import Severity
 from trainprep.core._curves import Curves, named_for
 from trainprep.core._errors import counted, number
-from trainprep.core._finite import Soundness, fetched, registered, squared_norms
+from trainprep.core._finite import Soundness, fetched, registered, shared_squares, squared_norms
 from trainprep.core._walk import Node, Tree
 from trainprep.stages._verify.guard.diagnosis import Alarm, in_buffer
 from trainprep.stages._verify.guard.examiner import Diagnosis, Examiner
@@ -159,7 +159,8 @@ class GuardMonitor(Monitor):
 
     def _read(self, parameters: list[Tensor]) -> _Reading:
         seen = [loss for sample in self._samples for loss in sample.losses]
-        numbers = iter(fetched([*seen, *squared_norms(each.grad for each in parameters)]))
+        squares_of = shared_squares if self._examiner.reads_shards else squared_norms
+        numbers = iter(fetched([*seen, *squares_of(each.grad for each in parameters)]))
         losses: list[float | None] = []
         for sample in self._samples:
             own, sample.losses = [next(numbers) for _ in sample.losses], []

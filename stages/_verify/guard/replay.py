@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainprep._compat.torch import hidden_from_ddp, unobserved
+from trainprep._compat.torch import unobserved
 from trainprep._protocol.monitor import REFUSALS, Loop
 from trainprep.core._finite import fetched, non_finite, squared_norms
+from trainprep.core._lockstep import one_pass
 from trainprep.core._random import set_random_state
+from trainprep.core._shards import is_dtensor
 from trainprep.core._trace.probe import probe
 from trainprep.core._trace.tracer import FunctionCall, Listener, ModuleCall, trace
 from trainprep.core._values import tensors_in
@@ -25,7 +27,9 @@ from trainprep.stages._verify.guard.holdings import kept_holdings
 from trainprep.stages._verify.guard.samples import Sample, copy_of
 from trainprep.stages._verify.layers import Layers
 from trainprep.stages._verify.origins import Origin, Origins
-from trainprep.stages._verify.survey import Survey
+from trainprep.stages._verify.splits import Splits
+from trainprep.stages._verify.statistics import measure
+from trainprep.stages._verify.survey import Survey, unseen_by_ddp, weights_of
 from trainprep.stages._verify.watch import Watch
 
 
@@ -85,6 +89,11 @@ class Replayed:
     has_raised: bool = False
 
     @property
+    def has_origin(self) -> bool:
+        """Whether it saw a value become non-finite. FSDP gives all ranks the gradients of one."""
+        return bool(self.survey.origin or self.loss_origin or self.backward_fault)
+
+    @property
     def ranges(self) -> dict[str, list[float]]:
         """Each layer's least and greatest output, over all of its calls."""
         ranges: dict[str, list[float]] = {}
@@ -100,7 +109,7 @@ def rewound(loop: Loop, rewind: Callable[[], None]) -> Iterator[None]:
     with (
         probe(loop.module, stay_lazy=True) as tree,
         kept_holdings(tree),
-        hidden_from_ddp(node.value for node in tree.parameters),
+        unseen_by_ddp(tree),
     ):
         rewind()
         yield
@@ -131,10 +140,19 @@ def replay(loop: Loop, sample: Sample, exact: set[Key] | None) -> Replayed:
             _read_gradients(parameters, result.gradients)
 
     listeners = [flow, origins, watch, behind] if exact is None else [flow, watch]
+    splits = Splits(tree, watch, origins)
+    if result.survey.is_sharded:
+        listeners.append(splits)
+        result.survey.weights = weights_of(tree) if exact is None else {}
     arguments = copy_of(sample.arguments)
     set_random_state(sample.random)
     try:
-        with torch.enable_grad(), warnings.catch_warnings(), trace(loop.network, *listeners):
+        with (
+            one_pass(),
+            torch.enable_grad(),
+            warnings.catch_warnings(),
+            trace(loop.network, *listeners),
+        ):
             warnings.simplefilter("ignore")  # the step itself has given them
             if (loss := loop.rehearse(arguments, backward)) is not None and exact is None:
                 backward(loss)
@@ -147,6 +165,7 @@ def replay(loop: Loop, sample: Sample, exact: set[Key] | None) -> Replayed:
     if exact is None and not result.losses:  # the step may have called `backward` itself
         _read_gradients(parameters, result.gradients)
     watch.finish()
+    splits.join()
     survey = result.survey
     survey.calls, survey.first_invalid, survey.origin = (
         watch.calls,
@@ -164,7 +183,12 @@ def replay(loop: Loop, sample: Sample, exact: set[Key] | None) -> Replayed:
 
 
 def _read_gradients(parameters: list[Node], norms: dict[Node, float]) -> None:
-    for node in parameters:
-        if squares := squared_norms([node.value.grad]):
-            norm = math.sqrt(sum(fetched(squares)))
-            norms[node] = max(norms.get(node, 0.0), math.inf if math.isnan(norm) else norm)
+    grads = {node: node.value.grad for node in parameters if node.value.grad is not None}
+    if any(map(is_dtensor, grads.values())):
+        whole = zip(grads, measure(grads.values()), strict=True)
+        totals = {node: math.inf if seen.non_finite else seen.squares for node, seen in whole}
+    else:
+        squares = ((node, squared_norms([grad])) for node, grad in grads.items())
+        totals = {node: sum(fetched(each)) for node, each in squares if each}
+    for node, total in totals.items():
+        norms[node] = max(norms.get(node, 0.0), math.inf if math.isnan(total) else math.sqrt(total))

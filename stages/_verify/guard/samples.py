@@ -66,7 +66,7 @@ class Sample:
         return cls(None if draws else copy_of(arguments), random_state())
 
 
-def to_save(sample: Sample, module: nn.Module) -> dict[str, Any]:
+def to_save(sample: Sample) -> dict[str, Any]:
     """A file's content, which opens without running code. A batch of objects gives its tensors."""
     assert sample.arguments is not None
     batch, *rest = map_tensors(lambda tensor: tensor.detach().cpu(), sample.arguments)
@@ -74,14 +74,17 @@ def to_save(sample: Sample, module: nn.Module) -> dict[str, Any]:
     if numpy is not None:
         inner = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in numpy["state"].items()}
         numpy = {**numpy, "state": inner}
-    held = (node for node in registered(module) if not is_lazy(node.value))
     return {
         "format": _FORMAT,
         **({"batch": batch} if _is_plain(batch) else {"tensors": tensors_in(batch)}),
         "arguments": rest,
         "random": {**sample.random, "numpy": numpy},
-        "weights": {node.path: node.value.detach().cpu().clone() for node in held},
     }
+
+
+def weights_to_save(module: nn.Module) -> dict[str, Tensor]:
+    held = (node for node in registered(module) if not is_lazy(node.value))
+    return {node.path: node.value.detach().cpu().clone() for node in held}
 
 
 def _is_plain(value: Any) -> bool:
@@ -100,6 +103,9 @@ def read_saved(file: str, key: str) -> dict[str, Any]:
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         hint = "Name the `batch` of a guard's finding, such as guard/step_12.pt."
         raise RecipeError(problem(key, f"{file} is no batch that a guard saved.", hint))
+    if "weights" not in saved:
+        hint = "`torch.load` gives its `batch`, to run on the weights of a checkpoint."
+        raise RecipeError(problem(key, f"{file} has no weights, as they were in shards.", hint))
     return saved
 
 

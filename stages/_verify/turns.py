@@ -1,0 +1,86 @@
+"""The batches on which a sharded model is verified.
+
+All ranks run the same ones, so they measure what one process would, and take the same further
+passes. Where their own batches differ, a first look tells whose those are to be.
+"""
+
+import hashlib
+import math
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from trainprep._protocol import Context
+from trainprep.core._batch import Batch
+from trainprep.core._errors import TrainprepError
+from trainprep.core._lockstep import gathered, one_pass
+from trainprep.core._random import derive_seed, reseed
+from trainprep.core._trace.probe import placement
+from trainprep.core._trace.tracer import trace
+from trainprep.core._values import tensors_in
+from trainprep.core._walk import Tree
+from trainprep.stages._verify.backward import Backward, loss_of
+from trainprep.stages._verify.bounds import MatchedRules
+from trainprep.stages._verify.calls import count_units
+from trainprep.stages._verify.findings import Tier
+from trainprep.stages._verify.flow import Flow
+from trainprep.stages._verify.layers import Layers
+from trainprep.stages._verify.options import VerifyOptions
+from trainprep.stages._verify.statistics import dense
+from trainprep.stages._verify.survey import Survey, probing
+from trainprep.stages._verify.watch import Watch
+
+_SOUND, _OUT_OF_BOUNDS, _NOT_FINITE, _RAISES = range(4)
+
+
+def shared_batches(
+    tree: Tree, context: Context, rules: MatchedRules, options: VerifyOptions, key: str
+) -> tuple[list[Batch], int | None]:
+    """Those of the first rank that fares worst, and that rank. None if all had the same."""
+    with probing(tree, context):
+        own = list(context.batches(tree.root.value, options.batches, key))
+    digests = gathered([_digest(batch) for batch in own])
+    if all(each == digests[0] for each in digests):
+        return own, None
+    looks = range(min(map(len, digests)))
+    worst = max(_look(tree, context, rules, own[at], at, options.backward) for at in looks)
+    verdicts = gathered(worst)
+    source = verdicts.index(max(verdicts))
+    sent = [[batch.to(torch.device("cpu")) for batch in own] if dist.get_rank() == source else []]
+    dist.broadcast_object_list(sent, source)
+    return [batch.to(placement(tree.root.value)[0]) for batch in sent[0]], source
+
+
+def _digest(batch: Batch) -> bytes:
+    digest = hashlib.blake2b(digest_size=16)
+    for tensor in tensors_in((batch.args, batch.kwargs, batch.target)):
+        if (values := dense(tensor)) is not None:
+            digest.update(repr(values.shape).encode() + values.float().cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def _look(
+    tree: Tree, context: Context, rules: MatchedRules, batch: Batch, at: int, with_loss: bool
+) -> int:
+    """How one forward of this rank's own batch goes. Another rank's error cuts it short."""
+    verdict, model = _SOUND, tree.root.value
+    with probing(tree, context), torch.no_grad(), suppress(TrainprepError):
+        layers = Layers(tree)
+        watch, backward = Watch(layers, flow := Flow(layers), None), Backward()
+        reseed(derive_seed(context.seed, "verify", at))
+        with one_pass(), context.autocast(), trace(model, flow, watch):
+            try:
+                output = batch.to().run(model)
+            except TrainprepError:
+                verdict = _RAISES
+                raise
+        loss = loss_of(backward, output, batch, context) if with_loss and not at else None
+        watch.finish()
+        count_units(watch.calls)
+        survey = Survey(tree, layers, {}, flow, watch.calls, batches=1)
+        if watch.first_invalid or not math.isfinite(0 if loss is None else float(loss.mean())):
+            verdict = _NOT_FINITE
+        elif backward.loss_failure or any(f.tier <= Tier.ERROR for f in rules.check(survey)):
+            verdict = _OUT_OF_BOUNDS
+    return verdict
