@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from trainprep.core._trace.sharded import own_class
 from trainprep.core._walk import Node
 from trainprep.stages._verify.survey import Survey
 
@@ -24,7 +25,9 @@ def _is_one_of_a_choice(survey: Survey, layer: Node) -> bool:
     if chooser in survey.flow.draws_lots:
         return True
     routes = group in survey.flow.routes or chooser in survey.flow.routes
-    alike = (each for each in survey.tree.children(group) if type(each.value) is type(layer.value))
+    members = (each for each in survey.tree.children(group) if each.kind == "module")
+    kind = own_class(layer.value)
+    alike = (each for each in members if own_class(each.value) is kind)
     return routes and any(each in survey.calls_of for each in alike)
 
 

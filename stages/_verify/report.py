@@ -8,6 +8,7 @@ from pydantic import Field
 from trainprep._protocol import Finding, Plan, PlanPart
 from trainprep.core._errors import counted
 from trainprep.core._layers.activations import Range
+from trainprep.core._trace.sharded import own_class
 from trainprep.stages._verify.bounds import MatchedRules
 from trainprep.stages._verify.calls import CallStats
 from trainprep.stages._verify.coverage import unobserved_layers
@@ -78,7 +79,7 @@ def _row(survey: Survey, rules: MatchedRules, call: CallStats, spread: dict[str,
     row = LayerRow(  # type: ignore[call-arg]
         path=call.layer.node.path,
         call=call.index,
-        class_name=call.function or type(call.layer.node.value).__name__,
+        class_name=call.function or own_class(call.layer.node.value).__name__,
         min=seen.low if seen.count else math.nan,
         max=seen.high if seen.count else math.nan,
         mean=short(call.output.mean),

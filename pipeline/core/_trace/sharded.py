@@ -26,6 +26,12 @@ def uses_fsdp(tree: Tree) -> bool:
     return bool(fsdp_parts(node.value for node in tree.modules))
 
 
+def own_class(module: nn.Module) -> type:
+    """A module's class, without the subclass that `fully_shard` gives it."""
+    first, *others = type(module).__bases__
+    return others[-1] if first.__name__ == "FSDPModule" and others else type(module)
+
+
 def stands_for(tensor: Tensor) -> Tensor:
     """The model's own parameter, for one that FSDP has gathered in a probe; else the tensor."""
     own: Tensor = vars(tensor).get(_SHARD, tensor) if isinstance(tensor, nn.Parameter) else tensor

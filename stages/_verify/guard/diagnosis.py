@@ -6,6 +6,7 @@ from typing import Any
 
 from trainprep.core._errors import number
 from trainprep.core._finite import non_finite
+from trainprep.core._trace.sharded import own_class
 from trainprep.core._values import tensors_in
 from trainprep.core._walk import Tree
 from trainprep.stages._verify import bounds, finite
@@ -117,7 +118,7 @@ def _jump(alarm: Alarm, replayed: Replayed, usual: dict[str, list[float]]) -> Al
         node = call.layer.node
         before = max(map(abs, usual.get(node.path, [0.0])))
         if call.function is None and call.all_outputs.peak > _JUMP * before > 0:
-            name = type(node.value).__name__
+            name = own_class(node.value).__name__
             text = (
                 f"the output of {named(node)} ({name}) is the first to jump, "
                 f"from at most {number(before)} to {number(call.all_outputs.peak)}"
