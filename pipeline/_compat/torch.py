@@ -164,12 +164,17 @@ def fsdp_parts(modules: Iterable[nn.Module]) -> list[Any]:
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     for module in modules:
         if isinstance(module, sharded):
-            state = module._get_fsdp_state()  # type: ignore[attr-defined]
+            state = module._get_fsdp_state()
             parts += [state, state._state_ctx, state._comm_ctx]
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
                 parts += [group, group.comm_ctx, *group.fsdp_params]
     return list({id(part): part for part in parts}.values())
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on this module, or on one around it."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
 def start_fsdp_afresh(parts: list[Any], link: Callable[[Tensor, Tensor], None]) -> None:
@@ -195,7 +200,8 @@ def start_fsdp_afresh(parts: list[Any], link: Callable[[Tensor, Tensor], None]) 
         **dict.fromkeys(("iter_forward_root", "unsharded_accumulated_grad"), None),
         "is_last_backward": True,
     }
-    for table in map(vars, parts):
+    for part in parts:
+        table = vars(part)
         table.update({name: value for name, value in fresh.items() if name in table})
         for name in table.keys() & {"all_gather_outputs", "_unsharded_inner_tensors"}:
             table[name] = []

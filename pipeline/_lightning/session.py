@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._compat.lightning import overrides
+from trainprep._compat.lightning import is_model_parallel, overrides
 from trainprep._lightning import batches, devices, files, fsdp, optimizers, reporting
 from trainprep._lightning.placement import placements
 from trainprep._lightning.sync_batchnorm import warn_of_unconverted
@@ -140,7 +140,10 @@ class Session:
             self._before = Tree(run.model).parameters
         with self._recording(trainer, run):
             whole_later = self.fitted and not devices.may_shard(trainer)
-            self._checks = schedule.carry_out(whole_later or run.context.sharded)
+            # These weights are in shards by the time that there is anything to check.
+            is_late = checkpoint is not None or (run.model is not None and is_sharded(run.model))
+            is_late &= is_model_parallel(trainer.strategy)
+            self._checks = schedule.carry_out(whole_later or is_late or run.context.sharded)
             if stored is not None:
                 self._catch_up(run, stored)
             if checkpoint is not None:

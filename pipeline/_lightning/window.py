@@ -111,8 +111,15 @@ class Window:
         restore(checkpoint)
 
     def start_fit(self) -> None:
-        """The module's `on_fit_start` follows the callbacks', and may move or make tensors."""
-        if lightning.overrides(self.trainer.lightning_module, "on_fit_start"):
+        """The module's `on_fit_start` follows the callbacks', and may move or make tensors.
+
+        Shards are restored later still.
+        """
+        trainer = self.trainer
+        restores = lightning.is_model_parallel(trainer.strategy) and bool(
+            lightning.coming_checkpoint_path(trainer)
+        )
+        if restores or lightning.overrides(trainer.lightning_module, "on_fit_start"):
             self._intercept(*lightning.step_after_fit_start(self.trainer), self._after_fit_start)
         else:
             self._start_sessions()

@@ -48,8 +48,9 @@ from trainprep._run.sources import make_data
 from trainprep._run.timed import note_reached, previewed
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
-from trainprep.core._random import derive_seed, isolated_rng, random_state, set_random_state
 from trainprep.core._lockstep import lockstep
+from trainprep.core._random import derive_seed, isolated_rng, random_state, set_random_state
+from trainprep.core._trace.sharded import holds_shards, is_gathered_from_outside
 from trainprep.core._walk import Tree, unwrap
 
 
@@ -169,8 +170,13 @@ class Run:
         """Plan a stage and apply it. Raises CheckFailed if it finds an error."""
         if self.context.dry and step.effect == "check":
             return self.skip(step, "needs the weights' values")
+        if step.kind == "verify" and is_gathered_from_outside(Tree(self.network)):
+            record = self.skip(step, "the network cannot run alone")
+            text = "did not run: only the forward of a module around the network gathers its "
+            self.warn(step, "sharded", f"{text}weights. Call `fully_shard` on the network too.")
+            return record
         with self._running(step) as (stage, model, record), self._with_forward(step, model, record):
-            if not self._examined:
+            if not (self._examined or (step.effect == "check" and holds_shards(Tree(model)))):
                 refuse_without_values(model)
                 self._examined = True
             if step.effect == "structure" and self.started_trained:

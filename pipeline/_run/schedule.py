@@ -130,7 +130,7 @@ class Schedule:
             run.skip(step, "the weights at this point are about to be replaced")
         elif self._restoring or (run.earlier is not None and is_sharded(run.network)):
             run.skip(step, "the weights are in shards")
-            run.warn(step, "sharded", "did not run: it cannot read weights that are in shards.")
+            run.warn(step, "sharded", "did not run: it cannot read this strategy's shards.")
         else:
             run.execute(step)
 

@@ -65,7 +65,7 @@ def _held_at(tensor: Tensor, indices: Tensor) -> Tensor:
     values = torch.full(indices.shape, -math.inf, dtype=torch.float64, device="cpu")
     if not (part := held(tensor).detach()).numel():
         return values
-    inside, position = torch.ones_like(values, dtype=torch.bool), []
+    inside, position = torch.ones_like(values, dtype=torch.bool), list[Tensor]()
     for size, span in zip(reversed(tensor.shape), reversed(region_of(tensor)), strict=True):
         indices, at = indices // size, indices % size
         inside &= (span.start <= at) & (at < span.stop)

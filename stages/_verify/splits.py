@@ -56,7 +56,7 @@ class Splits(Listener):
         if (first := min(filter(None, told), key=lambda each: each["step"], default=None)) is None:
             return None
         after = None if first["after"] is None else self._tree[first["after"]]
-        return Origin(**first | {"node": self._tree[first["node"]], "after": after})
+        return replace(Origin(**first), node=self._tree[first["node"]], after=after)
 
 
 def _by_paths(origin: Origin | None) -> dict[str, Any] | None:

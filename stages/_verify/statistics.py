@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
@@ -36,7 +36,7 @@ class Moments:
     #: How many NaN and infinities were left out.
     non_finite: float = 0
     #: Whether a NaN is among them. Only `measure` looks.
-    has_nan: bool = False
+    has_nan: bool = field(default=False, kw_only=True)
 
     def merge(self, other: "Moments") -> None:
         self.count += other.count

@@ -128,7 +128,7 @@ def shards():
 
     resumed, used = sharded(stages, Sharded(), ckpt_path="sharded", max_epochs=2)
     assert_same(resumed.start, trained)
-    assert used.callbacks[0].manifest["stages"][-1]["status"] == "skipped"
+    assert used.callbacks[0].manifest["stages"][-1]["status"] == "passed"
     with pytest.raises(trainprep.RecipeError, match="another structure"):
         sharded(recipe(init=INIT), Sharded(), ckpt_path="sharded")
 

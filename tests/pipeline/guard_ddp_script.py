@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import trainprep
 from tests.helpers import findings
 from tests.pipeline.guard_parts import Batches, Manual, Module, is_finite, plain, rooted, scaled
 from tests.pipeline.lightning_parts import assert_same, trainer
+from trainprep.core._shards import local
 
 
 class Gathers(Module):
@@ -24,7 +26,26 @@ class Gathers(Module):
 
 class Sharded(Module):
     def configure_model(self):
-        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        for unit in (self.net[0], self.net):
+            fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+
+
+class Replicated(Module):
+    """Each rank has a copy of the one shard."""
+
+    def configure_model(self):
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("copies", "shards"))
+        fully_shard(self.net, mesh=mesh)
+
+
+class RaisesInReplay(Sharded):
+    def configure_model(self):
+        super().configure_model()
+        self.net[0].register_forward_pre_hook(self.refuse, prepend=True)
+
+    def refuse(self, layer, args):
+        if self.global_rank and len(layer._forward_hooks) > 1:
+            raise ValueError("no hooks here")
 
 
 def fit(module, data, guard, strategy=None, **options):
@@ -80,10 +101,54 @@ def faulty():
 
 
 def sharded():
-    module, data = Sharded(plain), Batches([8], rank=1)
-    found = fit(module, data, {"on_fail": "skip"}, ModelParallelStrategy(2, 1))
-    assert [(each["check"], each["step"], each["rank"]) for each in found] == [("finite", 8, 1)]
-    assert all(each.full_tensor().isfinite().all() for each in module.parameters())
+    def in_shards(module, data, guard, **options):
+        options = {"limit_train_batches": 9, **options}
+        return fit(module, data, guard, ModelParallelStrategy(2, 1), **options)
+
+    trained = []
+    for guard in (None, {"every": 2}):
+        module = Sharded()
+        assert in_shards(module, Batches(), guard, accumulate_grad_batches=2) == []
+        trained.append({k: local(v) for k, v in module.state_dict().items()})
+    assert_same(*trained)
+
+    for module, by, guard, expected in [
+        (Sharded(plain), "nan", {"on_fail": "skip"}, ("finite", "0", None)),
+        (Sharded(rooted), 0, {}, ("finite", "1", "sqrt")),
+        (Sharded(plain), 1000, {}, ("spike", "0", "Linear")),
+    ]:
+        (found,) = in_shards(module, Batches([8], by, rank=1), guard)
+        assert (found["check"], found["path"], found["operation"]) == expected, found
+        assert (found["step"], found["rank"]) == (8, 1) and "override" not in found
+        assert "weights" not in torch.load(found["batch"])
+        assert all(each.full_tensor().isfinite().all() for each in module.parameters())
+
+    norms = []
+    for module in (Sharded(plain), Replicated(plain)):
+        in_shards(module, Batches(), {}, limit_train_batches=1)
+        curves = module.trainer.callbacks[0].manifest["stages"][-1]["details"]["curves"]
+        norms.append(curves["gradient_norm"]["mean"])
+    torch.testing.assert_close(*norms, rtol=1e-4, atol=0)
+
+    (found,) = in_shards(RaisesInReplay(plain), Batches(), {}, limit_train_batches=2)
+    assert found["check"] == "unwatched" and "no hooks here" in found["message"]
+
+
+def resumed():
+    """Verify reads the shards that a resume has restored."""
+    x, _ = next(iter(Batches(count=1)))
+    recipe = {"seed": 0, "stages": {"verify": {"backward": False}}}
+    peaks = []
+    for path in (None, "resumed"):
+        callbacks = trainprep.callbacks(recipe, root="net")
+        options = {"devices": 2, "max_epochs": 2 if path else 1}
+        used = trainer(callbacks, strategy=ModelParallelStrategy(2, 1), **options)
+        used.fit(module := Sharded(plain, lr=1.0), Batches(count=1), ckpt_path=path)
+        if path is None:
+            used.save_checkpoint("resumed")
+            peaks.append(float(module.net(x).detach().max()))
+    peaks.append(callbacks[0].manifest["stages"][-1]["details"]["layers"][-1]["max"])
+    torch.testing.assert_close(*peaks)
 
 
 def rank(number):
@@ -92,6 +157,7 @@ def rank(number):
     healthy()
     faulty()
     sharded()
+    resumed()
     dist.destroy_process_group()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import fsdp_parts, start_fsdp_afresh, traceable_dtensors
+from trainprep._compat.torch import fsdp_parts, is_under_fsdp, start_fsdp_afresh, traceable_dtensors
 from trainprep.core._shards import is_dtensor
 from trainprep.core._trace.snapshot import Snapshot, kept_attributes
 from trainprep.core._walk import OWN_PREFIX, Tree
@@ -24,6 +24,13 @@ def holds_shards(tree: Tree) -> bool:
 
 def uses_fsdp(tree: Tree) -> bool:
     return bool(fsdp_parts(node.value for node in tree.modules))
+
+
+def is_gathered_from_outside(tree: Tree) -> bool:
+    """Whether some weights are gathered only by the call of a module around the model."""
+    shards = (node for node in tree.parameters if is_dtensor(node.value))
+    under = (node for node in shards if node.parent is not None and is_under_fsdp(node.parent))
+    return any(not fsdp_parts(each.value for each in node.ancestors()) for node in under)
 
 
 def own_class(module: nn.Module) -> type:
