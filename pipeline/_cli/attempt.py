@@ -3,8 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from torch import nn
-
 from trainprep._cli import collector
 from trainprep._cli.secrets import trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt
@@ -14,7 +12,7 @@ from trainprep._recipe.shard import shards
 from trainprep._report.narrator import Narrator
 from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
-from trainprep._run.ranks import Ranks, is_distributed
+from trainprep._run.ranks import Ranks
 from trainprep._run.runner import Run
 from trainprep._run.shards import is_sharded
 from trainprep._storage.claim import Claim
@@ -43,7 +41,8 @@ def attempt(recipe: Recipe, claim: Claim, narrator: Narrator, ranks: Ranks | Non
     files, trace = list[str](), ""
     try:
         _carry_out(run, claim)
-        if not rank and not run.context.dry and settings.mode != "test":
+        saves = not run.context.dry and settings.mode != "test"
+        if saves and (not rank or is_sharded(run.network)):
             save_model(run, claim, files)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         cause = interruption() if is_interrupt(error) else error
@@ -76,22 +75,5 @@ def _carry_out(run: Run, claim: Claim) -> None:
 
         collector.catch_up()
         run_with_trainer(run, claim)
-        assert run.model is not None
-        if run.recipe.settings.save.weights and is_distributed() and is_sharded(run.model):
-            _gather_state(run.model)
         run.ranks.exchange()  # nothing is saved unless every rank has got here
     run.finish()
-
-
-def _gather_state(model: nn.Module) -> None:
-    """Have `state_dict` give whole tensors on rank 0. Every rank must call this."""
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    whole = get_model_state_dict(model, options=options)
-
-    def substitute(module: nn.Module, state: dict[str, object], *_: object) -> None:
-        state.clear()
-        state.update(whole)
-
-    model.register_state_dict_post_hook(substitute)

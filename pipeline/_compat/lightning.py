@@ -8,7 +8,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -247,6 +247,19 @@ def route_checkpoints(
         return False
     plugin.save_checkpoint = functools.partial(save, plugin.save_checkpoint)
     return True
+
+
+def restoring_optimizers(trainer: Any) -> AbstractContextManager[None]:
+    """For the block, a resume calls `load_optimizer_state_dict`, which sharding turns off."""
+    connector = trainer._checkpoint_connector
+    return wrapped(
+        connector, "restore_lr_schedulers", functools.partial(_optimizers_first, connector)
+    )
+
+
+def _optimizers_first(connector: Any, restore_schedulers: Callable[[], None]) -> None:
+    connector.restore_optimizers()
+    restore_schedulers()
 
 
 def overwritten_by(saver: Any) -> list[str]:

@@ -442,6 +442,40 @@ def with_versions(state: dict[str, Any], versions: dict[str, Any]) -> dict[str, 
     return versioned  # type: ignore[no-any-return]
 
 
+def without_wrapper_names(key: str) -> str:
+    """A key less the segments that torch.compile and activation checkpointing add."""
+    return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def copy_without_sharding(model: nn.Module, memo: dict[int, Any]) -> Any:
+    """A deep copy that lacks the classes, state and hooks of FSDP2 and of tensor parallelism."""
+
+    def is_theirs(value: Any) -> bool:
+        maker = getattr(value, "func", value)
+        return str(getattr(maker, "__module__", "")).startswith("torch.distributed")
+
+    modules = list(model.modules())
+    for module in modules:
+        bases = type(module).__bases__
+        is_swapped = bases[0].__name__ == "FSDPModule"
+        memo[id(module)] = object.__new__(bases[1] if is_swapped else type(module))
+    for module in modules:
+        state = {
+            name: OrderedDict((key, hook) for key, hook in value.items() if not is_theirs(hook))
+            if name.endswith("_hooks") and isinstance(value, dict)
+            else value
+            for name, value in vars(module).items()
+            if not name.startswith(("__composable_api", "_is_fsdp", "_fsdp", "_compiled_call"))
+        }
+        vars(memo[id(module)]).update(copy.deepcopy(state, memo))
+    return memo[id(model)]
+
+
+def hollow_tensor(cls: type[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """A tensor of a class with `__torch_dispatch__`, on the CPU and without memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+
+
 def loads_in_its_own_way(module: nn.Module) -> bool:
     """Whether `load_state_dict` runs a hook of this module, or code beyond torch.nn's."""
     readers = (type(module).load_state_dict, type(module)._load_from_state_dict)

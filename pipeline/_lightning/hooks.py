@@ -6,7 +6,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from trainprep._compat.lightning import edit_checkpoints, stop_intercepting
-from trainprep._lightning import checkpoints, files, optimizer_state, secrets, spawn
+from trainprep._lightning import checkpoints, files, optimizer_state, secrets, shard_folders, spawn
 from trainprep._lightning.session import Session
 from trainprep._lightning.timed import Moments
 from trainprep._lightning.watch import STATES, FitWatch, start_watches
@@ -45,6 +45,7 @@ class StageCallback(pl.Callback):
             stages.setdefault(each.session, set()).update(each.stages)
         for session, label in zip(stages, files.labels_for([s.root for s in stages]), strict=True):
             session.label = label
+        shard_folders.manage(trainer.strategy)
         self._window = Window(trainer, stages)
         guarded = secrets.Secrets(list(stages))
         edit_checkpoints(trainer.strategy, guarded.edit)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
+from trainprep._compat.torch import without_wrapper_names
 from trainprep._lightning.session import Session
 from trainprep._run.history import Past
 from trainprep._storage.loading import runs_in
@@ -33,7 +34,7 @@ def _names(module: nn.Module, optimizers: list[Optimizer]) -> list[Names]:
 
     def name(parameter: Any) -> str:
         node = tree.find(parameter)
-        return f"#{next(numbers)}" if node is None else node.path
+        return f"#{next(numbers)}" if node is None else without_wrapper_names(node.path)
 
     return [[list(map(name, g["params"])) for g in each.param_groups] for each in optimizers]
 
@@ -45,9 +46,10 @@ def match_by_name(trainer: Any, checkpoint: dict[str, Any], sessions: list[Sessi
     if NAMES not in checkpoint:
         _refuse_other_freezing(trainer, checkpoint, sessions, now)
         return
-    for index, (optimizer, saved, old, new) in enumerate(
+    for index, (optimizer, saved, names, new) in enumerate(
         zip(optimizers, states, checkpoint[NAMES], now, strict=False)
     ):
+        old = [list(map(without_wrapper_names, group)) for group in names]
         if old == new or not saved.keys() >= {"state", "param_groups"}:
             continue
         sources = _sources(saved["param_groups"], old, optimizer.param_groups, new)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from trainprep._compat import lightning
-from trainprep._lightning import checkpoints, devices, optimizer_state
+from trainprep._lightning import checkpoints, devices, optimizer_state, shard_folders
 from trainprep._lightning.session import Session
 from trainprep._lightning.shard_steps import ShardSteps
 from trainprep._lightning.sync_batchnorm import SyncInPlace
@@ -78,7 +78,7 @@ class Window:
                 configure()
 
     def _after_loading(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        checkpoint = load(*args, **kwargs)
+        checkpoint = shard_folders.read_whole(self.trainer.strategy, load, *args, **kwargs)
         self._open(self._waiting, checkpoint)
         devices.widen_for_restore(self.trainer)
         return checkpoint
@@ -94,7 +94,9 @@ class Window:
         for moments in self.moments:
             moments.start()
             self._wrap("setup_optimizers", moments.make_optimizers)
-        if not late:  # sharded checkpoints have names of their own
+        if lightning.is_model_parallel(self.trainer.strategy):
+            self._hooks.enter_context(lightning.restoring_optimizers(self.trainer))
+        if not late or lightning.is_model_parallel(self.trainer.strategy):
             self._wrap("load_optimizer_state_dict", self._restore_optimizers)
         with lightning.as_configured(self.trainer):
             setup(*args, **kwargs)

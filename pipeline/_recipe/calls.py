@@ -13,6 +13,7 @@ from trainprep._compat.python import exports_of, source_of
 from trainprep._recipe.targets import locate, targets_in
 from trainprep._resolvers import calc
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
+from trainprep.core._shard_names import ASIDE, is_shard_folder
 
 
 def _classes_in(module: str, file: str, base: str) -> dict[str, str]:
@@ -212,10 +213,9 @@ def check_checkpoint(data: dict[str, Any]) -> None:
 def checkpoint_file(written: str) -> Path:
     path = Path(written).expanduser()
     for file in (path, path / "last.ckpt", path / "checkpoints" / "last.ckpt"):
-        if file.is_file():
-            return file
-    if path.is_dir() and any(path.glob("*.distcp")):
-        return path
+        for found in (file, Path(f"{file}{ASIDE}")):
+            if found.is_file() or is_shard_folder(found):
+                return found
     what = "holds no checkpoints/last.ckpt" if path.is_dir() else "does not exist"
     hint = did_you_mean(path.name, sorted(other.name for other in path.parent.glob("*.ckpt")))
     raise RecipeError(problem("ckpt_path", f"{written} {what}.", hint))

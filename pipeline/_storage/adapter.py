@@ -111,7 +111,7 @@ def _base_config(job: Export) -> tuple[dict[str, Any], str]:
 
 def _fresh_base(job: Export) -> Any:
     """What a user constructs. With another seed, all that its constructor draws is different."""
-    with isolated_rng(derive_seed(job.context.seed, "base")):
+    with isolated_rng(derive_seed(job.context.seed, "base")), job.scratch.keeping_parameters():
         base: Any = unwrap(job.context.instantiate(*_base_config(job)))
         if inside_wrapper(base) is not base:
             base = base.base_model if base.active_peft_config.is_prompt_learning else base.unload()
@@ -125,7 +125,7 @@ def _fresh_base(job: Export) -> Any:
     dtypes = {_INSERTED.sub("", node.path): node.value.dtype for node in tensors}
     for node in Tree(base).tensors:
         if (dtype := dtypes.get(node.path, node.value.dtype)) != node.value.dtype:
-            node.value.data = node.value.to(dtype)
+            node.value.data = job.scratch.kept(node.value.data.to(dtype))
             job.record["dtype"] = str(placement(job.model)[1])
     return base.to(placement(job.model)[0])
 

@@ -1,10 +1,12 @@
 """Files that appear whole or not at all."""
 
+import ctypes
 import errno
 import os
 import re
 import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,9 +16,11 @@ from safetensors import SafetensorError
 
 from trainprep._compat.safetensors import os_error_number
 from trainprep.core._errors import TrainprepError, problem
+from trainprep.core._shard_names import ASIDE, is_shard_folder
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _SCRATCH = re.compile(r"\.[0-9a-f]{8}\.partial")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def unwritable(path: object, error: OSError | SafetensorError) -> TrainprepError:
@@ -56,7 +60,7 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch name for a file or a new folder. It becomes `path` if the block succeeds."""
+    """Yield a scratch name for a file or a folder. It becomes `path` if the block succeeds."""
     with scratch_beside(path) as scratch:
         yield scratch
         for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
@@ -64,7 +68,23 @@ def replacing(path: Path) -> Iterator[Path]:
             if file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
-        scratch.replace(path)
+        if os.path.lexists(path) and (scratch.is_dir() or is_shard_folder(path)):
+            _exchange(scratch, path)
+        else:
+            scratch.replace(path)
+
+
+def _exchange(new: Path, path: Path) -> None:
+    """A rename replaces no folder. Where the system cannot swap two, the old one steps aside."""
+    aside = path.with_name(path.name + ASIDE)
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if not swap or swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE):
+        _remove(aside)
+        path.rename(aside)
+        try:
+            new.rename(path)
+        finally:
+            aside.rename(new if os.path.lexists(path) else path)
 
 
 def remove_leftovers(folder: Path) -> None:
@@ -76,7 +96,7 @@ def remove_leftovers(folder: Path) -> None:
 
 def _remove(scratch: Path) -> None:
     with suppress(OSError):
-        if scratch.is_dir():
+        if scratch.is_dir() and not scratch.is_symlink():
             shutil.rmtree(scratch)
         else:
             scratch.unlink()

@@ -119,9 +119,7 @@ class Claim:
             with reporting(self.sweep.directory), _lock(self.sweep.directory / _TURN, seconds=-1):
                 self.sweep.take_over()
         with reporting(self.directory):
-            begun = self._journal().get("folder", {}).get("written", [])
-            for folder in {Path(), *(Path(name).parent for name in begun)}:
-                remove_leftovers(self.directory / folder)
+            self._remove_leftovers()
             old, kept = contents_of(self.directory, self.kind), None
             if old.is_result or (old.names and self.keeps_all):
                 kept = earlier.keep(self.directory, self.kind, old, self.logs)
@@ -154,7 +152,14 @@ class Claim:
     def end(self) -> None:
         """Drop the journal, once another file tells whose the folder's files are."""
         if (self.directory / (MANIFEST if self.kind == "run" else SWEEP_CONFIG)).exists():
+            if self.kind == "run" and self._is_own(self._journal()):
+                self._remove_leftovers()  # of a rank that was ended as it wrote
             journal_in(self.directory, self.kind).unlink(missing_ok=True)
+
+    def _remove_leftovers(self) -> None:
+        begun = self._journal().get("folder", {}).get("written", [])
+        for folder in {Path(), *(Path(name).parent for name in begun)}:
+            remove_leftovers(self.directory / folder)
 
     @property
     def _key(self) -> str:

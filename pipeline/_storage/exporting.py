@@ -12,6 +12,7 @@ from torch import nn
 from trainprep._data.tokenizers import from_hub
 from trainprep._protocol import Context
 from trainprep._run.processing import hub_options
+from trainprep._storage.scratch import Scratch
 from trainprep.core._batch import Batch
 from trainprep.core._configs import dummy_batch, transformer_in
 from trainprep.core._errors import RecipeError, problem
@@ -33,6 +34,8 @@ class Export:
     record: dict[str, Any] = field(default_factory=dict)
     #: By the name of the check.
     warnings: dict[str, str] = field(default_factory=dict)
+    #: Where new weights go, if the model was sharded.
+    scratch: Scratch = field(default_factory=Scratch)
 
     @property
     def classes(self) -> list[str]:

@@ -5,14 +5,17 @@ from pathlib import Path
 
 from trainprep._recipe import Recipe
 from trainprep._run.runner import Run
+from trainprep._run.shards import is_sharded
 from trainprep._run.sources import task_name
 from trainprep._storage import adapter, pretrained
 from trainprep._storage.atomic import replacing, scratch_beside
-from trainprep._storage.contents import ADAPTER, PRETRAINED
-from trainprep._storage.copies import as_if_trained
+from trainprep._storage.contents import ADAPTER, PRETRAINED, UNREGISTERED, WEIGHTS
+from trainprep._storage.copies import as_if_trained, unsharded_copy
 from trainprep._storage.exporting import KEY, OTHERWISE, Export
 from trainprep._storage.merge import has_adapters
+from trainprep._storage.scratch import Scratch
 from trainprep._storage.secrets import hide_in_files
+from trainprep._storage.weights import read_state
 from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import derive_seed, isolated_rng
@@ -67,9 +70,18 @@ def _write(run: Run, scratch: Path, trains: bool = False) -> Export:
     if needs_runtime(model):
         raise _needs_trainprep(recipe.settings.save.format, "its cut")
     job = Export(model, run.context, task_name(recipe), run.manifest.get("data", {}))
+    if is_sharded(model):
+        job = _from_saved_weights(job, scratch.parent)
     with recipe.imports(), isolated_rng(derive_seed(run.context.seed, "export")):
         if trains and has_adapters(model):
             job = replace(job, model=as_if_trained(model))
         _WRITERS[recipe.settings.save.format](job, scratch)
     hide_in_files([*scratch.glob("*config.json"), scratch / "README.md"], recipe.environment)
     return job
+
+
+def _from_saved_weights(job: Export, directory: Path) -> Export:
+    """The job on a copy of a sharded model, which maps the weights that the run has just saved."""
+    files = (directory / name for name in (WEIGHTS, UNREGISTERED))
+    saved = {k: v for file in files if file.exists() for k, v in read_state(file).items()}
+    return replace(job, model=unsharded_copy(job.model, saved), scratch=Scratch(directory))

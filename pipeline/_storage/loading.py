@@ -33,13 +33,17 @@ from trainprep._storage.structures import is_same, require_same
 from trainprep._storage.weights import State, below, damaged, read_state, restore_state
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._random import isolated_rng
-from trainprep.core._torch_file import Unreadable, read_torch_file
+from trainprep.core._shard_folder import read_shard_folder
+from trainprep.core._shard_names import is_shard_folder
+from trainprep.core._torch_file import Unreadable, read_torch_file, why_unreadable
 from trainprep.core._unpickler import stand_ins
 from trainprep.core._walk import Tree, unwrap
 
 KEY = "trainprep"
 #: Inside it, the runs of further networks of one LightningModule.
 OTHERS = "others"
+#: What Lightning saves and a resume does not restore, so that stand-ins will do.
+_SETTINGS = ("hyper_parameters", "hparams_type")
 
 
 def runs_in(
@@ -79,7 +83,8 @@ def load(
         is_export and path.with_name(MANIFEST).exists()
     ):
         path = path.parent
-    stored = read_directory(path) if path.is_dir() else _read_checkpoint(path, trust)
+    is_run = path.is_dir() and not is_shard_folder(path)
+    stored = read_directory(path) if is_run else _read_checkpoint(path, trust)
     if model is not None:
         _build_layers(unwrap(model), filter(None, stored.runs))
     root, run = next(iter(stored.runs.items()))
@@ -252,7 +257,7 @@ def _read_checkpoint(path: Path, trust: bool) -> _Stored:
     if not path.exists():
         raise RecipeError(problem(str(path), "there is no such run directory or checkpoint."))
     try:
-        checkpoint = read_torch_file(path, trust=trust, mapped=False)
+        checkpoint = _read(path, trust, mapped=False)
     except Unreadable as error:
         raise damaged(path, error) from error
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
@@ -263,3 +268,26 @@ def _read_checkpoint(path: Path, trust: bool) -> _Stored:
         hint = "Pass trust=True if you trust where it came from, with that class importable."
         raise RecipeError(problem(str(path), text, hint))
     return _Stored(runs_in(checkpoint, path), checkpoint["state_dict"])
+
+
+def _read(path: Path, trust: bool, mapped: bool) -> Any:
+    if path.is_dir():
+        return read_shard_folder(path, trust=trust)
+    return read_torch_file(path, trust=trust, mapped=mapped)
+
+
+def open_for_restore(path: Path, *, trust: bool = False, mapped: bool = True) -> Any:
+    """A checkpoint for a Trainer. It is refused if stand-ins would be restored."""
+    try:
+        checkpoint = _read(path, trust, mapped)
+    except Unreadable as error:
+        text, hint = why_unreadable(path, error)
+        raise RecipeError(problem("ckpt_path", f"{path} {text}", hint)) from error
+    restored = checkpoint
+    if type(checkpoint) is dict:
+        restored = {k: part for k, part in checkpoint.items() if not str(k).endswith(_SETTINGS)}
+    for place, name in stand_ins(restored):
+        text = f"{path} holds a pickled {name} as {place or 'its content'}, which is never run."
+        hint = "Save that state as plain data. Or start from `stages.build.weights`."
+        raise RecipeError(problem("ckpt_path", text, hint))
+    return checkpoint

@@ -14,6 +14,7 @@ from trainprep._run.reload import eval_outputs
 from trainprep._run.zeros import is_sparse
 from trainprep._storage.copies import sharing_copy
 from trainprep._storage.exporting import KEY, Export
+from trainprep._storage.scratch import Scratch
 from trainprep.core._batch import Batch
 from trainprep.core._configs import configs_in, first_line, pretrained_parts
 from trainprep.core._errors import RecipeError, counted, listing, problem
@@ -59,7 +60,7 @@ def merged(job: Export) -> nn.Module:
         raise RecipeError(problem(KEY, text, _UNMERGED))
     trained = inside_wrapper(job.model)
     model: nn.Module = sharing_copy(trained)
-    tree, merge = Tree(model), _Merge()
+    tree, merge = Tree(model), _Merge(job.scratch)
     layers = wrapped_layers(tree)
     merge.sparse = {id(node.value) for node in held_weights(tree)}
     batch = job.batch(model)
@@ -111,6 +112,7 @@ class _InPlaceOfAdapters(Listener):
 
 @dataclass
 class _Merge:
+    scratch: Scratch
     #: The ids of the weights whose zeros are held.
     sparse: set[int] = field(default_factory=set)
     #: By the path of their layer, the sparse weights that are dense now.
@@ -147,7 +149,7 @@ class _Merge:
         dtype = next(iter(before.values()), torch.empty(0)).dtype
         for own in (each.value for each in tree.parameters if each.value.is_floating_point()):
             if (old := before.get(own)) is None:
-                own.data = own.to(dtype)
+                own.data = self.scratch.kept(own.data.to(dtype))
             else:
                 self._round(own, old, node.path)
         return plain
@@ -159,7 +161,7 @@ class _Merge:
         if id(old) in self.sparse or is_sparse(old):
             zeros = 1 - int(old.count_nonzero()) / old.numel()
             self.filled += [path] if has_filled_in(rounded, zeros) else []
-        own.data = rounded
+        own.data = self.scratch.kept(rounded.data)
         self.heirs[old].append(own)
 
     def tie_again(self, model: nn.Module) -> None:

@@ -18,6 +18,9 @@ from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._trace.probe import placement
 from trainprep.core._walk import Tree
 
+#: The size of the files that hold a sharded model.
+_PIECE = "2GB"
+
 
 def write(job: Export, folder: Path) -> None:
     network: Any = merged(job) if has_adapters(job.model) else job.model
@@ -39,7 +42,8 @@ def _write(job: Export, network: Any, folder: Path) -> None:
     except Exception as error:
         text = "transformers refuses to save the model's config."
         raise RecipeError(problem(KEY, text, first_line(error), OTHERWISE)) from error
-    network.save_pretrained(folder)
+    # It copies the tensors of a file into memory.
+    network.save_pretrained(folder, **({"max_shard_size": _PIECE} if job.scratch.folder else {}))
     if not (folder / "config.json").exists():
         text = f"{type(network).__name__} saves no config, so nothing can construct it."
         raise RecipeError(problem(KEY, text, OTHERWISE))
@@ -76,7 +80,8 @@ def _told(context: Context) -> Iterator[tuple[Record, dict[str, Any]]]:
 def _check_reload(job: Export, network: Any, folder: Path) -> None:
     batch, context = job.batch(network), job.context
     expected = eval_outputs(network, batch)
-    reloaded = _reloaded(network, folder).to(placement(network)[0])
+    with job.scratch.keeping_parameters():
+        reloaded = _reloaded(network, folder).to(placement(network)[0])
     _match_buffers(reloaded, network)
     if fault := output_fault(reloaded, batch, expected):
         raise RecipeError(problem(KEY, f"{fault}: a stage changed what no config records."))

@@ -3,14 +3,15 @@
 import errno
 import os
 import shutil
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainprep._recipe import Recipe
 from trainprep._recipe.calls import checkpoint_file
 from trainprep._run.runner import Run
-from trainprep._run.shards import is_sharded
+from trainprep._run.shards import is_flattened, is_sharded
 from trainprep._storage import exports
 from trainprep._storage.atomic import unwritable
 from trainprep._storage.claim import Claim
@@ -22,14 +23,18 @@ from trainprep._storage.contents import (
     WEIGHTS,
     contents_of,
 )
+from trainprep._storage.gathering import write_gathered
 from trainprep._storage.weights import (
     State,
     check_storable,
     state_of,
+    stored_once,
     unregistered_state,
     write_state,
 )
 from trainprep.core._errors import RecipeError
+from trainprep.core._shards import is_dtensor
+from trainprep.core._walk import Tree
 
 
 def check_can_save(recipe: Recipe, claim: Claim) -> None:
@@ -54,25 +59,29 @@ def continue_if_resumed(recipe: Recipe, claim: Claim) -> None:
 
 def rehearse_saving(run: Run, claim: Claim) -> None:
     """Fail as `save_model` would after training, as far as that can be known before."""
-    if is_sharded(run.network):  # no rank has the whole model
+    if is_flattened(Tree(run.network)):  # its state_dict is a collective
         return
     save = run.recipe.settings.save
     run.context.settle()
-    if save.weights:
+    sharded = is_sharded(run.network)
+    if sharded and save.format in EXPORTS:  # it is exported from these files
+        claim.check([WEIGHTS, UNREGISTERED])
+    if save.weights or (sharded and save.format in EXPORTS):
         state = {key: value for part in _states(run).values() for key, value in part.items()}
         check_storable(state)
         disk = shutil.disk_usage(claim.directory)
         if disk.total and _size(state) > disk.free:  # a mounted bucket may report no size
             full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             raise unwritable(claim.directory / WEIGHTS, full)
-    if save.format in EXPORTS:
+    if save.format in EXPORTS and not sharded:
         exports.rehearse(run, claim.directory / save.format, trains=True)
 
 
 def _size(state: State) -> int:
     """In bytes, and never too high: a tied tensor counts once."""
-    tensors = (v for v in state.values() if type(v) is Tensor and not nn.parameter.is_lazy(v))
-    return sum({v.data_ptr(): v.nbytes for v in tensors if v.layout == torch.strided}.values())
+    plain = {k: v for k, v in state.items() if type(v) is Tensor or is_dtensor(v)}
+    tensors = stored_once({k: v for k, v in plain.items() if v.layout == torch.strided})[0]
+    return sum(value.numel() * value.itemsize for value in tensors.values())
 
 
 def _states(run: Run) -> dict[str, State]:
@@ -84,22 +93,48 @@ def _states(run: Run) -> dict[str, State]:
 
 
 def save_model(run: Run, claim: Claim, files: list[str]) -> None:
-    """Write the model as the recipe's `save` asks, adding each name to `files` once it is whole."""
+    """Write the model as the recipe's `save` asks, adding each name to `files` once it is whole.
+
+    Rank 0 calls it. For a sharded model, all ranks do.
+    """
     save = run.recipe.settings.save
+    if is_sharded(run.network):
+        _save_sharded(run, claim, files)
+        return
     states = _states(run) if save.weights else {}
     for state in states.values():
         check_storable(state)
     if save.format in EXPORTS and claim.guards_result:
         exports.rehearse(run, claim.directory / save.format, trains=False)
     _write_states(states, claim, files)
-    if save.format not in EXPORTS:
+    if save.format in EXPORTS:
+        _export(run, claim, files)
+
+
+def _save_sharded(run: Run, claim: Claim, files: list[str]) -> None:
+    save = run.recipe.settings.save
+    if not save.weights and save.format not in EXPORTS:
         return
+    states = _states(run)
+    for name, state in states.items():
+        write_gathered(partial(claim.path_for, name), state, run.ranks)
+        files.append(name)
+    if run.ranks.rank or save.format not in EXPORTS:
+        return
+    _export(run, claim, files)
+    for name in () if save.weights else states:
+        files.remove(name)
+        (claim.directory / name).unlink()
+
+
+def _export(run: Run, claim: Claim, files: list[str]) -> None:
+    save = run.recipe.settings.save
     try:
         exports.export(run, claim.path_for(save.format))
     except Exception as error:
         if run.recipe.settings.mode != "fit":
             raise
-        if not save.weights:  # the export was to be the only copy of what the fit learnt
+        if WEIGHTS not in files:  # the export was to be the only copy of what the fit learnt
             _write_states(_states(run), claim, files)
         if isinstance(error, RecipeError):
             kept = f"The trained weights are in {WEIGHTS}."

@@ -27,7 +27,8 @@ def write(job: Export, network: Any, folder: Path) -> None:
     try:
         timm.models.save_for_hf(network, folder, config, _arguments(job), safe_serialization=True)
         _suit_transformers(folder / "config.json")
-        reloaded = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        with job.scratch.keeping_parameters():
+            reloaded = timm.create_model(f"local-dir:{folder}", pretrained=True)
     except (ValueError, RuntimeError, TypeError, KeyError) as error:
         text = "timm cannot construct this model again from its name and arguments."
         raise RecipeError(problem(KEY, text, first_line(error), OTHERWISE)) from error

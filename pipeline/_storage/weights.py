@@ -10,10 +10,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
-from trainprep._compat.torch import versions_of, with_versions
+from trainprep._compat.torch import versions_of, with_versions, without_wrapper_names
 from trainprep._protocol.plain import decoded, encoded, plain
 from trainprep._storage.atomic import replacing
 from trainprep.core._errors import RecipeError, TrainprepError, listing, problem
+from trainprep.core._shard_folder import in_memory
+from trainprep.core._shards import is_dtensor, local, region_of
 from trainprep.core._torch_file import why_unreadable
 from trainprep.core._trace.lazy import materialise_shapes
 from trainprep.core._walk import Tree, unwrap
@@ -60,17 +62,17 @@ def check_storable(state: State) -> None:
     for key in trials.values():
         value = state[key]
         try:
-            save({key: value.detach().to_dense().flatten()[:1].clone()})
+            save({key: local(value).to_dense().flatten()[:1].clone()})
         except Exception as error:
             text = f"safetensors cannot store {key}, of {value.dtype} and {value.layout}."
             hint = "Convert it, keep it out of the state_dict, or set save.weights=false."
             raise RecipeError(problem("save.weights", text, hint)) from error
 
 
-def write_state(path: Path, state: State) -> None:
-    """A tied tensor is stored once, under its first name. The metadata has the other names."""
+def stored_once(state: State) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors and metadata. A tied one has its first name, and the metadata the others."""
     tensors: dict[str, Tensor] = {}
-    ties, other, first_names, storages = {}, {}, dict[Any, str](), set()
+    ties, other, first_names = {}, {}, dict[Any, str]()
     for key, value in state.items():
         if not isinstance(value, Tensor):
             other[key] = _extra_state(key, value)
@@ -78,17 +80,28 @@ def write_state(path: Path, state: State) -> None:
         if nn.parameter.is_lazy(value):
             hint = "Add `inputs`, from which a lazy layer takes its shape."
             raise RecipeError(problem("save.weights", f"{key} has no values yet.", hint))
-        value = value.detach().to_dense()
-        storage = (value.device, value.untyped_storage().data_ptr())
-        view = (storage, value.storage_offset(), value.shape, value.stride(), value.dtype)
-        if value.numel() and first_names.setdefault(view, key) != key:
+        value = value.detach() if is_dtensor(value) else value.detach().to_dense()
+        held = local(value)
+        view = (_storage(held), held.storage_offset(), value.shape, held.stride(), value.dtype)
+        if held.numel() and first_names.setdefault(view, key) != key:
             ties[key] = first_names[view]
-            continue
-        tensors[key] = (value.clone() if storage in storages else value).contiguous()
-        storages.add(storage)
+        else:
+            tensors[key] = value
     metadata = {"format": "pt"}  # transformers 4 refuses a file that has other metadata only
     if ties or other:
         metadata[_METADATA] = json.dumps({"ties": ties, "other": other})
+    return tensors, metadata
+
+
+def _storage(tensor: Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def write_state(path: Path, state: State) -> None:
+    (found, metadata), tensors, storages = stored_once(state), {}, set()
+    for key, value in found.items():
+        tensors[key] = (value.clone() if _storage(value) in storages else value).contiguous()
+        storages.add(_storage(value))
     with replacing(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors would leave the file unreadable to others
@@ -147,6 +160,10 @@ def restore_state(model: nn.Module, state: State, unregistered: State, source: P
     _check_fit(targets, saved, source, type(model).__name__)
     for key, value in saved.items():
         target = targets[key]
+        if is_dtensor(target):  # its dtype is the one that it was sharded in
+            saved[key] = own_part(value, into=target.detach())
+            continue
+        saved[key] = value = in_memory(value)
         if isinstance(value, Tensor) and target.dtype != value.dtype:
             target.data = target.data.to(value.dtype)
         if isinstance(value, Tensor) and target.layout != torch.strided:
@@ -157,6 +174,24 @@ def restore_state(model: nn.Module, state: State, unregistered: State, source: P
     with torch.no_grad():
         for key in unregistered:
             targets[key].copy_(saved[key])
+
+
+def own_part(whole: Tensor, into: Tensor) -> Tensor:
+    """Give a DTensor the values that belong to this rank. No others are read."""
+    if (part := local(into)).numel():
+        part.copy_(in_memory(whole[region_of(into)]))
+    return into
+
+
+def for_model(model: nn.Module, state: State) -> State:
+    """A checkpoint's state as `model.load_state_dict` takes it. Shards are written at once."""
+    own = model.state_dict()
+    keys, fitted = {without_wrapper_names(key): key for key in own}, {}
+    for name, value in state.items():
+        key = keys.get(without_wrapper_names(name), name)
+        fits = is_dtensor(own.get(key)) and own[key].shape == getattr(value, "shape", None)
+        fitted[key] = own_part(value, into=own[key]) if fits else in_memory(value)
+    return with_versions(fitted, versions_of(state) or versions_of(own))
 
 
 def _sparse_like(target: Tensor, value: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """`save.best`: a checkpoint of the best weights so far, which the module gets back at the end."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainprep._compat.lightning import will_validate
+from trainprep._lightning.shard_folders import read_whole
 from trainprep._recipe.best import Best, may_log, unknown_metric, usual_directions
 from trainprep._run.runner import Run
 from trainprep._run.timed import return_to_best
@@ -181,7 +183,10 @@ class KeepBest(Checkpoint):
         strategy.barrier()
         # Other nodes may lack the file, and only rank 0 saves a model that is not sharded.
         if trainer.is_global_zero or strategy.restore_checkpoint_after_setup:
-            checkpoint = strategy.load_checkpoint(self.file, weights_only=True)
+            load = strategy.load_checkpoint
+            if not strategy.restore_checkpoint_after_setup:  # they may be from a sharded fit
+                load = partial(read_whole, strategy, load)
+            checkpoint = load(self.file, weights_only=True)
             for saved in runs_in(checkpoint).values():
                 return_to_best(self._run.network, saved, list(self._run.records.values()))
             module.on_load_checkpoint(checkpoint)

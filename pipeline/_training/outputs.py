@@ -13,6 +13,7 @@ import torch
 from pytorch_lightning.core.saving import save_hparams_to_yaml
 
 from trainprep._compat import lightning
+from trainprep._lightning import shard_folders
 from trainprep._run.runner import Run
 from trainprep._storage import earlier
 from trainprep._storage.atomic import replacing, reporting, require_writable, write_text
@@ -37,11 +38,12 @@ class Outputs(Callback):
         self.carried: dict[Path, Path] = {}
         self.has_stepped = False
         self.restored_metrics: dict[str, float] = {}
-        self._writes_files = False
+        self._renames = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        shard_folders.manage(trainer.strategy)
         announce = partial(self._announce, trainer)
-        self._writes_files = lightning.route_checkpoints(trainer.strategy, announce, _save)
+        self._renames = lightning.route_checkpoints(trainer.strategy, announce, _save)
         # The stages' callbacks come later, so their window opens ahead of this.
         lightning.intercept(trainer.strategy, "setup", self._before_setup)
         for log in _logs(trainer) if trainer.is_global_zero else []:
@@ -110,14 +112,13 @@ class Outputs(Callback):
             for to, copy in copies.items():
                 self._announce(trainer, to)
                 to.parent.mkdir(parents=True, exist_ok=True)
-                if copy.is_dir():
-                    shutil.rmtree(to, ignore_errors=True)
                 with replacing(to) as scratch:
                     shutil.move(copy, scratch)
 
     def _announce(self, trainer: Any, path: str | Path) -> None:
         if trainer.is_global_zero and _is_local(path) and (name := self.claim.name_of(path)):
-            if self.claim.path_for(name).is_dir() or not self._writes_files:
+            is_folder = self.claim.path_for(name).is_dir()
+            if not self._renames or (is_folder and _writes_in_place(trainer.strategy)):
                 earlier.detach(self.claim.directory, name)  # other writers may not rename
             self.saved.add(name)
 
@@ -126,6 +127,11 @@ class Outputs(Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self.restored_metrics = checkpoint.get(METRICS, {})
+
+
+def _writes_in_place(strategy: Any) -> bool:
+    """Whether it shards, and its folders are left to it."""
+    return strategy.restore_checkpoint_after_setup and not lightning.is_model_parallel(strategy)
 
 
 def _is_local(path: str | Path) -> bool:

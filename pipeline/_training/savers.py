@@ -66,7 +66,14 @@ class Savers(Checkpoint):
             return None
         target, versions = new / name, itertools.count(1)
         while self._outputs.claim.name_of(target) is None and target.exists():
-            if target.samefile(source) or filecmp.cmp(target, source, shallow=False):
+            if target.samefile(source) or _are_equal(target, source):
                 break
             target = new / name.with_stem(f"{name.stem}-v{next(versions)}")
         return source, target
+
+
+def _are_equal(one: Path, other: Path) -> bool:
+    if not (one.is_dir() and other.is_dir()):
+        return filecmp.cmp(one, other, shallow=False)
+    names = [file.name for file in other.iterdir()]
+    return not any(filecmp.cmpfiles(one, other, names, shallow=False)[1:])

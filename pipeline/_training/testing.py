@@ -5,9 +5,13 @@ from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from trainprep._compat.lightning import overrides, wrapped
+import torch
+
+from trainprep._compat.lightning import is_model_parallel, overrides, wrapped
+from trainprep._lightning import shard_folders
 from trainprep._run.runner import Run
 from trainprep._storage.contents import WEIGHTS
 from trainprep._storage.loading import KEY, read_directory
@@ -29,14 +33,20 @@ def evaluate(run: Run, trainer: Any, module: Any, datamodule: Any, tested: Teste
         if tested is not None:
             resume_without_code(trainer)
             file = tested.checkpoint
-            # A strategy that restores late has sharded the model, and reads only checkpoints.
-            if tested.directory is not None and not strategy.restore_checkpoint_after_setup:
+            shard_folders.manage(strategy)
+            # Other strategies that restore late have sharded the model, and read only checkpoints.
+            by_parts = is_model_parallel(strategy)
+            if tested.directory and (by_parts or not strategy.restore_checkpoint_after_setup):
                 restore = partial(_restore_saved_model, run, module, tested)
                 patches.enter_context(wrapped(strategy, "load_model_state_dict", restore))
                 if file is None:
                     file = tested.directory / WEIGHTS
                     read = partial(_as_checkpoint, run, module, tested.saved)
-                    patches.enter_context(wrapped(strategy.checkpoint_io, "load_checkpoint", read))
+                    reader = strategy if by_parts else strategy.checkpoint_io
+                    patches.enter_context(wrapped(reader, "load_checkpoint", read))
+                    if by_parts:  # the stages look into the file before the model is sharded
+                        file = Path(patches.enter_context(TemporaryDirectory()), "stages.ckpt")
+                        torch.save(read(), file)
             if file is None:
                 text = f"has no checkpoint, which {type(strategy).__name__} needs."
                 raise RecipeError(problem("ckpt_path", text, "Test it without that strategy."))

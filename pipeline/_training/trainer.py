@@ -151,12 +151,14 @@ def _check_saving(strategy: Any, save: Save, lightning: Any) -> None:
     # Those that shard are the ones that restore late. DeepSpeed shards weights only at stage 3.
     if not (strategy.restore_checkpoint_after_setup and getattr(strategy, "zero_stage_3", True)):
         return
+    if isinstance(strategy, lightning.strategies.ModelParallelStrategy):
+        return
     name = type(strategy).__name__
     if save.format != "safetensors":
         text = f"`{save.format}` needs the whole model in one process, and {name} shards it."
         hint = "Leave `save.format` out, and export the trained weights in a run of their own."
         raise RecipeError(problem("save.format", text, hint))
-    if save.weights and not isinstance(strategy, lightning.strategies.ModelParallelStrategy):
+    if save.weights:
         text = f"{name} leaves each rank a part of each weight, which cannot be saved as the model."
         hint = "Write save.weights=false and keep the checkpoint, or use ModelParallelStrategy."
         raise RecipeError(problem("trainer.strategy", text, hint))

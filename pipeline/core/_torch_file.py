@@ -1,5 +1,6 @@
 """Opening a file that `torch.save` wrote, without running the code that a pickle may name."""
 
+import io
 import pickle
 import warnings
 import zipfile
@@ -12,29 +13,37 @@ import torch
 from trainprep._compat.torch import forbade_other_unpicklers
 from trainprep.core import _unpickler
 
+#: In a folder of shards, the file where Lightning keeps all but the weights and the optimizers.
+PLAIN_PART = "meta.pt"
+
 
 class Unreadable(Exception):
     """The file is missing, truncated or damaged. The message is torch's."""
 
 
-def read_torch_file(path: Path, *, trust: bool = False, mapped: bool = True) -> Any:
+def read_torch_file(source: Path | bytes, *, trust: bool = False, mapped: bool = True) -> Any:
     """The file's content, on the CPU, with stand-ins for its objects. Raises Unreadable.
 
     Args:
         trust: make the objects themselves if that is possible, which runs their code.
         mapped: map the tensors where the format allows it, so that unused data is never read.
     """
-    mapped = mapped and zipfile.is_zipfile(path)
+    mapped = mapped and not isinstance(source, bytes) and zipfile.is_zipfile(source)
+
+    def load(*unpickler: Any, weights_only: bool) -> Any:
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        return torch.load(file, "cpu", *unpickler, weights_only=weights_only, mmap=mapped)
+
     try:
         if trust:
             with suppress(ImportError, AttributeError):  # a class of the script that saved it
-                return torch.load(path, "cpu", weights_only=False, mmap=mapped)
+                return load(weights_only=False)
         with warnings.catch_warnings(action="ignore"):
             try:
-                return torch.load(path, "cpu", weights_only=True, mmap=mapped)
+                return load(weights_only=True)
             except pickle.UnpicklingError:
                 # Never first: torch would open TorchScript and tar archives, which it just refused.
-                content = torch.load(path, "cpu", _unpickler, weights_only=False, mmap=mapped)
+                content = load(_unpickler, weights_only=False)
         return _unpickler.with_arrays(content, {})
     except Exception as error:  # a damaged pickle can raise anything
         raise Unreadable(str(error)) from error
@@ -42,7 +51,7 @@ def read_torch_file(path: Path, *, trust: bool = False, mapped: bool = True) -> 
 
 def read_checkpoint(path: Path) -> Any:
     """A Lightning checkpoint, or of a folder of shards all but its tensors. Raises Unreadable."""
-    return read_torch_file(path / "meta.pt" if path.is_dir() else path)
+    return read_torch_file(path / PLAIN_PART if path.is_dir() else path)
 
 
 def why_unreadable(path: Path, error: object) -> tuple[str, str]:
@@ -52,7 +61,7 @@ def why_unreadable(path: Path, error: object) -> tuple[str, str]:
         text = "holds objects, and TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids opening such a file."
         return text, "Unset that variable: the objects are passed over, and their code is not run."
     damaged = f"is truncated or damaged ({reason}).", "Copy it again, or save it again."
-    return other_content(path) or damaged
+    return damaged if path.is_dir() else other_content(path) or damaged
 
 
 def other_content(path: Path) -> tuple[str, str] | None:

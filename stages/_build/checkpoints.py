@@ -13,6 +13,7 @@ from torch import Tensor
 from trainprep._compat.torch import versions_of
 from trainprep._protocol.plain import decoded
 from trainprep.core._errors import RecipeError, listing, problem
+from trainprep.core._shard_folder import read_shard_folder
 from trainprep.core._torch_file import Unreadable, other_content, read_torch_file, why_unreadable
 from trainprep.core._unpickler import StandIn, stand_ins
 from trainprep.stages._build.location import locate
@@ -126,6 +127,8 @@ class Checkpoint:
     def _read(self, path: Path) -> Mapping[str, Any]:
         self.files.append(path)
         try:
+            if path.is_dir():
+                return read_shard_folder(path)
             with path.open("rb") as file:
                 start = file.read(9)
             if start[8:] == b"{" or path.suffix == ".safetensors":

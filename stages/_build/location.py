@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from trainprep.core._errors import did_you_mean, listing
+from trainprep.core._shard_names import is_shard_folder
 
 _FOLDER_FILES = (
     "model.safetensors",
@@ -15,7 +16,7 @@ _FOLDER_FILES = (
 def locate(name: str | Path) -> Path:
     """The file that `name` stands for. Raises ValueError, with hints on further lines."""
     path = Path(name).expanduser()
-    if path.is_file():
+    if path.is_file() or is_shard_folder(path):
         return path
     if path.is_dir():
         found = [path / each for each in _FOLDER_FILES if (path / each).is_file()]

@@ -232,7 +232,7 @@ def sharding(name, **options):
     [
         (sharding("FSDPOnCPU"), {}, "trainer.strategy"),
         (sharding("Zero", stage=3), {}, "trainer.strategy"),
-        (sharding("pl.strategies.ModelParallelStrategy"), {"format": "pretrained"}, "save.format"),
+        (sharding("FSDPOnCPU"), {"format": "pretrained"}, "save.format"),
     ],
 )
 def test_shards_that_cannot_be_saved_whole_are_refused_before_any_stage(

@@ -1,0 +1,260 @@
+"""What a sharded run stores: distributed checkpoints, the final weights and the exports.
+
+Each step takes the whole training set, so that any number of ranks must end with the same weights.
+"""
+
+import json
+import pickle
+import resource
+import shutil
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+from safetensors.torch import load_file
+
+import trainprep
+from tests.helpers import ROOT
+from tests.pipeline.lightning_parts import Lit
+from tests.ranks import job, on_ranks
+from trainprep._cli import main
+from trainprep._recipe.calls import checkpoint_file
+from trainprep._storage import atomic
+from trainprep._storage.weights import read_state, write_state
+from trainprep.core._shard_folder import in_memory, read_shard_folder
+from trainprep.data import Splits, tokens
+
+SAVER = {"_target_": "pytorch_lightning.callbacks.ModelCheckpoint", "filename": "{epoch}"}
+CONFIG = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 20, "vocab_size": 64}
+LLAMA = {
+    "defaults": [{"model": "llama_tiny"}, {"data": "tokens"}, {"task": "causal_lm"}, "_self_"],
+    "model": {"config": {**CONFIG, "tie_word_embeddings": True}},
+    "data": {"samples": 18, "length": 8, "val_fraction": 1 / 3},
+    "stages": {"init": {"rules": {"all": {"type": "linear", "scheme": "normal", "std": 0.2}}}},
+    "optimizer": {"name": "adamw", "lr": 0.01, "eps": 1e-4},
+    "scheduler": {"name": "cosine"},
+    "trainer": {"max_epochs": 3, "callbacks": [{**SAVER, "save_top_k": -1, "save_last": "link"}]},
+}
+LORA = {
+    **LLAMA,
+    "defaults": LLAMA["defaults"][1:],
+    "model": {
+        "_target_": "transformers.AutoModelForCausalLM.from_pretrained",
+        "pretrained_model_name_or_path": "one/pretrained",
+    },
+    "stages": {"lora": {"r": 2, "rules": {"q": {"path": "**.q_proj"}}}},
+    "trainer": {"max_epochs": 2, "enable_checkpointing": False},
+}
+TEST = {
+    **LLAMA,
+    "defaults": [{"model": "llama_tiny"}, {"task": "causal_lm"}, "_self_"],
+    "data": {"_target_": f"{__name__}.held_out"},
+}
+EARLY = "checkpoints/epoch_0.ckpt"
+#: With it, only a restore leads to the same weights.
+OTHER_START = "++seed=7"
+IDS = torch.arange(8)[None]
+
+pytestmark = pytest.mark.slow
+
+
+def sharded(*arguments, recipe="llama.yaml", mode="fit", **options):
+    size = f"batch.size={12 // dist.get_world_size()}"
+    return job(recipe, "trainer=fsdp", f"mode={mode}", size, *arguments, **options)
+
+
+def alone(*arguments, out, recipe="llama.yaml", mode="fit", status=0):
+    ended = main([recipe, f"mode={mode}", "batch.size=12", *arguments, f"hydra.run.dir={out}"])
+    assert ended == status
+    return json.loads(Path(out, "manifest.json").read_text())
+
+
+@contextmanager
+def files_of_at_most(size, rank):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    if dist.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def on_two_ranks():
+    best = "save.best={metric: val_loss, direction: max}"
+    found = {"two": sharded("save.format=pretrained", out="two")}
+    sharded(best, "trainer.callbacks.0.save_top_k=1", out="best")
+    sharded("save.format=adapter", "save.weights=false", recipe="lora.yaml", out="adapter")
+    sharded("save.format=pretrained", recipe="lora.yaml", out="merged")
+    if dist.get_rank() == 0:
+        shutil.copytree("two", "full", symlinks=True)
+    dist.barrier()
+    with files_of_at_most(4000, rank=1):
+        again = "trainer.max_epochs=4", "trainer.callbacks=[]", "ckpt_path=full"
+        found["full"] = sharded(*again, out="full", status=3)
+    return found
+
+
+def on_three_ranks():
+    sharded(f"ckpt_path=two/{EARLY}", OTHER_START, out="two_three")
+    sharded(f"ckpt_path=one/{EARLY}", OTHER_START, out="one_three")
+    weights = "stages.init=null", "+stages.build.weights=two/checkpoints/last.ckpt"
+    sharded(*weights, mode="prep", out="built")
+    return sharded(
+        "ckpt_path=built", "stages.init=null", recipe="test.yaml", mode="test", out="tested"
+    )
+
+
+def held_out():
+    splits = tokens(18, length=8, val_fraction=1 / 3)
+    return Splits(splits.train, test=splits.val)
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    for name, recipe in {"llama.yaml": LLAMA, "lora.yaml": LORA, "test.yaml": TEST}.items():
+        (folder / name).write_text(yaml.safe_dump(recipe))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        one = alone("save.format=pretrained", out="one")
+    two, _ = on_ranks(on_two_ranks, folder)
+    return folder, {"one": one, **two, "tested": on_ranks(on_three_ranks, folder, world=3)[0]}
+
+
+@pytest.fixture
+def runs(made, monkeypatch):
+    monkeypatch.chdir(made[0])
+    return made[1]
+
+
+def weights(out):
+    return load_file(f"{out}/model.safetensors")
+
+
+def assert_close(first, second):
+    torch.testing.assert_close(first, second, atol=1e-5, rtol=0)
+
+
+def test_the_gathered_file_is_the_one_that_a_process_writes(runs):
+    assert "lm_head.weight" not in weights("two")
+    write_state(Path("again.safetensors"), read_state(Path("two/model.safetensors")))
+    assert Path("again.safetensors").read_bytes() == Path("two/model.safetensors").read_bytes()
+    assert_close(weights("two"), weights("one"))
+
+
+def test_a_fit_resumes_on_any_number_of_ranks(runs):
+    resumed = alone(f"ckpt_path=two/{EARLY}", OTHER_START, out="two_one")
+    assert resumed["training"]["steps"] == 3
+    for out in ("two_one", "two_three", "one_three"):
+        assert_close(weights(out), weights("one"))
+
+
+def test_a_folder_opens_in_one_process(runs):
+    model = trainprep.load("two/checkpoints/last.ckpt", trust=True)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    alone(
+        "stages.init=null", "+stages.build.weights=two/checkpoints/last.ckpt", mode="prep", out="b"
+    )
+    for state in ({key: model.state_dict()[key] for key in weights("two")}, *map(weights, "b")):
+        torch.testing.assert_close(state, weights("two"), atol=0, rtol=0)
+    torch.testing.assert_close(weights("built"), weights("two"), atol=0, rtol=0)
+
+
+def test_a_test_scores_the_saved_weights(runs):
+    tested = alone("ckpt_path=two/checkpoints/last.ckpt", recipe="test.yaml", mode="test", out="t")
+    for manifest in (tested, runs["tested"]):
+        assert manifest["metrics"]["test_loss"] == pytest.approx(runs["one"]["metrics"]["val_loss"])
+
+
+def test_the_best_weights_are_saved_and_others_removed(runs):
+    kept = sorted(path.name for path in Path("best/checkpoints").iterdir())
+    assert kept == ["best.ckpt", "epoch_2.ckpt", "last.ckpt"]
+    first = trainprep.load(f"two/{EARLY}", trust=True).state_dict()
+    assert_close(weights("best"), {key: first[key] for key in weights("best")})
+
+
+def test_the_exports_open_without_trainprep(runs):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    assert_close(weights("two/pretrained"), weights("two"))
+    assert not Path("adapter/model.safetensors").exists()
+    trained = trainprep.load("merged", trust=True).eval()(IDS).logits
+    base = AutoModelForCausalLM.from_pretrained("one/pretrained")
+    assert (base(IDS).logits - trained).abs().max() > 1e-3
+    assert_close(AutoModelForCausalLM.from_pretrained("merged/pretrained")(IDS).logits, trained)
+    assert_close(peft.PeftModel.from_pretrained(base, "adapter/adapter")(IDS).logits, trained)
+
+
+def test_a_rank_that_cannot_write_spares_the_last_checkpoint(runs):
+    assert "last.ckpt: could not be written" in runs["full"]["error"]["message"]
+    assert not list(Path("full").rglob("*.partial"))
+    assert read_shard_folder(checkpoint_file("full"))["global_step"] == 3
+
+
+def test_slices_of_a_stored_tensor_cross_its_chunks(runs):
+    stored = read_shard_folder(Path("two_three/checkpoints/last.ckpt"))["state_dict"]
+    stored, whole = stored["net.lm_head.weight"], weights("two_three")["model.embed_tokens.weight"]
+    for part in (slice(20, 50), (slice(-3, None), slice(2, 5)), 23, slice(0, 64, 5), slice(9, 3)):
+        assert torch.equal(in_memory(stored[part]), whole[part])
+    assert torch.equal(torch.cat(stored.split(10)), whole)
+
+
+class Touch:
+    def __reduce__(self):
+        return Path.touch, (Path("touched"),)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        (".metadata", pickle.dumps(Touch()), "damaged"),
+        (".metadata", None, "lacks .metadata"),
+        ("__1_0.distcp", None, "lacks __1_0.distcp"),
+        ("__1_0.distcp", b"PK", "__1_0.distcp is too short"),
+    ],
+    ids=range(4),
+)
+def test_a_damaged_folder_is_named_and_runs_no_code(runs, tmp_path, name, content, said):
+    folder = shutil.copytree(f"two/{EARLY}", tmp_path / "bad.ckpt")
+    (folder / name).unlink()
+    if content is not None:
+        (folder / name).write_bytes(content)
+    with pytest.raises(trainprep.RecipeError, match=said):
+        trainprep.load(folder, trust=True)
+    assert not Path("touched").exists()
+
+
+def test_a_folder_of_the_first_release_resumes():
+    import pytorch_lightning as pl
+
+    from tests.pipeline.lightning_parts import INIT, QUIET, loader, recipe
+
+    folder = ROOT / "tests/fixtures/sharded-0.1.0"
+    saved, module = load_file(folder / "model.safetensors"), Lit()
+    loaded = trainprep.load(folder / "last.ckpt", model=Lit())
+    torch.testing.assert_close(
+        dict(loaded.named_parameters())["net.fc.weight"], saved["net.fc.weight"]
+    )
+    callbacks = trainprep.callbacks(recipe(init=INIT), root="")
+    trainer = pl.Trainer(**QUIET, callbacks=callbacks)
+    trainer.fit(module, loader(), ckpt_path=folder / "last.ckpt")
+    assert torch.equal(module.net.fc.weight, saved["net.fc.weight"])
+    assert trainer.optimizers[0].state[module.net.fc.weight]["momentum_buffer"].any()
+
+
+@pytest.mark.parametrize("system", ["linux", "other"])
+def test_a_folder_replaces_another_whole(tmp_path, system):
+    last = tmp_path / "last.ckpt"
+    for text in ("old", "new"):
+        with mock.patch.object(atomic.sys, "platform", system), atomic.replacing(last) as scratch:
+            scratch.mkdir()
+            (scratch / f"{text}.distcp").touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["last.ckpt", "new.distcp"]
+    aside = last.rename(tmp_path / "last.ckpt.previous")  # as a kill between two renames leaves it
+    assert checkpoint_file(str(tmp_path)) == aside
