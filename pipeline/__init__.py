@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from trainprep._lightning.public import Callback, callbacks
     from trainprep._prepare import Result, prepare
     from trainprep._protocol import Change, Context, Options, Plan, Rule, Rules, Stage, finding
+    from trainprep._run.mup import mup_groups
     from trainprep._storage.loading import load
     from trainprep.core import (
         CheckFailed,
@@ -48,6 +49,7 @@ __all__ = [
     "finding",
     "init_tensor",
     "load",
+    "mup_groups",
     "output_range",
     "parent_of",
     "path_of",
@@ -65,6 +67,7 @@ _HOMES = {
     "_prepare": ("Result", "prepare"),
     "_protocol": ("Change", "Context", "Options", "Plan", "Rule", "Rules", "Stage", "finding"),
     "_storage.loading": ("load",),
+    "_run.mup": ("mup_groups",),
     "stages._init": ("init_tensor",),
 }
 

@@ -16,6 +16,7 @@ from trainprep._recipe.recipe import with_seed
 from trainprep._report import log
 from trainprep._run.lock import exclusive
 from trainprep._run.manifest import Record
+from trainprep._run.mup import warn_of_optimizers, watch_first_steps
 from trainprep._run.prepare import Result as Prepared
 from trainprep._run.ranks import Ranks, agreed_seed, current_ranks, first_ranks_seed
 from trainprep._run.runner import Run
@@ -132,6 +133,9 @@ def prepare(
                     shard(run.network)
         if seed is None:
             run.warn(loaded.steps[0], "seed", _OWN_SEED)
+        if not dry and any(step.kind == "mup" for step in loaded.steps):
+            warn_of_optimizers(run, [optimizer] if optimizer else [])
+            watch_first_steps(run.network)
         return Result(run.network, run.finish(), _recipe=run.recipe.stored)
 
 

@@ -21,6 +21,7 @@ _KINDS = {
     "sparsify": "Sparsify",
     "head": "Head",
     "lora": "Lora",
+    "mup": "Mup",
     "verify": "Verify",
     "guard": "Guard",
 }

@@ -154,6 +154,12 @@ def test_each_example_has_a_test():
     assert names and {f"test_{name}" for name in names} <= globals().keys()
 
 
+def test_llama_mup(trained):
+    manifest = trained("llama_mup", "trainer.max_steps=5", "stages.mup.coordinate_check=null")
+    rates = {group["name"]: group["options"]["mup"] for group in manifest["training"]["groups"]}
+    assert rates == {"default": 1, "hidden_x0.25": 0.25, "readout_x0.25": 0.25}
+
+
 @pytest.mark.pretrained
 def test_finetune_resnet(trained, tmp_path):
     import timm

@@ -25,6 +25,7 @@ from trainprep._run.bypassed import bypassed_in
 from trainprep._run.history import Saved
 from trainprep._run.lock import exclusive
 from trainprep._run.manifest import Manifest, passed
+from trainprep._run.mup import warn_of_optimizers
 from trainprep._run.network import find_network, network_at
 from trainprep._run.ranks import Group, current_ranks
 from trainprep._run.runner import Run
@@ -235,6 +236,7 @@ class Session:
                 for step in self._checks:
                     run.execute(step)
                 warn_of_unconverted(trainer, run)
+                warn_of_optimizers(run, trainer.optimizers)
                 if self.given is None and not devices.may_shard(trainer):
                     optimizers.check_optimizers(trainer, run, self._before)
                     optimizers.check_references(trainer.lightning_module, run, self._before)

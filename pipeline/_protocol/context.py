@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep._protocol.remedy import Remedy
+from trainprep._protocol.variant import Variants
 from trainprep.core._batch import Batch
 from trainprep.core._construct.deferred import Deferred, no_values_yet
 from trainprep.core._construct.holding import computing
@@ -75,6 +76,8 @@ class Context:
     trains: bool = field(default=False, kw_only=True)
     #: Where the running check puts remedies for the runner to try. None if it is not asked for any.
     remedies: list[Remedy] | None = field(default=None, kw_only=True)
+    #: Builds the model that the running stage would get in a run with further overrides.
+    variant: Variants | None = field(default=None, kw_only=True)
     #: The model's tokenizer or image processor from transformers, once build has loaded one.
     processor: Any = field(default=None, kw_only=True)
     #: The ids of the tokens that `processor.add_tokens` added to the vocabulary.

@@ -19,6 +19,7 @@ from trainprep._recipe.blanks import blanks_in
 from trainprep._recipe.compose import as_config, compose
 from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
 from trainprep._recipe.inputs import parse_inputs
+from trainprep._recipe.links import keep_links
 from trainprep._recipe.resolve import resolve
 from trainprep._recipe.secrets import redacted
 from trainprep._recipe.settings import Settings
@@ -196,6 +197,7 @@ def check_recipe(
     for form in (data, stored):
         composed = _mapping(form, "stages")
         form["stages"] = {name: _unplaced(composed.get(name)) for name in entries}
+    keep_links(stored, written, steps)
     return Recipe(settings, steps, inputs, data, stored, resolved.environment, document, written)
 
 

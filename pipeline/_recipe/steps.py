@@ -147,6 +147,8 @@ def _anchor(
     if (side, other) == ("before", "verify"):
         verifies = [n for n in names if kinds.get(n) == "verify" and n != name]
         other = other if other in names else [_END, *verifies][-1]
+        if not written:  # mup scales what a preset draws
+            other = next((n for n in names if kinds.get(n) == "mup" and n != name), other)
         if written and names.index(name) < names.index(other):
             return None
     if other not in names:

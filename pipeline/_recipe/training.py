@@ -1,5 +1,6 @@
 """The recipe's keys for data, training and saving."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,6 +14,7 @@ from pydantic import (
 )
 
 from trainprep._protocol import Number, Options, Rule, Rules, one_of, validated
+from trainprep._protocol.plain import map_leaves
 from trainprep._recipe.best import Best, check_best
 from trainprep._recipe.calls import (
     OPTIMIZERS,
@@ -27,6 +29,16 @@ from trainprep.core._errors import Problems
 
 _HYDRA_KEYS = ("_partial_", "_convert_", "_recursive_")
 _Rate = Annotated[Number, Field(ge=0, allow_inf_nan=False)]
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+
+
+def unquoted(arguments: Any) -> Any:
+    def number(value: Any) -> Any:
+        if not isinstance(value, str) or not _NUMBER.fullmatch(value):
+            return value
+        return int(value) if value.isdecimal() else float(value)
+
+    return map_leaves(arguments, number)
 
 
 class BatchLayout(Options):

@@ -11,6 +11,7 @@ import jinja2
 
 from trainprep._report import charts, formats, plots
 from trainprep._report.changes import by_rule, rules_by_path
+from trainprep._report.coordinates import Coordinates
 from trainprep._report.cost import cost_lines
 from trainprep._report.depth import Depth
 from trainprep._report.fit import Fit
@@ -139,6 +140,7 @@ def _environment() -> jinja2.Environment:
         histogram=Histogram,
         cost_lines=cost_lines,
         figures=figures_of,
+        coordinates=Coordinates,
     )
     environment.globals.update(frame=charts, area=plots, factors=FACTORS)
     return environment

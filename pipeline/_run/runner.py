@@ -46,6 +46,7 @@ from trainprep._run.sharding import Sharding, without_values
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.sources import make_data
 from trainprep._run.timed import note_reached, previewed
+from trainprep._run.variants import Variants
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
 from trainprep.core._lockstep import lockstep
@@ -84,6 +85,7 @@ class Run:
         self.earlier = None if model is None else history.remembered(model)
         self._inherited: dict[str, Record] = {}
         self._repeated: set[str] = set()
+        self._variants = Variants()
         self._examined = False
         #: After a replay, the weights' values are still to be restored.
         self._has_replayed = False
@@ -179,7 +181,7 @@ class Run:
             if not (self._examined or (step.effect == "check" and holds_shards(Tree(model)))):
                 refuse_without_values(model)
                 self._examined = True
-            if step.effect == "structure" and self.started_trained:
+            if (step.effect == "structure" or step.kind == "mup") and self.started_trained:
                 self.context.loaded |= self._trained
                 self._trained = set()
             later = self.recipe.steps[self.recipe.steps.index(step) :]
@@ -187,7 +189,8 @@ class Run:
                 self.feed.check_head(model)
             self.context.read, loaded = None, set(self.context.loaded)
             self.context.remedies = []
-            plan, placement = self._agreed_plan(stage, model)
+            with self._variants.offered(self, step):
+                plan, placement = self._agreed_plan(stage, model)
             add_to_record(record, lasting(plan))
             if step.kind == "verify" and record["findings"]:
                 self._find_fixes(step, model)
@@ -365,7 +368,10 @@ class Run:
             self._repeated.add(step.name)
         else:
             self._inherited[step.name] = stored
-        return self.skip(step, reason)
+        record = self.skip(step, reason)
+        if step.kind == "mup" and passed(stored) and not repeated:  # its factors still apply
+            record.update(stored, findings=[])
+        return record
 
     def skip(self, step: Step, reason: str) -> Record:
         record = self.records[step.name]

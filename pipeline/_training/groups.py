@@ -1,38 +1,31 @@
 """The optimizer's parameter groups, from the recipe's selectors."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from trainprep._protocol.plain import map_leaves
 from trainprep._recipe.targets import flags_spelled_out, locate
-from trainprep._recipe.training import OptimizerKeys
+from trainprep._recipe.training import OptimizerKeys, unquoted
 from trainprep.core._errors import Problems, RecipeError, problem
+from trainprep.core._mup import Factors
 from trainprep.core._passed_over import described, passed_over
 from trainprep.core._select import select_tensors
 from trainprep.core._timed import ever_trainable
 from trainprep.core._walk import Tree
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-
-
-def unquoted(arguments: Any) -> Any:
-    def number(value: Any) -> Any:
-        if not isinstance(value, str) or not _NUMBER.fullmatch(value):
-            return value
-        return int(value) if value.isdecimal() else float(value)
-
-    return map_leaves(arguments, number)
-
 
 def parameter_groups(
-    module: nn.Module, root: str, keys: OptimizerKeys, below_head: dict[str, int] | None = None
+    module: nn.Module,
+    root: str,
+    keys: OptimizerKeys,
+    below_head: dict[str, int] | None = None,
+    mup: dict[int, Factors] | None = None,
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each parameter that ever trains in one group, with those that the same selectors took.
 
-    With `below_head`, by the paths in the network, a group also has one depth only.
+    With `below_head`, by the paths in the network, a group also has one depth only. With
+    `mup`, by the parameters' ids, it has one set of factors only.
     """
     everything, problems, warnings = Tree(module), Problems(), []
     network = Tree(everything[root].value)
@@ -51,19 +44,23 @@ def parameter_groups(
     problems.raise_any()
     warnings += _passed_over(network, keys, taken)
     below = {id(network[path].value): count for path, count in (below_head or {}).items()}
-    members: dict[tuple[int, tuple[str, ...]], list[nn.Parameter]] = {}
+    members: dict[tuple[int, tuple[str, ...], Factors], list[nn.Parameter]] = {}
     for node in everything.parameters:
         if id(node.value) in taken:
-            place = below.get(id(node.value), 0), tuple(taken[id(node.value)])
+            factors = (mup or {}).get(id(node.value), Factors())
+            place = below.get(id(node.value), 0), tuple(taken[id(node.value)]), factors
             members.setdefault(place, []).append(node.value)
     # In written order, after the rest: a scheduler may take a list with a value for each group.
     places = {name: place for place, name in enumerate(keys.groups)}
     groups, listed = [], []
-    for place in sorted(members, key=lambda each: (each[0], [places[name] for name in each[1]])):
+    for place in sorted(
+        members, key=lambda each: (each[0], [places[name] for name in each[1]], each[2])
+    ):
         names, parameters = place[1], members[place]
         depth = {"depth": max(below.values()) - place[0]} if below else {}
         options = {k: v for name in names for k, v in keys.groups[name].arguments.items()}
-        label = "+".join([*(f"depth_{n}" for n in depth.values()), *names]) or "default"
+        parts = [*(f"depth_{n}" for n in depth.values()), *names, place[2].name]
+        label = "+".join(filter(None, parts)) or "default"
         options = unquoted(options)
         options |= flags_spelled_out(locate(keys.target, "optimizer._target_"), options)
         groups.append({"params": parameters, "name": label, **options})

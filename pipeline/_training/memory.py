@@ -12,11 +12,11 @@ from trainprep._compat.torch import read_number
 from trainprep._lightning.fsdp import check_mesh, describe
 from trainprep._recipe.shard import check_divides, check_precision
 from trainprep._recipe.targets import instantiate
-from trainprep._recipe.training import OptimizerKeys
+from trainprep._recipe.training import OptimizerKeys, unquoted
 from trainprep._run.runner import Run
 from trainprep._run.sharding import refuse_lazy
 from trainprep._run.units import Units, units_of
-from trainprep._training.groups import parameter_groups, unquoted
+from trainprep._training.groups import parameter_groups
 from trainprep.core._construct.watcher import Args, Kwargs, Watcher, memory_of
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._timed import ever_trainable

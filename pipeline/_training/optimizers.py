@@ -10,12 +10,14 @@ import torch
 from trainprep._compat.lightning import will_validate
 from trainprep._recipe.calls import LENGTHS, TOTALS, parameters_of, with_totals
 from trainprep._recipe.targets import instantiate, locate
-from trainprep._recipe.training import OptimizerKeys, SchedulerKeys
+from trainprep._recipe.training import OptimizerKeys, SchedulerKeys, unquoted
+from trainprep._run.mup import Scaling
 from trainprep._run.runner import Run
 from trainprep._training.depths import Depths, depths_of
-from trainprep._training.groups import parameter_groups, unquoted
+from trainprep._training.groups import parameter_groups
 from trainprep._training.ratios import RatioWatch, for_each_group, rates_of
 from trainprep.core._errors import RecipeError, problem
+from trainprep.core._mup import Factors
 from trainprep.core._walk import unwrap
 
 _PER_STEP = {"total_steps", "num_training_steps", "num_warmup_steps", "step_size_up"}
@@ -47,7 +49,8 @@ def configure_optimizers(
     keys, scheduler = settings.optimizer or OptimizerKeys.model_validate({}), settings.scheduler
     depths = find_depths()
     below_head = None if depths is None else depths.below_head
-    groups, described = parameter_groups(module, root, keys, below_head)
+    mup = Scaling(module).factors(locate(keys.target, "optimizer._target_"))
+    groups, described = parameter_groups(module, root, keys, below_head, mup)
     config = {"_target_": keys.target, **unquoted(keys.arguments)}
     optimizer = instantiate(config, "optimizer", groups)
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -55,10 +58,13 @@ def configure_optimizers(
         raise RecipeError(problem("optimizer._target_", text))
     if depths is not None and keys.layer_decay is not None:
         _decay(optimizer, keys.layer_decay, depths, described)
+    highest = max(rates_of(optimizer))
+    if mup:
+        _scale(optimizer, mup, described)
     made: dict[str, Any] = {"optimizer": optimizer}
     if scheduler is not None:
         RatioWatch(optimizer, described["warnings"])
-        made["lr_scheduler"] = schedule = _schedule(scheduler, optimizer, module.trainer)
+        made["lr_scheduler"] = schedule = _schedule(scheduler, optimizer, module.trainer, highest)
         described |= {"scheduler": scheduler.target, "interval": schedule["interval"]}
     details.update(optimizer=keys.target, **described)
     return made
@@ -90,11 +96,25 @@ def _decay(optimizer: Any, decay: float, depths: Depths, described: dict[str, An
         described["warnings"].append(f"{key}: all that trains is at one depth.")
 
 
-def _schedule(keys: SchedulerKeys, optimizer: Any, trainer: Any) -> dict[str, Any]:
+def _scale(optimizer: Any, mup: dict[int, Factors], described: dict[str, Any]) -> None:
+    """Apply muP's factors. Only the optimizer knows its default rate, eps and weight decay."""
+    groups = optimizer.param_groups
+    if len(groups) != len(described["groups"]) or any(g.get("lr") is None for g in groups):
+        text = f"muP needs a rate for each group, which {type(optimizer).__name__} does not keep."
+        raise RecipeError(problem("optimizer", text, "Set `optimizer.lr`."))
+    for group, listed in zip(groups, described["groups"], strict=True):
+        scaled = mup.get(id(group["params"][0]), Factors()).scaled(group)
+        group.update(scaled)
+        listed["options"] = {**listed["options"], **scaled}
+
+
+def _schedule(keys: SchedulerKeys, optimizer: Any, trainer: Any, highest: float) -> dict[str, Any]:
+    """`highest` is the greatest rate before muP, which a single `max_lr` stands for."""
     config = {"_target_": keys.target, **unquoted(keys.arguments)}
     interval = keys.interval or ("step" if _counts_steps(config) else "epoch")
-    total, rates = partial(_total, trainer), rates_of(optimizer)
-    scheduler = _scheduler(config, "scheduler", optimizer, total, interval, rates)
+    total = partial(_total, trainer)
+    shares = [rate / highest if highest else 1.0 for rate in rates_of(optimizer)]
+    scheduler = _scheduler(config, "scheduler", optimizer, total, interval, shares)
     if not isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
         text = f"gave a {type(scheduler).__name__}, not a torch LRScheduler."
         raise RecipeError(problem("scheduler._target_", text))
@@ -116,7 +136,7 @@ def _counts_steps(value: Any) -> bool:
 
 
 def _scheduler(
-    config: dict[str, Any], key: str, optimizer: Any, total: Any, interval: str, rates: list[float]
+    config: dict[str, Any], key: str, optimizer: Any, total: Any, interval: str, shares: list[float]
 ) -> Any:
     """Make one scheduler, after those that it chains, which need the optimizer too."""
     config = {name: value for name, value in config.items() if name != "_partial_"}
@@ -128,13 +148,13 @@ def _scheduler(
     if isinstance(chain := config.get("schedulers"), list):
         del config["schedulers"]
         made["schedulers"] = [
-            _scheduler(each, f"{key}.schedulers.{at}", optimizer, total, interval, rates)
+            _scheduler(each, f"{key}.schedulers.{at}", optimizer, total, interval, shares)
             for at, each in enumerate(chain)
         ]
     for name, value in config.items():
         annotation = parameters[name].annotation if name in parameters else None
         config[name] = with_totals(value, total, f"{key}.{name}", annotation)
-    config |= for_each_group(config, parameters, rates)
+    config |= for_each_group(config, parameters, shares)
     first = () if "optimizer" in parameters else (made.pop("optimizer"),)
     return instantiate(config, key, *first, **made)
 

@@ -18,13 +18,13 @@ def rates_of(optimizer: Optimizer, key: str = "lr") -> list[float]:
 
 
 def for_each_group(
-    config: dict[str, Any], parameters: Mapping[str, inspect.Parameter], rates: list[float]
+    config: dict[str, Any], parameters: Mapping[str, inspect.Parameter], shares: list[float]
 ) -> dict[str, list[float]]:
-    """A single `max_lr` or `base_lr` would replace all rates. It stands for the highest."""
-    if len(set(rates)) < 2:
+    """A single `max_lr` or `base_lr` would replace all rates. Each group gets its share of it."""
+    if set(shares) == {1}:
         return {}
     return {
-        name: [config[name] * rate / max(rates) for rate in rates]
+        name: [config[name] * share for share in shares]
         for name in ("max_lr", "base_lr")
         if isinstance(config.get(name), Real)
         if name in parameters and "list" in str(parameters[name].annotation).lower()
