@@ -1,4 +1,4 @@
-"""A sweep against a shell loop of single runs, and its memory over many jobs.
+"""A sweep against a shell loop of single runs, and its memory and its resume over many jobs.
 
 `python -m benchmarks.sweep JOBS LONG` runs it at another size than 24 and 200 jobs. Linux only.
 """
@@ -51,9 +51,30 @@ def _speed(folder: str, jobs: int) -> Row:
     return Row(f"{jobs} ResNet-18 jobs: shell loop over sweep", loop / sweep, None, 5, detail)
 
 
+def _long(jobs: int) -> list[str]:
+    return ["-m", f"seed=range({jobs})", "+stages.gauge._target_=gauge.Gauge", "save.weights=false"]
+
+
+def _resume(folder: str, jobs: int) -> Row:
+    """Lightning's import stands for the start-up, which is never less."""
+
+    def stamps() -> dict[Path, int]:
+        return {file: file.stat().st_mtime_ns for file in Path(folder).glob("long/*/manifest.json")}
+
+    before, resumes, starts = stamps(), [], []
+    for _ in range(3):
+        resumes.append(_seconds(folder, *_long(jobs), "--resume", "long"))
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import pytorch_lightning"], check=True)
+        starts.append(time.perf_counter() - start)
+    assert stamps() == before, "the resume ran a job"
+    resume, start = min(resumes), min(starts)
+    work = f"{jobs} finished jobs: a resume over `import pytorch_lightning`"
+    return Row(work, resume / start, 2, None, f"{resume:.1f} s against {start:.1f} s")
+
+
 def _memory(folder: str, jobs: int) -> Iterator[Row]:
-    gauge = ["+stages.gauge._target_=gauge.Gauge", "save.weights=false"]
-    _seconds(folder, "-m", f"seed=range({jobs})", *gauge, "hydra.sweep.dir=long")
+    _seconds(folder, *_long(jobs), "hydra.sweep.dir=long")
     with Path(folder, "long", "summary.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     tenth = max(1, jobs // 10)
@@ -72,6 +93,7 @@ def run(jobs: int = 24, long: int = 200) -> Iterator[Row]:
             yield _speed(folder, jobs)
         if long:
             yield from _memory(folder, long)
+            yield _resume(folder, long)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def test_the_example_runs_after_an_install(repository, wheel, tmp_path, source):
 def with_extras(wheel, tmp_path_factory):
     """Options for a process that has the wheel and the examples' extras, and not the checkout."""
     folder = tmp_path_factory.mktemp("environment")
-    extras = ["torchvision", "timm", "transformers", "peft", "datasets", "digits"]
+    extras = ["torchvision", "timm", "transformers", "peft", "datasets", "digits", "optuna"]
     scripts = installed(wheel, folder, extras)
     options = {"interpreter": scripts / "python", "env": {"PYTHONPATH": str(STARTUP)}}
     done = python("-c", "import trainprep; print(trainprep.__file__)", cwd=folder, **options)
@@ -158,6 +158,16 @@ def test_llama_mup(trained):
     manifest = trained("llama_mup", "trainer.max_steps=5", "stages.mup.coordinate_check=null")
     rates = {group["name"]: group["options"]["mup"] for group in manifest["training"]["groups"]}
     assert rates == {"default": 1, "hidden_x0.25": 0.25, "readout_x0.25": 0.25}
+
+
+def test_search_digits(with_extras, tmp_path):
+    short = ["hydra.sweeper.n_trials=3", "trainer.max_epochs=2", "hydra.sweep.dir=out"]
+    done = command(ROOT / "examples/search_digits.yaml", *short, cwd=tmp_path, **with_extras)
+    jobs = [json.loads(file.read_text()) for file in tmp_path.glob("out/*/manifest.json")]
+    assert len(jobs) == 3 and all(job["status"] != "error" for job in jobs), done.stderr
+    best = max(job["metrics"]["val_accuracy"] for job in jobs if job["status"] == "passed")
+    assert best > 0.2
+    assert f"best_value: {best}" in (tmp_path / "out/optimization_results.yaml").read_text()
 
 
 @pytest.mark.pretrained

@@ -81,6 +81,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TOPIC",
         help="print Hydra's information",
     )
+    add(
+        "--resume",
+        metavar="DIR",
+        type=lambda text: Path(text).expanduser(),
+        help="with -m: run only the jobs that the sweep in DIR lacks",
+    )
     add("--resolve", action="store_true", help="with --cfg: resolve interpolations")
     add("-p", "--package", metavar="KEY", help="with --cfg: print this key only")
     add(

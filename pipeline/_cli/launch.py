@@ -39,7 +39,12 @@ def launch(arguments: argparse.Namespace) -> int:
             if arguments.multirun or sweeps:
                 from trainprep._cli.sweep import run_sweep
 
-                return run_sweep(hydra, name, job, [*overrides, "hydra.mode=MULTIRUN"])
+                overrides = [*overrides, "hydra.mode=MULTIRUN"]
+                return run_sweep(hydra, name, job, overrides, arguments.resume)
+            if arguments.resume:
+                from trainprep._cli.sweep.past import without_a_grid
+
+                raise without_a_grid(arguments.resume)
             hold_back_job_files()
             hydra.run(name, job, overrides)
             return job.status

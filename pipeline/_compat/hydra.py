@@ -299,6 +299,23 @@ def patched_sweeps(
         del vars(plugins)["instantiate_sweeper"], vars(plugins)["instantiate_launcher"]
 
 
+class JobNumbers(int):
+    """An `initial_job_idx` for jobs whose numbers have gaps. Launchers add a job's index to it."""
+
+    numbers: Sequence[int]
+
+    def __new__(cls, numbers: Sequence[int]) -> "JobNumbers":
+        first = super().__new__(cls, numbers[0])
+        first.numbers = numbers
+        return first
+
+    def __getnewargs__(self) -> tuple[Any]:
+        return (self.numbers,)
+
+    def __add__(self, index: int) -> int:
+        return self.numbers[index]
+
+
 def submitted_jobs(error: BaseException) -> list[Any]:
     """The submitit jobs of the launch that raised `error` for a lost one. The others run on."""
     if submitit := sys.modules.get("submitit"):

@@ -31,7 +31,7 @@ class Resolved:
 def resolve(config: DictConfig, problems: Problems) -> Resolved:
     """Resolve every value. One that fails is added to `problems` and left out."""
     _resolvers.register()
-    _check_expansion(config)
+    check_expansion(config)
     resolved, reads = Resolved(), list[str]()
 
     def note_read(arguments: tuple[Any, ...], value: Any) -> None:
@@ -67,7 +67,7 @@ def resolve(config: DictConfig, problems: Problems) -> Resolved:
     return resolved
 
 
-def _check_expansion(config: DictConfig) -> None:
+def check_expansion(config: DictConfig) -> None:
     """Refuse references that multiply at each step: OmegaConf would follow every one."""
     leads_to: dict[_Path, list[_Path]] = {}  # a container's members, or a text's references
     sizes: dict[_Path, int] = {}

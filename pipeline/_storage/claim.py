@@ -56,6 +56,10 @@ class Claim:
     continued: tuple[str, ...] = ()
     #: Keep the earlier files even if they are no result, as the user may have edited one.
     keeps_all: bool = False
+    #: The earlier result is not kept, as this one holds all of it.
+    supersedes: bool = False
+    #: What a sweep's job is known by. It stays with the job's files, also after a kill.
+    job: dict[str, Any] | None = None
     #: The secrets that a file's name may hold, through a `dirpath`. Lists of files hide them.
     hides: dict[str, str] = field(default_factory=dict, repr=False)
 
@@ -121,10 +125,11 @@ class Claim:
         with reporting(self.directory):
             self._remove_leftovers()
             old, kept = contents_of(self.directory, self.kind), None
-            if old.is_result or (old.names and self.keeps_all):
+            if (old.is_result and not self.supersedes) or (old.names and self.keeps_all):
                 kept = earlier.keep(self.directory, self.kind, old, self.logs)
             names = old.names | set(self.logs) | set(self.configs)
-            self._write_journal({"claim": self.id, "earlier": kept, "written": sorted(names)})
+            journal = {"claim": self.id, "earlier": kept, "written": sorted(names)}
+            self._write_journal(journal | ({"job": self.job} if self.job else {}))
             self._remove(name for name in old.names if name not in self.logs)
         for name, text in self.configs.items():
             write_text(self.path_for(name), text)

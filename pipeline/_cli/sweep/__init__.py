@@ -10,12 +10,15 @@ from hydra.errors import HydraException
 from trainprep._cli.arguments import FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.job import Job
 from trainprep._cli.secrets import hide_in_sweeps_files
-from trainprep._cli.signals import interruption, uninterrupted
+from trainprep._cli.signals import interruption, is_interrupt, uninterrupted
 from trainprep._cli.sweep.job import SweepJob, record_loss
-from trainprep._cli.sweep.launcher import SweepLoader, guarded_launches
+from trainprep._cli.sweep.launcher import Launches
 from trainprep._cli.sweep.ledger import Entry, Ledger
+from trainprep._cli.sweep.loader import SweepLoader
+from trainprep._cli.sweep.past import require_sweep
+from trainprep._cli.sweep.resume import Resume, path_override
 from trainprep._compat.hydra import Hydra
-from trainprep._report import sweep_tables, terminal
+from trainprep._report import sweep_progress, sweep_tables, terminal
 from trainprep._report.html import render_summary
 from trainprep._report.sweep import Sweep, read_job
 from trainprep._storage.atomic import write_text
@@ -23,21 +26,32 @@ from trainprep._storage.contents import SUMMARIES
 from trainprep.core._errors import did_you_mean, problem
 
 
-def run_sweep(hydra: Hydra, config_name: str, job: Job, overrides: list[str]) -> int:
+def run_sweep(
+    hydra: Hydra, config_name: str, job: Job, overrides: list[str], resumed: Path | None = None
+) -> int:
     """Run every job and write the summaries, also of a sweep that is cut short."""
-    hydra.config_loader = SweepLoader(hydra.config_loader.get_search_path())
-    ledger = Ledger()
+    if resumed is not None:
+        require_sweep(resumed)
+        overrides = [*overrides, path_override("hydra.sweep.dir", resumed.absolute())]
+    hydra.config_loader = loader = SweepLoader(hydra.config_loader.get_search_path())
+    ledger, is_interrupted = Ledger(resumes=resumed is not None), False
     with ExitStack() as held:
+        launches = Launches(job, loader, ledger, held)
         try:
-            with guarded_launches(ledger, held):
+            with launches.guarded():
                 hydra.multirun(config_name, SweepJob(job, ledger), overrides)
+        except BaseException as error:
+            is_interrupted = is_interrupt(error)
+            raise
         finally:
             with uninterrupted():
-                sweep = _summarise(ledger, held)
+                sweep = _summarise(ledger, launches.resume, held)
+                if is_interrupted and ledger.claim is not None:
+                    sweep_progress.show_how_to_resume(ledger.claim.directory)
         return PASSED if sweep is None else _status(sweep)
 
 
-def _summarise(ledger: Ledger, held: ExitStack) -> Sweep | None:
+def _summarise(ledger: Ledger, resume: Resume | None, held: ExitStack) -> Sweep | None:
     if (claim := ledger.claim) is None:
         return None
     writes = ledger.is_writer and not claim.guards_result
@@ -45,8 +59,12 @@ def _summarise(ledger: Ledger, held: ExitStack) -> Sweep | None:
     for entry in ledger.entries():
         if not entry.ended:
             record_loss(ledger, entry, interruption())
-    if not (entries := ledger.entries()):
+    entries = [*ledger.entries(), *(resume.kept if resume else ())]
+    if not entries:
         return None
+    if resume is not None:
+        entries += (others := resume.others())
+        sweep_progress.show_resumed(len(resume.kept), len(others), resume.outdated())
     sweep = _collected(claim.directory, entries)
     if writes:
         terminal.show_earlier(claim.directory, claim.summary(*SUMMARIES))
@@ -61,6 +79,8 @@ def _summarise(ledger: Ledger, held: ExitStack) -> Sweep | None:
 
 
 def _collected(directory: Path, entries: list[Entry]) -> Sweep:
+    objective = next((entry.objective for entry in entries if entry.objective), None)
+    entries = sorted(entries, key=lambda entry: entry.number)
     written = [dict(map(_key_and_value, entry.overrides)) for entry in entries]
     names = dict.fromkeys(key for values in written for key in values)
     keys = [key for key in names if len({values.get(key) for values in written}) > 1]
@@ -68,7 +88,6 @@ def _collected(directory: Path, entries: list[Entry]) -> Sweep:
         read_job(entry.number, Path(entry.directory), {key: values.get(key, "") for key in keys})
         for entry, values in zip(entries, written, strict=True)
     ]
-    objective = next((entry.objective for entry in entries if entry.objective), None)
     return Sweep(directory, keys, jobs, objective)
 
 

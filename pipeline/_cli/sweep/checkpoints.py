@@ -1,4 +1,4 @@
-"""A folder of its own for each job's ModelCheckpoints."""
+"""A folder of its own for each job's checkpoints, and going on from them."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +8,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainprep._cli.sweep.ledger import Entry, Ledger
+from trainprep._protocol.plain import escaped
+from trainprep._storage.claim import Claim
+from trainprep._storage.contents import LOGS, RECIPE, contents_of
 
 
 def separate_checkpoints(config: DictConfig, entry: Entry, ledger: Ledger) -> None:
@@ -22,6 +25,45 @@ def separate_checkpoints(config: DictConfig, entry: Entry, ledger: Ledger) -> No
             # One that depends on other keys may be meant to tell the jobs apart.
             if "${" not in written["dirpath"] or not ledger.reserve(Path(dirpath), entry):
                 saver.dirpath = f"{written['dirpath'].rstrip('/')}/{entry.number}"
+
+
+def continue_fit(config: DictConfig, entry: Entry, claim: Claim) -> None:
+    """Have the job resume in place, from the furthest checkpoint of its earlier attempts."""
+    if not (claim.directory / RECIPE).is_file():
+        return
+    then = OmegaConf.load(claim.directory / RECIPE)
+    names = contents_of(claim.directory, "run").names
+    within = (each for name in names for each in (Path(name), *Path(name).parents))  # for shards
+    files = {claim.directory / each for each in within if each.suffix == ".ckpt"}
+    with suppress(OmegaConfBaseException):
+        for saver in _callbacks(OmegaConf.select(then, "trainer.callbacks")):
+            if isinstance(dirpath := saver.get("dirpath"), str) and not claim.name_of(dirpath):
+                files.update(Path(dirpath).expanduser().absolute().rglob("*.ckpt"))
+    steps = {file: _step_of(file, entry, claim) for file in files}
+    if not (usable := [file for file in sorted(files) if steps[file] is not None]):
+        return
+    # Of one step's checkpoints, the last to be written knows of the others.
+    last = max(
+        usable, key=lambda file: (steps[file], file.name == "last.ckpt", file.stat().st_mtime)
+    )
+    config.ckpt_path = escaped(str(last))
+    with suppress(OmegaConfBaseException):
+        config.seed = OmegaConf.select(then, "seed")  # one that was drawn would be drawn anew
+    # Set already here, for the records of a job that is killed as it starts.
+    claim.continued = (f"{LOGS}/", *(name for name in names if ".ckpt" in name))
+
+
+def _step_of(file: Path, entry: Entry, claim: Claim) -> int | None:
+    """None for a checkpoint that is another fit's, is incomplete, or has only the weights."""
+    from trainprep._training.scores import SCORES
+    from trainprep.core._torch_file import Unreadable, read_checkpoint
+
+    with suppress(Unreadable, OSError):
+        content = read_checkpoint(file)
+        if isinstance(content, dict) and SCORES in content and "lr_schedulers" in content:
+            is_own = claim.name_of(file) or content[SCORES]["lineage"] in entry.attempts
+            return int(content["global_step"]) if is_own else None
+    return None
 
 
 def _callbacks(written: object) -> list[DictConfig]:

@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -14,14 +15,17 @@ from omegaconf import DictConfig, OmegaConf
 from trainprep._cli.folders import holding
 from trainprep._cli.job import Job, is_spared, mode_of
 from trainprep._cli.processes import end_with_parent, run_in_processes
+from trainprep._cli.secrets import hydras_environment
 from trainprep._cli.signals import uninterrupted
-from trainprep._cli.sweep.checkpoints import separate_checkpoints
+from trainprep._cli.sweep.checkpoints import continue_fit, separate_checkpoints
+from trainprep._cli.sweep.identity import key_of
 from trainprep._cli.sweep.imports import import_libraries
 from trainprep._cli.sweep.ledger import Entry, Ledger
+from trainprep._cli.sweep.past import job_in
 from trainprep._recipe.objective import Objective
 from trainprep._recipe.recipe import importing_from
 from trainprep._recipe.resolve import resolve
-from trainprep._recipe.secrets import named_in, redacted
+from trainprep._recipe.secrets import hidden, named_in, redacted, secrets_of
 from trainprep._recipe.targets import targets_in
 from trainprep._recipe.training import TrainingKeys
 from trainprep._report import html, terminal
@@ -47,18 +51,27 @@ class SweepJob:
         end_with_parent(self.ledger.pid)
         hydra = HydraConfig.get()
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+        secrets = secrets_of(hydras_environment(config))
         entry = Entry(
             number=hydra.job.num,
             directory=hydra.runtime.output_dir,
-            overrides=overrides,
+            overrides=[hidden(each, secrets) for each in overrides],
             objective=objective_of(config),
             mode=mode_of(config),
+            key=key_of(config, hydra, self.job.document, self.job.cwd, self.ledger.folder.parent),
         )
+        past = None
+        with suppress(RecipeError):  # the claim will refuse the folder
+            past = job_in(Path(entry.directory)) if self.ledger.resumes else None
+        if past is not None and past.key == entry.key:
+            entry.attempts = past.attempts
         self.ledger.write(entry)
         claim = self.ledger.claim_for(entry)
         try:
             with holding(claim, config):
                 self.ledger.require_own(entry)
+                if past is not None and past.is_finished and self.ledger.is_writer:
+                    raise TrainprepError(f"{past.directory} holds the result of job {past.number}.")
                 self._run_apart(config, entry, claim)
         except TrainprepError as error:  # the folder is not this job's to write in
             record(self.ledger.aside(entry), *_failure(error, config))
@@ -72,6 +85,8 @@ class SweepJob:
             return
         separate_checkpoints(config, entry, self.ledger)
         self._import_ahead(config)
+        if entry.attempts and entry.mode == "fit":
+            continue_fit(config, entry, claim)
         work = partial(self._run, config, HydraConfig.instance().cfg, entry, claim)
         outcome = run_in_processes(work, [os.environ], fork=True)
         if outcome.failure and not claim.has_ended:
@@ -107,7 +122,9 @@ class SweepJob:
 
 def objective_of(config: DictConfig) -> Objective | None:
     try:
-        written = resolve(config, Problems()).data.get("objective")
+        written = config.get("objective")
+        if OmegaConf.is_config(written):
+            written = OmegaConf.to_container(written, resolve=True)
         return TrainingKeys.model_validate({"objective": written}).objective
     except Exception:  # the job will say what is wrong
         return None

@@ -1,140 +1,75 @@
-"""What Hydra's multirun needs so that no job's failure stops another.
+"""Between Hydra's sweeper and its launcher: no job runs twice, and none stops another."""
 
-Left alone, it ends a sweep when one job's overrides do not compose, or a launcher loses a worker.
-"""
-
-import copy
 import itertools
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from trainprep._cli.folders import is_writer
+from trainprep._cli.job import Job
 from trainprep._cli.secrets import sweeps_config
 from trainprep._cli.signals import is_interrupt
-from trainprep._cli.sweep.job import REFUSED, objective_of, record_loss
+from trainprep._cli.sweep.job import objective_of, record_loss
 from trainprep._cli.sweep.ledger import Entry, Ledger
-from trainprep._cli.sweep.size import check_size
+from trainprep._cli.sweep.loader import SweepLoader, of_the_task
+from trainprep._cli.sweep.resume import Launch, Resume
+from trainprep._cli.sweep.search import as_trial, searching
 from trainprep._compat.hydra import (
-    SweepComposer,
+    JobNumbers,
     error_of,
-    hold_back_job_files,
     patched_sweeps,
     submitted_jobs,
 )
-from trainprep._protocol.plain import escaped
-from trainprep._recipe.compose import explained, with_null_groups
+from trainprep._compat.optuna import is_optunas
+from trainprep._report.sweep_progress import SweepProgress
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import OPTIMISED, SUMMARIES, SWEEP_CONFIG
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 Batch = Sequence[Sequence[str]]
-_COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, RecipeError, ValueError)
+_POLL_SECONDS = 0.2
 
 
-class SweepLoader(SweepComposer):
-    """Composes a sweep, and each of its jobs, whether or not the others compose."""
+@dataclass
+class Launches:
+    """The launches of one command."""
 
-    def compose_sweep(
-        self, compose: Callable[[list[str]], DictConfig], overrides: list[str]
-    ) -> DictConfig:
-        config = _sweeps_own_config(compose, overrides)
-        check_size(config, self)
-        return config
+    job: Job
+    loader: SweepLoader
+    ledger: Ledger
+    #: What lasts until the summary is written, such as the lock on the sweep's folder.
+    held: ExitStack
+    resume: Resume | None = None
+    is_search: bool = False
 
-    def load_sweep_config(
-        self, master_config: DictConfig, sweep_overrides: list[str]
-    ) -> DictConfig:
-        """The job's config; where it does not compose, one that makes the job say why."""
-        overrides = with_null_groups(sweep_overrides)
-        try:
-            config = super().load_sweep_config(master_config, overrides)
-        except _COMPOSITION_ERRORS as error:
-            if not isinstance(error, RecipeError):
-                error = explained(error, self, master_config.hydra.job.config_name, overrides)
-            config = _refusal(master_config, str(error), overrides)
-        config.hydra.overrides.task = list(sweep_overrides)
-        hold_back_job_files()  # the launcher starts the job next, in this process
-        return config
+    def guarded(self) -> AbstractContextManager[None]:
+        """For the block, stand between the sweeper and its launcher."""
+        return patched_sweeps(self._start, lambda launcher: _Dispatcher(launcher, self))
 
-
-def _sweeps_own_config(
-    compose: Callable[[list[str]], DictConfig], overrides: list[str]
-) -> DictConfig:
-    try:
-        return compose(overrides)
-    except (HydraException, OmegaConfBaseException):
-        # It leaves swept groups out, so `data=a,b data.size=8` fails in it.
-        for first in _single_choices(overrides):
-            with suppress(HydraException, OmegaConfBaseException):
-                config = compose(first)
-                task = [each for each in overrides if not re.match(r"[+~]*hydra[./]", each)]
-                config.hydra.overrides.task = task
-                return config
-        raise
-
-
-def _single_choices(overrides: list[str]) -> Iterator[list[str]]:
-    """The first few ways to take one value from each swept override."""
-    choices = [
-        [f"{each.get_key_element()}={value}" for value in _first_values(each)]
-        if each.is_discrete_sweep()
-        else [text]
-        for text, each in zip(
-            overrides, OverridesParser.create().parse_overrides(overrides), strict=True
-        )
-    ]
-    return map(with_null_groups, itertools.islice(itertools.product(*choices), 8))
-
-
-def _first_values(override: Override) -> Iterator[str]:
-    if isinstance(values := override.value(), RangeSweep):
-        values.shuffle = False  # which would list the whole range
-    return itertools.islice(override.sweep_string_iterator(), 8)
-
-
-def _refusal(master: DictConfig, reason: str, overrides: list[str]) -> DictConfig:
-    config = copy.deepcopy(master)
-    OmegaConf.copy_cache(master, config)
-    with read_write(config.hydra), open_dict(config):
-        config[REFUSED] = escaped(reason)
-        config.hydra.job.override_dirname = ",".join(sorted(overrides))
-        written: Any = OmegaConf.to_container(config.hydra.sweep)
-        if re.search(r"\$\{(?!hydra[.:]job\.)", str(written["subdir"])):  # values that it lacks
-            config.hydra.sweep.subdir = "${hydra.job.num}"
-    return config
-
-
-def guarded_launches(ledger: Ledger, held: ExitStack) -> AbstractContextManager[None]:
-    """For the block, put a `_GuardedLauncher` between the sweeper and its launcher.
-
-    The sweep's folder is claimed as it starts, and stays locked until `held` closes.
-    """
-
-    def on_start(config: DictConfig) -> None:
+    def _start(self, config: DictConfig) -> None:
         _align_direction(config)
         claim = Claim(Path(os.path.abspath(config.hydra.sweep.dir)), "sweep")  # noqa: PTH100
         claim.configs[SWEEP_CONFIG] = sweeps_config(config)
-        ledger.is_writer = is_writer(config)
-        if ledger.is_writer:
-            held.enter_context(claim.locked())
+        self.ledger.is_writer = is_writer(config)
+        if self.ledger.is_writer:
+            self.held.enter_context(claim.locked())
             optimised = [OPTIMISED] if "direction" in config.hydra.sweeper else []
             claim.check([SWEEP_CONFIG, *SUMMARIES, *optimised])
-            if not claim.guards_result:
+            if not claim.guards_result and not self.ledger.resumes:
                 claim.take_over()
-        ledger.claim = claim
-
-    return patched_sweeps(on_start, lambda launcher: _GuardedLauncher(launcher, ledger))
+        self.ledger.claim = claim
+        if self.ledger.resumes:
+            self.resume = Resume(self.job, self.ledger, self.loader, config)
+        self.is_search = is_optunas(config.hydra.sweeper)
+        if self.is_search:
+            self.held.enter_context(searching(config, self.resume))
 
 
 def _align_direction(config: DictConfig) -> None:
@@ -154,19 +89,64 @@ def _align_direction(config: DictConfig) -> None:
         raise RecipeError(problem("objective.direction", text, "Write objective.direction=max."))
 
 
+class _Dispatcher:
+    """Answers the sweeper from the results that there are, and has the other jobs launched."""
+
+    def __init__(self, launcher: Any, launches: Launches) -> None:
+        self._launcher, self._launches, self._ledger = launcher, launches, launches.ledger
+        self._progress = SweepProgress(launches.loader.job_count)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._launcher, name)
+
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
+        placed: Sequence[Entry | Launch] = list(enumerate(job_overrides, initial_job_idx))
+        if (resume := self._launches.resume) is not None:
+            placed = resume.place(job_overrides, initial_job_idx)
+            self._progress.kept = len(resume.kept)
+        results: dict[int, JobReturn] = {}
+        if jobs := dict(each for each in placed if not isinstance(each, Entry)):
+            self._progress.expect(len(jobs))
+            with self._watched():
+                launched = _GuardedLauncher(self._launcher, self._ledger).launch(jobs)
+            results = dict(zip(jobs, launched, strict=True))
+        ordered = [_result(e) if isinstance(e, Entry) else results[e[0]] for e in placed]
+        return [as_trial(each) for each in ordered] if self._launches.is_search else ordered
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Show the progress from a thread, as a launcher returns only when all jobs have ended."""
+        stop = threading.Event()
+
+        def watch() -> None:
+            while self._ledger.is_writer:
+                is_last = stop.wait(_POLL_SECONDS)
+                self._progress.show(self._ledger.count_ended())
+                if is_last:
+                    return
+
+        thread = threading.Thread(target=watch, name="trainprep: progress", daemon=True)
+        thread.start()
+        try:
+            yield
+        except BaseException:
+            self._progress.is_silent = True  # an interrupted job is not done
+            raise
+        finally:
+            stop.set()
+            thread.join()
+
+
 class _GuardedLauncher:
     """Gives the sweeper a result for every job, also when the launcher has lost a worker."""
 
     def __init__(self, launcher: Any, ledger: Ledger) -> None:
         self._launcher, self._ledger = launcher, ledger
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._launcher, name)
-
-    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
-        jobs = dict(enumerate(job_overrides, initial_job_idx))
+    def launch(self, jobs: dict[int, Sequence[str]]) -> Sequence[JobReturn]:
         try:
-            results: Sequence[JobReturn] = self._launcher.launch(job_overrides, initial_job_idx)
+            first = JobNumbers(list(jobs)) if self._ledger.resumes else next(iter(jobs))
+            results: Sequence[JobReturn] = self._launcher.launch(list(jobs.values()), first)
             if all(result.status == JobStatus.COMPLETED for result in results):
                 return results
             # A job's own errors end in its manifest, so this one is about the sweep's directory.
@@ -187,7 +167,8 @@ class _GuardedLauncher:
                 self._give_up(jobs, error)
             else:
                 self._launch_again(jobs, started)
-        return [_result(entry) for entry in self._started(jobs).values()]
+        started = self._started(jobs)
+        return [_result(started[number]) for number in jobs]
 
     def _started(self, jobs: dict[int, Sequence[str]]) -> dict[int, Entry]:
         return {entry.number: entry for entry in self._ledger.entries() if entry.number in jobs}
@@ -198,7 +179,7 @@ class _GuardedLauncher:
             numbers = [n for n in run if not (was_started and started[n].ended)]
             batches = [[n] for n in numbers] if was_started else [numbers]
             for batch in batches:
-                self.launch([jobs[n] for n in batch], batch[0])
+                self.launch({number: jobs[number] for number in batch})
 
     def _give_up(self, jobs: dict[int, Sequence[str]], error: BaseException) -> None:
         started = self._started(jobs)
@@ -208,7 +189,7 @@ class _GuardedLauncher:
             entry = started.get(number) or Entry(
                 number=number,
                 directory=str(self._ledger.folder.parent / str(number)),
-                overrides=list(overrides),
+                overrides=of_the_task(overrides),
                 objective=objective,
             )
             if not entry.ended:

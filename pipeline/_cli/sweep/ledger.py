@@ -27,6 +27,10 @@ class Entry(BaseModel):
     objective: Objective | None = None
     mode: str = "prep"
     ended: bool = False
+    #: What the job is known by; empty if it never started.
+    key: str = ""
+    #: The claims of its earlier attempts, in a resume.
+    attempts: list[str] = []
 
     def score(self) -> float | None:
         """What the job returns to the sweeper. Without a finite metric, that is the worst value."""
@@ -48,6 +52,7 @@ class Ledger:
     claim: Claim | None = None
     #: False on the further ranks or nodes that run the same command.
     is_writer: bool = True
+    resumes: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     pid: int = field(default_factory=os.getpid)
 
@@ -67,7 +72,14 @@ class Ledger:
         records = records if records.has_ended else self.aside(entry)
         entry = entry.model_copy(update={"ended": True, "directory": str(records.directory)})
         self.write(entry)
+        with reporting(self.folder):
+            (self._notes / f"{entry.number}.ended").touch()
         return entry
+
+    def count_ended(self) -> int:
+        with suppress(OSError):
+            return sum(name.endswith(".ended") for name in os.listdir(self._notes))  # noqa: PTH208
+        return 0
 
     def entries(self) -> list[Entry]:
         files = self._notes.glob("[0-9]*.json")
@@ -75,7 +87,11 @@ class Ledger:
         return sorted(entries, key=lambda entry: entry.number)
 
     def claim_for(self, entry: Entry) -> Claim:
-        return Claim(Path(entry.directory), id=f"{self.id}-{entry.number}", sweep=self.claim)
+        claim = Claim(Path(entry.directory), id=f"{self.id}-{entry.number}", sweep=self.claim)
+        if entry.key:
+            claim.job = entry.model_dump(include={"number", "key", "overrides"})
+            claim.job["attempts"] = [*entry.attempts, claim.id]
+        return claim
 
     def aside(self, entry: Entry) -> Claim:
         """The place for the records of a job that may not write them in its own folder."""

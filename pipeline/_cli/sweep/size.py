@@ -1,4 +1,4 @@
-"""Refusing a sweep whose list of jobs alone would fill the memory."""
+"""Counting a sweep's jobs, and refusing one whose list of jobs alone would fill the memory."""
 
 import math
 from typing import Any
@@ -13,11 +13,11 @@ from trainprep.core._errors import RecipeError, problem
 MAX_JOBS = 100_000
 
 
-def check_size(config: DictConfig, loader: ConfigLoader) -> None:
-    """Count the basic sweeper's jobs. For any other sweeper, a range is a space to draw from."""
+def job_count(config: DictConfig, loader: ConfigLoader) -> int:
+    """The basic sweeper's jobs. For any other, a range is a space to draw from; 0 is unknown."""
     sweeper = config.hydra.sweeper
     if not str(sweeper.get("_target_")).endswith(".BasicSweeper"):
-        return
+        return int(sweeper.get("n_trials", 0))
     written = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
     typed: Any = OmegaConf.to_container(config.hydra.overrides.task)
     overrides = OverridesParser.create(loader).parse_overrides([*written, *typed])
@@ -27,6 +27,7 @@ def check_size(config: DictConfig, loader: ConfigLoader) -> None:
         text = f"has more than {MAX_JOBS:,} jobs, the limit: {axes}."
         hint = "Sweep fewer values, or let a sweeper such as Optuna's draw from them."
         raise RecipeError(problem("sweep", text, hint))
+    return int(math.prod(counts.values()))
 
 
 def _count(override: Override) -> float:
