@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import convert_tensors, parameter_table, refused_a_scalar
+from trainprep._compat.torch import buffer_table, convert_tensors, parameter_table, refused_a_scalar
 from trainprep._protocol import Context, Finding, finding
 from trainprep._recipe import Step
 from trainprep.core._construct.deferred import MIN_BYTES, Deferred
@@ -21,8 +21,8 @@ from trainprep.core._threads import workers
 from trainprep.core._trace.fake import needs_values, substitute
 from trainprep.core._walk import Tree
 
-#: Both in bytes.
-_WORTH_COLLECTING, _WORTH_A_WARNING = 1 << 24, 1 << 20
+#: In bytes.
+_WORTH_A_WARNING = 1 << 20
 
 
 @contextmanager
@@ -120,13 +120,20 @@ class Sharding:
             text = "it has state already, which is for whole tensors and cannot follow the shards."
             hint = "Make the optimizer after `prepare`, from the sharded model's parameters."
             raise RecipeError(problem("optimizer", text, hint))
+        #: The function may lose their values, as with `to_empty`.
+        self._buffers: list[tuple[nn.Module, str, str, Tensor]] = []
         if deferred is None:
             for path in self._strided:
                 tree[path].value.data = tree[path].value.data.contiguous()
             return
         substitute(tree, {id(node.value): _empty(node.value, "meta") for node in nodes})
-        for node in Tree(model).tensors:
+        for node in (node for node in tree.tensors if id(node.value) not in index):
             deferred.resolve(node.value)
+            if node.kind == "buffer" and not node.dropped:
+                values = node.value.detach()
+                self._buffers += [
+                    (each.value, name, node.path, values) for each, name in node.links
+                ]
         for node in nodes:
             if (storage := storage_of(node.value)) is not None:
                 deferred.discard(storage)
@@ -152,15 +159,23 @@ class Sharding:
             for tensor in weight.now():
                 for name, value in weight.attributes.items():
                     vars(tensor).setdefault(name, value)
-                if values and weight.values is not None:
+                if values and weight.values is not None and not tensor.is_meta:
                     shards.append(_Shard(weight.path, weight.values, tensor))
+        for layer, name, path, old in self._buffers:
+            new = buffer_table(layer).get(name)
+            if (
+                new is not None
+                and new.shape == old.shape
+                and storage_of(new) is not storage_of(old)
+            ):
+                shards.append(_Shard(path, old, new))
         _write(shards, self._context)
         drawn_whole = [shard.path for shard in shards if shard.is_drawn_whole]
         for parameters, indices in self._groups:
             pairs = zip(parameters, indices, strict=True)
             found = ([old] if at is None else self._weights[at].now() for old, at in pairs)
             parameters[:] = [new for each in found for new in each]
-        findings = [*self._held_whole(), *self._split_ties()]
+        findings = [*self._unsharded(), *self._held_whole(), *self._split_ties()]
         return {"summary": self._summary(drawn_whole), "findings": findings}
 
     def _allocate(self, device: torch.device | None) -> None:
@@ -192,6 +207,15 @@ class Sharding:
             lines += [f"{text}: {listing(paths, 3)}"] if paths else []
         return lines
 
+    def _unsharded(self) -> list[Finding]:
+        if not self._weights or any(is_dtensor(t) for w in self._weights for t in w.now()):
+            return []
+        message = (
+            "no parameter was sharded, so every rank holds the whole model. The function must "
+            "shard the model that it is given in place, as `fully_shard` does."
+        )
+        return [finding("not_sharded", "warning", "", message)]
+
     def _held_whole(self) -> list[Finding]:
         held, paths = sum(self._whole.values()), list(self._whole)
         if held <= max(self._bytes / 2, _WORTH_A_WARNING):
@@ -217,7 +241,7 @@ class Sharding:
 
 def _fill_the_rest(deferred: Deferred) -> None:
     """What the model keeps inside objects of its own, or in a cache."""
-    if sum(storage.nbytes() for storage in deferred.pending()) > _WORTH_COLLECTING:
+    if deferred.pending():
         gc.collect()  # layers that stages have replaced
     deferred.held = False
     deferred.flush()

@@ -27,10 +27,13 @@ def refuse_without_values(model: nn.Module) -> None:
     name, tree = type(model).__name__, Tree(model)
     if _has_shards(tree):
         text = f"{name} is already sharded, and stages need whole tensors."
-        hint = "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`."
+        hint = (
+            "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`, or with `shard`."
+        )
         other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
         raise RecipeError(problem("model", text, hint, other))
     if empty := [n.path for n in tree.tensors if n.registered and n.value.is_meta]:
         text = f"{name} has tensors on the meta device, which holds no values: {listing(empty)}."
         hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
-        raise RecipeError(problem("model", text, hint))
+        other = "If it is too large for that, name it in the recipe's `model`, and shard it."
+        raise RecipeError(problem("model", text, hint, other))

@@ -1,5 +1,6 @@
 """DTensors: whether a tensor is one, the part that this rank holds, and where that lies."""
 
+import functools
 import sys
 from typing import Any
 
@@ -34,8 +35,8 @@ def region_of(tensor: Tensor) -> Region:
     # A strided shard, as FSDP lays over tensor parallelism, cuts what the later axes have left.
     plain = [cut for cut in cuts if not hasattr(cut[1], "split_factor")]
     strided = [cut for cut in reversed(cuts) if hasattr(cut[1], "split_factor")]
-    pieces, coordinate = [1] * tensor.ndim, mesh.get_coordinate()
-    fits = coordinate is not None and not any(each.is_partial() for each in placements)
+    pieces, coordinate = [1] * tensor.ndim, _coordinate(mesh, mesh.get_rank())
+    fits = bool(coordinate) and not any(each.is_partial() for each in placements)
     for axis, placement in (*plain, *strided) if fits else ():
         dim, count = placement.dim, mesh.size(axis)
         fits &= getattr(placement, "split_factor", pieces[dim]) == pieces[dim]
@@ -50,6 +51,13 @@ def region_of(tensor: Tensor) -> Region:
     if not fits or shape_of(tuple(region)) != tuple(held.shape):
         raise ValueError(f"the placements {placements} give this rank no rectangle of the tensor")
     return tuple(region)
+
+
+@functools.lru_cache(maxsize=64)
+def _coordinate(mesh: Any, rank: int) -> list[int]:
+    """A mesh's own may be stale: torch caches meshes, and a process can play ranks in turn."""
+    found: list[list[int]] = (mesh.mesh == rank).nonzero().tolist()
+    return found[0] if found else []
 
 
 def whole(shape: tuple[int, ...]) -> Region:

@@ -94,6 +94,9 @@ class Build(Stage):
 
     def plan(self, model: nn.Module, context: Context) -> BuildPlan:
         tree, problems, options = Tree(model), Problems(), self.options
+        if context.awaits_shards and (lazy := [node.path for node in lazy_layers(tree)]):
+            text = f"lazy layers take a forward on real values, before sharding: {listing(lazy)}."
+            raise RecipeError(problem("model", text, "Give these layers their input sizes."))
         plan = BuildPlan()
         is_auto = isinstance(options.loaded, str)
         declared: set[str] = set()

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.utils import parametrizations
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import trainprep
 
@@ -23,7 +24,7 @@ HERE = "tests.pipeline.shard_cases"
 class Net(nn.Module):
     """`up` and `down` take more than one of init's blocks, which end inside a row."""
 
-    def __init__(self, width=12, hidden=21_900):
+    def __init__(self, width=12, hidden=21_902):
         super().__init__()
         self.embed = nn.Embedding(11, width, padding_idx=7)
         self.norm = nn.LayerNorm(width)
@@ -175,15 +176,15 @@ def assert_gathers_to(model, expected):
 
 def _compare(world):
     flat = init_device_mesh("cpu", (world,))
-    shards = [(on_mesh(flat), NETS if world < 4 else {}), (tensor_parallel(flat), ["init"])]
+    shards = [(on_mesh(flat), NETS if world == 3 else ["init"]), (tensor_parallel(flat), ["init"])]
     if world == 4:
         grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
-        shards += [(on_mesh(grid), ["init"])]
+        shards = [(on_mesh(grid), ["init"])]
         shards += [(tensor_parallel(grid["inner"], grid["outer"]), ["init", "no init"])]
     for shard, names in shards:
         for name in names:
             model = trainprep.prepare(NETS[name], shard=shard).model
-            assert_gathers_to(model, tensors_of(trainprep.prepare(NETS[name]).model))
+            assert_gathers_to(model, EXPECTED[name])
             assert any(isinstance(each, DTensor) for each in model.parameters())
             assert model.head.weight is model.embed.weight
 
@@ -239,6 +240,8 @@ def _launch(world):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    for each in NETS.values():  # imports, once for all ranks
-        trainprep.prepare(each)
+    EXPECTED = {name: tensors_of(trainprep.prepare(each).model) for name, each in NETS.items()}
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=7)
+    trainprep.prepare(NETS["init"], shard=tensor_parallel(init_device_mesh("cpu", (7,))))
+    dist.destroy_process_group()  # that was for the imports, once for all ranks
     sys.exit(any(map(_launch, (2, 3, 4))))

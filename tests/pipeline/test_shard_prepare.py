@@ -71,6 +71,12 @@ def test_a_rank_of_a_larger_world_has_its_rows_of_one_process(name):
         assert result.manifest["parameters"] == plain.manifest["parameters"]
 
 
+def test_one_process_can_play_each_rank_in_turn():
+    expected = tensors_of(trainprep.prepare(NETS["init"]).model)
+    for rank in range(4):
+        assert_holds_its_rows(sharded(NETS["init"], rank, 4).model, expected, rank, 4)
+
+
 def test_what_init_covers_is_never_drawn_whole(monkeypatch):
     scratch, blocks, draw = [], [], regions.draw_block
     on_scratch = Program.on_scratch
@@ -143,6 +149,7 @@ def test_a_stage_that_needs_values_says_so(key, mode):
         (recipe("Net", {"own": {"_target_": f"{HERE}.Peeking"}}), "stages.own: needs the weights'"),
         (recipe(_BRANCHING, {"head": {"out_features": 2}}, inputs=_ROWS), "stages.head: runs a"),
         (recipe("Net", {"verify": {}, "init": NORMAL}, inputs=IDS), "`before: verify`"),
+        (recipe({"_target_": "torch.nn.LazyLinear", "out_features": 2}), "model: lazy layers"),
         (recipe("Threaded"), "model: hands work to another thread"),
     ],
 )
@@ -217,3 +224,49 @@ def test_a_tie_that_the_function_splits_is_reported():
         ("untied", "embed.weight")
     ]
     assert_holds_its_rows(result.model, tensors_of(trainprep.prepare(NETS["init"]).model))
+
+
+def test_buffers_survive_a_function_that_calls_to_empty():
+    def shard(model):
+        cases.on_mesh(mesh)(model)
+        model.to_empty(device="cpu").noise.fill_(9)
+
+    with as_rank(1, 3) as mesh:
+        result = trainprep.prepare(NETS["init"], shard=shard)
+    assert_holds_its_rows(result.model, tensors_of(trainprep.prepare(NETS["init"]).model))
+
+
+def test_a_function_that_shards_nothing_is_reported():
+    result = trainprep.prepare(NETS["init"], shard=lambda model: None)
+    assert [found["check"] for found in helpers.findings(result.manifest)] == ["not_sharded"]
+    assert_holds_its_rows(result.model, tensors_of(trainprep.prepare(NETS["init"]).model))
+    assert result.model.head.weight is result.model.embed.weight
+
+
+def test_a_shortened_llama_with_a_head_needs_no_values():
+    sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 3}
+    llama = {"_target_": "transformers.LlamaConfig", "num_attention_heads": 2, **sizes}
+    stages = {
+        "prune": {"remove": {"path": "layers.*", "count": 1, "by": "even"}},
+        "head": {"out_features": 2},
+    }
+    model = {"_target_": "transformers.LlamaModel", "config": llama}
+    config = recipe(model, stages, inputs={"input_ids": IDS["ids"]})
+    assert_holds_its_rows(sharded(config).model, tensors_of(trainprep.prepare(config).model))
+    stages["prune"]["remove"]["by"] = "influence"
+    with pytest.raises(RecipeError, match=r"stages\.prune\.remove\.by: `influence` measures"):
+        sharded(config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["structure", "no init"])
+def test_shards_on_a_gpu_have_the_values_of_the_cpu(name):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        shard = cases.on_mesh(init_device_mesh("cuda", (1,)))
+        model = trainprep.prepare(NETS[name], shard=shard).model
+        expected = tensors_of(trainprep.prepare(NETS[name]).model.cuda())
+        cases.assert_gathers_to(model, expected)
+        model(torch.arange(6, device="cuda").view(2, 3)).sum().backward()
+    finally:
+        dist.destroy_process_group()

@@ -37,11 +37,16 @@ def _is_marked(storage: UntypedStorage) -> bool:
 
 def no_values_yet(key: str, reason: str) -> RecipeError:
     """The refusal of what takes real values, in a run that is going to shard its model."""
-    text = f"{reason}, but the model is sharded before it has any, and no rank holds all of it."
+    text = f"{reason}. In a sharded run the weights get their values last, and no rank has all."
     hint = (
         "Do this in an earlier run without sharding. Start this one from the weights that it "
         "saves: with `stages.build.weights` or, after `save.format=pretrained`, `from_pretrained`."
     )
+    if key == "model":
+        hint = (
+            "Take that out of the constructor. Or, if each rank has room for the whole model, "
+            "construct it yourself and hand it in."
+        )
     return RecipeError(problem(key, text, hint, code="no_values_yet"))
 
 
