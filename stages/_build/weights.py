@@ -338,6 +338,7 @@ def load_weights(
         change = changes.get(scope + name)
         if change is None:
             return own
+        next(steps, None)
         if change.resize and own is not None and (write := methods[change.path].write):
             write(own.detach(), value.detach().to(own.device))
             return own
@@ -357,6 +358,9 @@ def load_weights(
                 stack.enter_context(context.deferred.overwriting(node.value))
         names = {name.removeprefix(scope) for name in changes}
         adapters = Adapters(dict.fromkeys(map(uncompiled, layer.state_dict(keep_vars=True))))
+        # torch leads the loop over the tensors, so each that it asks for takes one step.
+        steps = iter(context.progress(plan.changes, "loading"))
+        stack.callback(list, steps)
         loaders.load(layer, Source(checkpoint, adapters, *plan.exchange, plan.old), names, planned)
 
 
