@@ -75,6 +75,13 @@ def test_long_work_gets_lines_in_a_log(tmp_path, capsys, monkeypatch):
     assert "epoch 1/2  step 1 of 6  step_loss " in capsys.readouterr().out
 
 
+def test_loading_shows_its_progress(tmp_path, capsys, monkeypatch):
+    first = Result(tmp_path, {"model": FIT["model"]})
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0)
+    Result(tmp_path, {"model": FIT["model"]}, f"+stages.build.weights={first.directory}")
+    assert f"loading: 2 of {len(first.weights())}, " in capsys.readouterr().err
+
+
 def test_a_bar_takes_the_lines_place_and_counts_no_endless_epochs(tmp_path, capsys):
     bar = {"_target_": "pytorch_lightning.callbacks.RichProgressBar"}
     assert Result(tmp_path, {**FIT, "trainer": {"max_steps": 2, "callbacks": [bar]}}).status == 0
@@ -106,7 +113,14 @@ def test_a_run_outlasts_its_reader(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_command_leaves_the_collector_as_usual_for_the_stages(tmp_path):
-    script = "import gc, sys; from trainprep._cli import main; gc.set_threshold(701); main()"
+def test_the_collector_works_as_usual_for_the_stages(tmp_path):
+    script = "import gc; from trainprep._cli import main; gc.set_threshold(701); main()"
     done = python("-c", script, f"+stages.marks._target_={HERE}.Marks", cwd=tmp_path)
     assert "planning with 701" in done.stdout, done.stderr
+
+
+def test_a_file_that_a_users_module_left_open_is_flushed_at_the_exit(tmp_path):
+    (tmp_path / "mine.py").write_text("LOG = open('log', 'w')\nLOG.write('kept')\ndef f(): pass")
+    script = "from trainprep._cli import collector as c; c.slow_down(); import mine; c.catch_up()"
+    done = python("-c", script, cwd=tmp_path, fresh=True, env={"PYTHONPATH": ""})
+    assert (tmp_path / "log").read_text() == "kept", done.stderr

@@ -1,19 +1,14 @@
 """Importing libraries once, in the process that a sweep's jobs are forked from."""
 
 import importlib.util
-import os
 import pkgutil
 import sys
-import sysconfig
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 
+from trainprep._cli.collector import INSTALLED
 from trainprep.core._random import isolated_rng
-
-_INSTALLED = tuple(
-    sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")
-)
 
 
 def import_libraries(names: Iterable[str]) -> None:
@@ -28,4 +23,4 @@ def import_libraries(names: Iterable[str]) -> None:
 
 def _is_library(package: str) -> bool:
     spec = importlib.util.find_spec(package)
-    return package == "trainprep" or bool(spec and str(spec.origin).startswith(_INSTALLED))
+    return package == "trainprep" or bool(spec and str(spec.origin).startswith(INSTALLED))
