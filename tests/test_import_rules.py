@@ -136,7 +136,7 @@ def test_a_recipe_is_checked_without_torch():
         cls = stages.stage_class(kind)
         assert keys.__name__ == f"{cls.__name__}Options"
         assert keys.__module__ == f"{cls.__module__}.options"
-    early = ["trainprep._cli.launch", "trainprep._report.html", *(o.__module__ for o in options)]
+    early = ["trainprep._cli.launch", "trainprep._cli.sweep", *(o.__module__ for o in options)]
     lazy = {"trainprep._protocol.Context", "trainprep._protocol.Stage"}
     heavy = {"torch", "pytorch_lightning", *lazy, *(f"trainprep.core.{n}" for n in core.__all__)}
     assert [(module, name) for module in early for name in imported_with(module) & heavy] == []

@@ -71,8 +71,7 @@ class Job:
         claim.keeps_all = is_source or is_edited(claim.directory)
         with importing_from(self.document.folder, self.cwd):
             try:
-                if "torch" not in sys.modules:  # it takes seconds, and most mistakes show without
-                    check_recipe(config, self.document, imports=False)
+                self.check_early(config)
                 recipe = _checked(config, self.document, claim, environment)
                 if is_writer(config):
                     _open(claim, recipe)
@@ -99,6 +98,11 @@ class Job:
             for build in manifest["stages"][:1]:
                 build["findings"] += stored_secrets(claim.directory, recipe.environment, started)
         return manifest, recipe.stored
+
+    def check_early(self, config: DictConfig) -> None:
+        """Raise the mistakes that show without torch, if that saves the seconds of its import."""
+        if "torch" not in sys.modules:
+            check_recipe(config, self.document, imports=False)
 
     def _command(self) -> list[str]:
         """What runs this job again, in a new folder, and alone if it is part of a sweep."""

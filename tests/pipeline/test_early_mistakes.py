@@ -36,13 +36,13 @@ SEVERAL = {
 def test_mistakes_that_need_no_model_need_no_torch(tmp_path):
     (tmp_path / "broken.yaml").write_text("stages: [")
     several = [f"++{word.lstrip('+')}" for word in SEVERAL]
-    calls = [several, ["broken.yaml"], ["gone.yaml"], ["sed=1"]]
+    calls = [several, ["broken.yaml"], ["gone.yaml"], ["sed=1"], ["-m", "seed=0,1", "+typo=1"]]
     done = python("-c", SCRIPT, json.dumps(calls), cwd=tmp_path, fresh=True)
     assert done.returncode == 0, done.stderr
-    together, syntax, missing, override, _ = done.stderr.split("=====\n")
+    together, syntax, missing, override, sweep, _ = done.stderr.split("=====\n")
     assert [text for text in SEVERAL.values() if text not in together] == []
     assert syntax.startswith("broken.yaml, line") and missing.startswith("gone.yaml")
-    assert "Did you mean 'seed'" in override
+    assert "Did you mean 'seed'" in override and "typo: is not a known key" in sweep
     manifest = json.loads((tmp_path / "out0/manifest.json").read_text())
     assert manifest["error"]["kind"] == "recipe" and (tmp_path / "out0/report.html").is_file()
     assert torch.__version__.startswith(manifest["versions"]["torch"])

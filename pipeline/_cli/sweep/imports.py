@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from trainprep._cli.collector import INSTALLED
-from trainprep.core._random import isolated_rng
 
 
 def import_libraries(names: Iterable[str]) -> None:
     """Import the dotted names of trainprep and of installed packages. The user's own are left."""
+    from trainprep.core._random import isolated_rng
+
     with warnings.catch_warnings(), isolated_rng():
         warnings.simplefilter("ignore")
         for name in names:

@@ -84,6 +84,9 @@ class SweepJob:
             self._record(entry, claim, *_failure(RecipeError(reason)))
             return
         separate_checkpoints(config, entry, self.ledger)
+        if self._is_wrong_without_torch(config):
+            self._record(entry, claim, *self.job.run(config, claim))
+            return
         self._import_ahead(config)
         if entry.attempts and entry.mode == "fit":
             continue_fit(config, entry, claim)
@@ -93,6 +96,15 @@ class SweepJob:
             error = TrainprepError(f"The job {outcome.failure}")
             self._record(entry, claim, *_failure(error, config))
         import_libraries(outcome.value or ())
+
+    def _is_wrong_without_torch(self, config: DictConfig) -> bool:
+        """Whether the job will stop at once, so that it needs no imports and no process."""
+        try:
+            with importing_from(self.job.cwd):
+                self.job.check_early(config)
+        except Exception:  # the job will say what is wrong
+            return True
+        return False
 
     def _import_ahead(self, config: DictConfig) -> None:
         written: Any = OmegaConf.to_container(config)
