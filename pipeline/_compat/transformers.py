@@ -2,12 +2,14 @@
 
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from trainprep._compat.torch import patched
 
+_DOWNLOADERS = [f"huggingface_hub.{m}" for m in ("file_download", "_snapshot_download", "hf_api")]
 _MASK_READERS = ("masking_utils", "modeling_attn_mask_utils", "modeling_utils")
 
 
@@ -23,6 +25,12 @@ def masks_unread() -> Iterator[None]:
                 if module := sys.modules.get(f"transformers.{name}"):
                     stack.enter_context(patched(module, "is_torchdynamo_compiling", lambda _: True))
         yield
+
+
+def is_downloading() -> bool:
+    """Whether the Hugging Face hub's client is among the callers. Its threads only fetch files."""
+    modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(sys._getframe()))
+    return any(name in _DOWNLOADERS for name in modules)
 
 
 def kernels_of(config: Any) -> dict[str, Any]:

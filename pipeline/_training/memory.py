@@ -97,7 +97,7 @@ def _optimizer(run: Run, share: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         return _unknown("the module makes its optimizer only in a Trainer")
     keys = keys or OptimizerKeys.model_validate({})
     groups, _ = parameter_groups(run.network, "", keys)
-    counts: dict[Tensor, int] = {}
+    counts: dict[nn.Parameter, int] = {}
     for group in groups:
         forms = Counter((each.shape, each.dtype) for each in map(share, group["params"]))
         group["params"] = []

@@ -1,6 +1,6 @@
 """The build stage: construct the model, and load its weights."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -9,10 +9,9 @@ from torch import nn
 
 from trainprep._protocol import Context, Stage
 from trainprep.core._construct.deferred import Deferred
-from trainprep.core._construct.holding import constructing
-from trainprep.core._construct.postpone import postponing
+from trainprep.core._construct.holding import constructing, postponing_or_held
 from trainprep.core._construct.provenance import Provenance
-from trainprep.core._construct.weightless import weightless
+from trainprep.core._construct.weightless import exchange_for_fakes, weightless
 from trainprep.core._errors import Problems, RecipeError, counted, listing, problem
 from trainprep.core._random import derive_seed, isolated_rng
 from trainprep.core._trace.fake import needs_values
@@ -26,6 +25,7 @@ from trainprep.stages._build.notices import modes_kept, unregistered_layers
 from trainprep.stages._build.options import BuildOptions
 from trainprep.stages._build.renaming import rename
 from trainprep.stages._build.resizing import Resizing
+from trainprep.stages._build.slices import Slices
 from trainprep.stages._build.weights import BuildPlan, give_shapes, load_weights, plan_weights
 
 #: Below this size of the weights, drawing costs less than postponing it.
@@ -42,6 +42,8 @@ class Build(Stage):
 
     def construct(self, context: Context) -> nn.Module:
         """Make the model. The runner calls this before `plan`, unless one was handed in."""
+        if context.sharded:
+            return self._construct_unread(context)
         if context.dry:
             provenance = Provenance(marks_blanks=False)
             with isolated_rng(context.seed), headers_only(provenance):
@@ -50,15 +52,32 @@ class Build(Stage):
         provenance, init_is_next = Provenance(marks_blanks=True), _init_is_next(context)
         with ExitStack() as stack:
             stack.enter_context(isolated_rng(context.seed))
-            if context.sharded:
-                context.deferred = Deferred(held=True)
-                plain_bits = not (self.options.defer and init_is_next)
-                stack.enter_context(constructing(context.deferred, plain_bits=plain_bits))
-            elif self.options.defer and (init_is_next or self._file_bytes() >= _WORTH_POSTPONING):
-                context.deferred = stack.enter_context(postponing(plain_bits=not init_is_next))
+            if self.options.defer and (init_is_next or self._file_bytes() >= _WORTH_POSTPONING):
+                fills = postponing_or_held(plain_bits=not init_is_next)
+                context.deferred = stack.enter_context(fills)
             with provenance:
                 model = self._make()
         context.loaded = provenance.loaded_paths(model)
+        return model
+
+    def _construct_unread(self, context: Context) -> nn.Module:
+        """A plan constructs as the sharded run does, so that it meets the same refusals."""
+        slices, provenance = Slices(Deferred(held=True)), Provenance(marks_blanks=True)
+        plain_bits = not (self.options.defer and _init_is_next(context))
+        with ExitStack() as stack:
+            stack.enter_context(isolated_rng(context.seed))
+            if context.dry:
+                stack.enter_context(headers_only(provenance))
+            else:
+                context.deferred = slices.deferred
+            stack.enter_context(constructing(slices.deferred, plain_bits=plain_bits))
+            with slices.reads.following(), provenance:
+                model = self._make()
+        context.loaded = provenance.loaded_paths(model)
+        slices.separate(model)
+        slices.refuse_whole(model, context.loaded)
+        if context.dry:
+            exchange_for_fakes(model, provenance, slices.deferred)
         return model
 
     def _make(self) -> nn.Module:
@@ -83,7 +102,10 @@ class Build(Stage):
     @cached_property
     def _file(self) -> tuple[Checkpoint, dict[str, str]]:
         """The weights under their new names, and the keys that were renamed."""
-        checkpoint = Checkpoint(Path(self.options.weights or ""), f"{self.key}.weights")
+        context, slices = self.context, None
+        if context.sharded and context.weightless:
+            slices = Slices(context.deferred or Deferred(held=True))
+        checkpoint = Checkpoint(Path(self.options.weights or ""), f"{self.key}.weights", slices)
         return checkpoint, rename(checkpoint, self.options.rename, f"{self.key}.rename")
 
     def _file_bytes(self) -> int:
@@ -144,7 +166,12 @@ class Build(Stage):
                 vars(self).pop("_file", None)
             if context.deferred and not (_init_is_next(context) or context.awaits_shards):
                 _draw_the_rest(Tree(model), plan, context.deferred)
-            load_weights(model, self._file[0], plan, self.options.into, context)
+            checkpoint = self._file[0]
+            slices = None if context.dry else checkpoint.slices
+            with slices.loading() if slices else nullcontext():
+                load_weights(model, checkpoint, plan, self.options.into, context)
+            if slices:
+                slices.separate(model)
             del self._file
         tree = Tree(model)
         context.loaded |= {alias for path in plan.loaded for alias in tree[path].aliases}

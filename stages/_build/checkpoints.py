@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from trainprep.core._shard_folder import read_shard_folder
 from trainprep.core._torch_file import Unreadable, other_content, read_torch_file, why_unreadable
 from trainprep.core._unpickler import StandIn, stand_ins
 from trainprep.stages._build.location import locate
+from trainprep.stages._build.slices import OLD_FORMAT, Slices
 
 _FORMATS = "safetensors, a torch state dict, a Lightning checkpoint, or an index of shards"
 #: Where training scripts keep the weights, beside the optimizer's state.
@@ -27,15 +29,19 @@ _MAX_DEPTH = 8
 class Checkpoint:
     """A file's tensors by dotted key, with nested mappings flattened."""
 
-    def __init__(self, path: Path, key: str) -> None:
+    def __init__(self, path: Path, key: str, slices: Slices | None = None) -> None:
         self._key = key
+        #: Set if the model is going to be sharded.
+        self.slices = slices
         try:
             self.path = locate(path)
         except ValueError as error:
             raise RecipeError(problem(key, *str(error).splitlines())) from None
         #: Those that were opened: an index has several.
         self.files: list[Path] = []
-        content = self._shards() if self.path.suffix.lower() == ".json" else self._read(self.path)
+        with slices.reads.following() if slices else nullcontext():
+            is_index = self.path.suffix.lower() == ".json"
+            content = self._shards() if is_index else self._read(self.path)
         #: Tensors and extra state.
         self.entries: dict[str, Any] = {}
         #: Other values, which only a layer's own loader can use.
@@ -136,6 +142,8 @@ class Checkpoint:
             if not start.startswith((b"PK", b"\x80")):
                 unknown = "is not a weights file.", f"Give {_FORMATS}."
                 self._refuse(path, *(other_content(path) or unknown))
+            if self.slices and not start.startswith(b"PK"):
+                self._refuse(path, *OLD_FORMAT)
             content = read_torch_file(path)
         except (SafetensorError, OSError, Unreadable, json.JSONDecodeError) as error:
             self._refuse(path, *why_unreadable(path, error))

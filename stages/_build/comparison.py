@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainprep._protocol import Change, Context
+from trainprep.core._construct.watcher import storage_of, unwatched
 from trainprep.core._errors import listing
 from trainprep.core._resize import Resize
 from trainprep.core._walk import Node, Tree
@@ -84,7 +85,7 @@ class Comparison:
             self.changes.append(change)
             if context.dry or own is None:
                 continue
-            if not all(_same(given, arrivals.values[other]) for other in arrived[1:]):
+            if not all(_same(given, arrivals.values[other], self.pages) for other in arrived[1:]):
                 others = (self.scope + each for each in names if self.scope + each != path)
                 self.add("tied", path, f"also {listing(others)}")
             if key:
@@ -172,11 +173,13 @@ class Comparison:
 
     def _check(self, change: Load, own: Tensor, given: Tensor, context: Context) -> None:
         def constructed() -> Tensor | None:
-            context.settle()
-            return None if is_lazy(own) else own
+            if not context.awaits_shards:
+                context.settle()
+            return None if is_lazy(own) else self.pages.whole(own)
 
         if change.scale is not None:
-            given = values.scaled(given, self.source.checkpoint.entries[change.scale])
+            scale = self.source.checkpoint.entries[change.scale]
+            given = values.scaled(self.pages.whole(given), self.pages.whole(scale))
         node = self.tree.get(change.path)
         dtype = self.dtypes.get(node, own.dtype) if node else own.dtype
         if context.dtype is not None and own.is_floating_point():
@@ -202,8 +205,11 @@ class Comparison:
                 self.add(flaw[0], key, flaw[1])
 
 
-def _same(first: Tensor, second: Any) -> bool:
+def _same(first: Tensor, second: Any, pages: Pages) -> bool:
     if not isinstance(second, Tensor) or (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     first, second = first.to_dense(), second.to_dense()
-    return first.is_set_to(second) or torch.equal(first, second)
+    with unwatched():
+        if not first.numel() or (storage_of(first) is not None and first.is_set_to(second)):
+            return True
+    return all(map(torch.equal, pages.pieces(first), pages.pieces(second)))

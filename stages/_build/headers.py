@@ -10,7 +10,6 @@ import os
 import struct
 import sys
 import tempfile
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,10 +22,9 @@ from torch import nn
 from trainprep._compat.torch import patched
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._walk import Tree
+from trainprep.stages._build.reads import load_mapped, loading_on_one_thread
 
 _Function = Callable[..., Any]
-# transformers would convert dtypes on other threads, where that reads the data.
-_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _FSCTL_SET_SPARSE = 0x900C4
 
 
@@ -35,10 +33,11 @@ def headers_only(provenance: Provenance) -> Iterator[None]:
     """In the block, torch, torchvision, timm and transformers load keys and shapes only."""
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        stack.enter_context(loading_on_one_thread())
         hub = _Hub(Path(folder))
         weights_enum = getattr(sys.modules.get("torchvision.models"), "WeightsEnum", None)
         replacements: list[tuple[Any, str, _Function]] = [
-            (torch, "load", _mapped),
+            (torch, "load", load_mapped),
             (sys.modules.get("timm.models._hub"), "hf_hub_download", hub.for_timm),
             (sys.modules.get("transformers.utils.hub"), "cached_files", hub.for_transformers),
             (weights_enum, "get_state_dict", lambda *args, **kwargs: _Everything()),
@@ -47,16 +46,7 @@ def headers_only(provenance: Provenance) -> Iterator[None]:
         for owner, name, wrapper in replacements:
             if hasattr(owner, name):
                 stack.enter_context(patched(owner, name, wrapper))
-        if _ONE_THREAD not in os.environ:
-            os.environ[_ONE_THREAD] = "1"
-            stack.callback(os.environ.pop, _ONE_THREAD, None)
         yield
-
-
-def _mapped(load: _Function, f: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
-        kwargs["mmap"] = True
-    return load(f, *args, **kwargs)
 
 
 class _Everything(dict[str, Any]):

@@ -4,7 +4,7 @@ A hook of ours runs last in each layer. It sees what torch is about to copy, and
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ from trainprep.core._walk import Tree
 from trainprep.stages._build.adapters import Adapters
 from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.prefixes import uncompiled
+from trainprep.stages._build.slices import Slices
 
 EXTRA_STATE = "_extra_state"
 #: Up to this many elements, a rehearsal's tensor has the model's values: a loader may read a flag.
@@ -111,7 +112,8 @@ def rehearse(layer: nn.Module, source: Source) -> Arrivals:
     tree, found = Tree(layer), Arrivals()
     state = source.state_for(layer.state_dict(keep_vars=True))
     nodes = [node for node in tree.tensors if node.registered and not node.dropped]
-    scratch = {id(node.value): _scratch(node.value) for node in nodes}
+    slices = source.checkpoint.slices
+    scratch = {id(node.value): _scratch(node.value, slices) for node in nodes}
     starts = {number: _start(tensor) for number, tensor in scratch.items()}
 
     def note(key: str, own: Tensor | None, value: Any) -> Any:
@@ -123,12 +125,14 @@ def rehearse(layer: nn.Module, source: Source) -> Arrivals:
 
     with kept_attributes(node.value for node in tree.modules), isolated_rng():
         substitute(tree, scratch)
-        with _gated(layer, note):
+        with _gated(layer, note), slices.loading() if slices else nullcontext():
             report = layer.load_state_dict(state, strict=False)
         after = Tree(layer)
         for node in nodes:
             now, before = after.get(node.path), starts[id(node.value)]
-            if now is not None and before is not None and _start(now.value) != before:
+            if now is None or before is None:
+                continue
+            if (slices and slices.deferred.is_pending(now.value)) or _start(now.value) != before:
                 found.written.add(node.path)
     if isinstance(report, tuple):
         found.missing, found.unexpected = ({*map(uncompiled, keys)} for keys in report)
@@ -165,20 +169,22 @@ def _gated(layer: nn.Module, gate: Gate) -> Iterator[None]:
         yield
 
 
-def _scratch(tensor: Any) -> Tensor:
+def _scratch(tensor: Any, slices: Slices | None) -> Tensor:
     """A tensor like this one. A large one takes no memory until it is written to."""
     if is_lazy(tensor):
         cls: Callable[..., Tensor] = type(tensor)
         return cls(tensor.requires_grad, tensor.device, tensor.dtype)
     if not is_fake(tensor) and (tensor.numel() <= _SMALL or tensor.layout != torch.strided):
-        made = tensor.detach().clone()
+        made = (slices.whole(tensor) if slices else tensor).detach().clone()
     else:
         made = torch.empty(tensor.shape, dtype=tensor.dtype)
         made.view(-1)[:_SMALL] = _MARK
+        if slices:  # so that a write to it can wait
+            slices.deferred.unwritten.add(made.untyped_storage())
     if isinstance(tensor, nn.Parameter):
         made = nn.Parameter(made, tensor.requires_grad)
     copy_attributes(tensor, made)
-    return made  # type: ignore[no-any-return]
+    return made
 
 
 def _start(tensor: Tensor) -> str | None:

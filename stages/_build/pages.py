@@ -1,8 +1,5 @@
 """Reading a mapped file without keeping it resident beside the model's own copy."""
 
-import ctypes
-import functools
-import mmap
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from trainprep.core._construct.paging import LET_GO, POPULATE, advise
+
 _PIECE = 1 << 22
-_MADV_DONTNEED, _MADV_POPULATE_WRITE = 4, 23
 
 
 class Pages:
@@ -39,8 +37,12 @@ class Pages:
         is_mapped = self.holds(tensor)
         for piece in torch.atleast_1d(tensor).split(rows):
             yield piece
-            if is_mapped:  # they are read from the file again if need be
-                _advise(piece, _MADV_DONTNEED)
+            if is_mapped:
+                advise(piece.data_ptr(), piece.nbytes, LET_GO)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """The tensor's values, to be read and then let go."""
+        return tensor
 
     def copy(self, tensor: Tensor, into: Tensor) -> bool:
         """Whether it was copied: only a mapped tensor is, into a plain one of its shape."""
@@ -50,20 +52,7 @@ class Pages:
         target, start = torch.atleast_1d(into.detach()), 0
         for piece in self.pieces(tensor):
             part, start = target[start : start + len(piece)], start + len(piece)
-            if part.is_cpu and part.is_contiguous():  # one call costs less than a fault a page
-                _advise(part, _MADV_POPULATE_WRITE)
+            if part.is_cpu and part.is_contiguous():
+                advise(part.data_ptr(), part.nbytes, POPULATE)
             part.copy_(piece)
         return True
-
-
-def _advise(tensor: Tensor, advice: int) -> None:
-    """For the pages that lie wholly inside the tensor. A refusal changes nothing."""
-    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size > 0:
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

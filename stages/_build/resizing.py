@@ -45,6 +45,7 @@ def methods_for(tree: Tree, shapes: Mapping[str, list[int]]) -> dict[str, Resize
 
 def grow(model: nn.Module, rows: int, paths: list[str], context: Context) -> None:
     """Give the tensors over the vocabulary, at these paths, the rows of a file's grown table."""
-    context.settle()  # transformers copies the old rows, also of a head that the file lacks
+    if not context.awaits_shards:
+        context.settle()  # transformers copies the old rows, also of a head that the file lacks
     transformer_in(model).resize_token_embeddings(rows, mean_resizing=False)
     context.carried |= set(paths)

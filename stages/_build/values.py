@@ -103,7 +103,7 @@ def flaw(
     limit = torch.finfo(dtype).max if dtype.is_floating_point or dtype.is_complex else math.inf
     if math.isfinite(high) and high <= limit and (is_buffer or (-math.inf < low >= -limit)):
         return None
-    values, own = _real(given), constructed()
+    values, own = _real(pages.whole(given)), constructed()
     own = None if own is None or own.shape != given.shape else _real(own).cpu()
     tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
     counts = []

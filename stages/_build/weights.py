@@ -112,7 +112,7 @@ def plan_weights(
     scope = _scope(tree, into, f"{key}.into")
     layer = tree[scope.removesuffix(".")].value
     has_loaders = loaders.has_own_loaders(layer)
-    if has_loaders:  # they may read any tensor
+    if has_loaders and not context.awaits_shards:  # they may read any tensor
         context.settle()
     state = {uncompiled(k): v for k, v in layer.state_dict(keep_vars=True).items()}
     part = Tree(layer) if scope else tree
@@ -161,6 +161,9 @@ def plan_weights(
         paths = [change.path for change in found.changes if change.resize == how]
         summary.append(f"resized {listing(paths, 3)}: {how}")
     summary += [f"the vocabulary grows to the file's {rows:,} rows"] if rows else []
+    whole = [change.path for change in found.changes if change.resize or change.scale]
+    if whole and checkpoint.slices:
+        summary.append(f"read whole and then cut, one at a time: {listing(whole, 3)}")
     if adapters.layers and absent == set(adapters.layers):
         summary.append("the file has no adapters, so the model's stay as they are")
     plan = BuildPlan(changes=found.changes, findings=warnings, summary=summary, prefix=stripped)
@@ -174,7 +177,7 @@ def plan_weights(
 
 def _pages(checkpoint: Checkpoint, has_loaders: bool) -> Pages:
     """A layer's own loader may write to the file's tensors, and then their pages must stay."""
-    return Pages(() if has_loaders else checkpoint.files)
+    return checkpoint.slices or Pages(() if has_loaders else checkpoint.files)
 
 
 def _scope(tree: Tree, into: str, key: str) -> str:
@@ -329,7 +332,8 @@ def load_weights(
         grow(model, plan.rows, paths, context)
         tree = Tree(model)
     layer = tree[scope.removesuffix(".")].value
-    if has_loaders := loaders.has_own_loaders(layer):
+    has_loaders = loaders.has_own_loaders(layer)
+    if has_loaders and not context.awaits_shards:
         context.settle()
     changes = {change.name or change.path: change for change in plan.changes}
     pages = _pages(checkpoint, has_loaders)
@@ -352,7 +356,7 @@ def load_weights(
 
     with ExitStack() as stack:
         for change in plan.changes:
-            if context.deferred is not None and (node := tree.get(change.path)):
+            if context.deferred and not context.awaits_shards and (node := tree.get(change.path)):
                 if change.resize:  # it writes in parts
                     context.deferred.resolve(node.value)
                 stack.enter_context(context.deferred.overwriting(node.value))

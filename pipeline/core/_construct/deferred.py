@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, UntypedStorage
 
+from trainprep.core._construct.paging import LET_GO, advise
 from trainprep.core._construct.programs import (
     Elementwise,
     InParts,
@@ -185,6 +186,8 @@ class Deferred:
         """Make `program` the storage's pending fill, in place of any other."""
         self._programs[storage] = program
         self.unwritten.discard(storage)
+        if self.held:  # the allocator may have given it memory that was used before
+            advise(storage.data_ptr(), storage.nbytes(), LET_GO)
         for end in _ends(storage):
             ctypes.memmove(end, _MARK, len(_MARK))
 

@@ -7,6 +7,7 @@ pending in turn. What cannot be handled so is refused.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from trainprep._compat.torch import dispatches, lazy_clone, written_arguments
+from trainprep._compat.transformers import is_downloading
 from trainprep.core._construct.deferred import Deferred
-from trainprep.core._construct.postpone import ESCAPES, Postponer, intercepting
+from trainprep.core._construct.postpone import ESCAPES, Postponer, intercepting, postponing
 from trainprep.core._construct.programs import Elementwise, Place, Program
 from trainprep.core._construct.streams import OwnSeeds, PlainStream
 from trainprep.core._construct.watcher import (
@@ -34,7 +36,7 @@ from trainprep.core._random import isolated_rng
 from trainprep.core._values import map_tensors, tensors_in
 
 #: Up to this many bytes, a computed tensor keeps its values.
-_SMALL = 1 << 18
+SMALL = 1 << 18
 #: A result that takes more operators than this to compute again is kept as well.
 _MAX_COST = 32
 #: The larger tensors that are kept may add up to this, or to a few times the largest.
@@ -43,6 +45,7 @@ _MAX_WHOLE = 1 << 30
 _READERS = frozenset({"__array__", "numpy", "tolist", "__dlpack__", "__reduce_ex__", "__repr__"})
 #: The libraries whose threads only draw progress bars.
 _DISPLAYS = ("tqdm.", "rich.")
+_active: "ContextVar[_Holder | None]" = ContextVar("holder", default=None)
 
 
 @contextmanager
@@ -68,12 +71,25 @@ def computing(deferred: Deferred) -> Iterator[None]:
 
 @contextmanager
 def _holding(holder: "_Holder", escapes: frozenset[str]) -> Iterator[None]:
-    holder.deferred.is_watched = True
+    holder.deferred.is_watched, token = True, _active.set(holder)
     try:
         with intercepting(holder, escapes):
             yield
     finally:
         holder.deferred.is_watched = False
+        _active.reset(token)
+
+
+@contextmanager
+def postponing_or_held(*, plain_bits: bool) -> Iterator[Deferred | None]:
+    """`postponing`, unless the fills are held already, as for `load` in a sharded run's `model`."""
+    holder = _active.get()
+    if holder is None:
+        with postponing(plain_bits=plain_bits) as deferred:
+            yield deferred
+        return
+    with holder.drawing_from(PlainStream() if plain_bits else OwnSeeds()):
+        yield None
 
 
 @contextmanager
@@ -176,6 +192,14 @@ class _Holder(Postponer):
             self._keep(storage_of(result))
         return result
 
+    @contextmanager
+    def drawing_from(self, stream: OwnSeeds) -> Iterator[None]:
+        self._stream, outer = stream, self._stream
+        try:
+            yield
+        finally:
+            self._stream = outer
+
     def lose_sight(self) -> None:
         self.deferred.refuse("runs an operator that hides what it reads, such as `torch.cond`")
 
@@ -184,7 +208,7 @@ class _Holder(Postponer):
         is_harmless = type(args[0]).__module__.startswith(_DISPLAYS) or isinstance(
             args[0], self._free
         )
-        if is_ours and not is_harmless and self.deferred.pending():
+        if is_ours and not (is_harmless or is_downloading()) and self.deferred.pending():
             self.deferred.refuse("hands work to another thread, which may read the weights")
         return function(*args, **kwargs)
 
@@ -246,7 +270,7 @@ class _Holder(Postponer):
     def _is_cheap_to_recall(self, tensor: Tensor) -> bool:
         if storage_of(tensor) is None or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             return False
-        return tensor.nbytes <= _SMALL or self.deferred.is_pending(tensor)
+        return tensor.nbytes <= SMALL or self.deferred.is_pending(tensor)
 
     def _values(self, tensor: Tensor) -> Tensor:
         storage = storage_of(tensor)
@@ -265,7 +289,7 @@ class _Holder(Postponer):
     def _record_op(self, func: Any, args: Args, kwargs: Kwargs) -> bool:
         """Make an operator that writes to its first argument a step of that tensor's fill."""
         storage, place = storage_of(args[0]), Place.of(args[0])
-        if storage is None or storage not in self._private or storage.nbytes() <= _SMALL:
+        if storage is None or storage not in self._private or storage.nbytes() <= SMALL:
             return False
         if torch.Tag.inplace_view in func.tags:
             return False
@@ -290,7 +314,7 @@ class _Holder(Postponer):
             storage, number = storage_of(tensor), numbers[id(tensor)]
             if (
                 storage is None
-                or storage.nbytes() <= _SMALL
+                or storage.nbytes() <= SMALL
                 or not (tensor.is_cpu and covers(tensor))
             ):
                 self._keep(storage)
@@ -309,7 +333,7 @@ class _Holder(Postponer):
 
     def _keep(self, storage: UntypedStorage | None) -> None:
         """Count memory that is about to hold real values."""
-        if storage is None or storage.nbytes() <= _SMALL or storage.device.type == "meta":
+        if storage is None or storage.nbytes() <= SMALL or storage.device.type == "meta":
             return
         self.deferred.whole.add(storage)
         sizes = [each.nbytes() for each in self.deferred.whole]

@@ -1,11 +1,12 @@
 """What the modes that watch a constructor have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
 
 from trainprep._compat.torch import (
     EagerDispatchMode,
@@ -87,6 +88,22 @@ class Watcher(EagerDispatchMode):
         """React to an op that runs other ops, which the mode will not see."""
 
 
+class Sharing(TorchFunctionMode):
+    """Reports the memory that is handed to NumPy or its like, which may write to it unseen."""
+
+    def __init__(self, report: Callable[[UntypedStorage], object]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        shares = getattr(func, "__name__", "") in ("numpy", "__array__", "__dlpack__")
+        if shares and (storage := storage_of(args[0])) is not None:
+            self._report(storage)
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def unwatched() -> Iterator[None]:
     """Run ops past every mode, and past autograd."""
@@ -100,6 +117,11 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
         if dispatches(tensor) or tensor.layout != torch.strided or tensor.is_nested:
             return None
         return tensor.untyped_storage()
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    """A tensor of the same shape, dtype and strides, without memory."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def memory_of(tensor: Tensor) -> object:

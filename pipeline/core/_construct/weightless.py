@@ -25,6 +25,7 @@ from trainprep.core._construct.watcher import (
     Kwargs,
     Watcher,
     factory_of,
+    on_meta,
     storage_of,
     unwatched,
 )
@@ -57,6 +58,13 @@ def weightless(make: Callable[[], T], provenance: Provenance | None = None) -> t
     return model, loaded
 
 
+def exchange_for_fakes(model: nn.Module, provenance: Provenance, deferred: Deferred) -> None:
+    """Make a model whose fills are pending like one that `weightless` built."""
+    _exchange(Tree(model), _Hollow(provenance), deferred)
+    for node in Tree(model).tensors:
+        deferred.resolve(node.value)
+
+
 def _exchange(tree: Tree, hollow: "_Hollow", deferred: Deferred) -> None:
     mode, stand_ins = faker_of(tree), dict[int, Tensor]()
     for node in tree.tensors:
@@ -74,15 +82,11 @@ def _exchange(tree: Tree, hollow: "_Hollow", deferred: Deferred) -> None:
 
 def _stand_in(node: Node, mode: Faker) -> Any:
     tensor = node.value
-    fake: Any = FakeTensor(mode, _on_meta(tensor), tensor.device)
+    fake: Any = FakeTensor(mode, on_meta(tensor), tensor.device)
     if node.kind == "parameter":
         fake = nn.Parameter(fake, tensor.requires_grad)
     copy_attributes(tensor, fake)
     return fake
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 class _Hollow(Watcher):
@@ -136,7 +140,7 @@ class _Hollow(Watcher):
             return None
         try:
             with unwatched():
-                args, kwargs = map_tensors(_on_meta, (args, kwargs))
+                args, kwargs = map_tensors(on_meta, (args, kwargs))
                 if placed:
                     kwargs = {**kwargs, "device": torch.device("meta"), "pin_memory": None}
                 return func(*args, **kwargs)
