@@ -103,6 +103,7 @@ def _first_values(override: Override) -> Iterator[str]:
 
 def _refusal(master: DictConfig, reason: str, overrides: list[str]) -> DictConfig:
     config = copy.deepcopy(master)
+    OmegaConf.set_readonly(config.hydra, None)  # Hydra 1.4 has locked it
     OmegaConf.copy_cache(master, config)
     with read_write(config.hydra), open_dict(config):
         config[REFUSED] = escaped(reason)
