@@ -75,10 +75,16 @@ class StoredTensor(Tensor):
 
     def read(self) -> Tensor:
         values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        for region, place in self._places:
-            if (both := overlap(self._region, region)) is not None:
-                values[both[0]] = self._chunks.get(place)[both[1]]
+        self.write(values, [0] * self.ndim)
         return values
+
+    def write(self, part: Tensor, start: Sequence[int]) -> None:
+        """Fill `part` with the block whose first element is at `start`."""
+        axes = zip(self._region, start, part.shape, strict=True)
+        wanted = tuple(slice(own.start + at, own.start + at + size) for own, at, size in axes)
+        for region, place in self._places:
+            if (both := overlap(wanted, region)) is not None:
+                part[both[0]] = self._chunks.get(place)[both[1]]
 
     def _sliced(self, dim: int = 0, start: int | None = None, end: int | None = None) -> Self:
         region = list(self._region)

@@ -14,7 +14,7 @@ from torch import Tensor
 from trainprep._compat.torch import versions_of
 from trainprep._protocol.plain import decoded
 from trainprep.core._errors import RecipeError, listing, problem
-from trainprep.core._shard_folder import read_shard_folder
+from trainprep.core._shard_folder import in_memory, read_shard_folder
 from trainprep.core._torch_file import Unreadable, other_content, read_torch_file, why_unreadable
 from trainprep.core._unpickler import StandIn, stand_ins
 from trainprep.stages._build.location import locate
@@ -71,6 +71,13 @@ class Checkpoint:
             {names.get(key, key): value for key, value in table.items()}
             for table in (self.entries, self.plain, self.objects, self.versions)
         )
+
+    def make_writable(self) -> None:
+        """For loaders that may change the weights in place, as a folder of shards cannot be."""
+        convert = self.slices.reads.ordinary if self.slices else in_memory
+        for key in self.below(self.root):
+            if isinstance(value := self.entries[self.root + key], Tensor):
+                self.entries[self.root + key] = convert(value)
 
     def names_in(self, layer: str) -> list[str]:
         """The last part of each key that has nothing else after this start."""

@@ -36,8 +36,9 @@ from trainprep.core._construct.watcher import (
     storage_of,
     unwatched,
 )
+from trainprep.core._shard_folder import StoredTensor
 from trainprep.core._values import map_tensors, tensors_in
-from trainprep.stages._build.stored import Copied, Joined, Mapping, Stored, Values, Viewed
+from trainprep.stages._build.stored import Chunked, Copied, Joined, Mapping, Stored, Values, Viewed
 
 _UNFOLLOWED = (aten.set_, aten.is_pinned, can_share_data.overloadpacket)
 _COPIES = (to_copy, aten.clone.default)
@@ -132,6 +133,13 @@ class Reads(Watcher):
             is_view = place.dtype == note.values.like.dtype
             return Viewed(on_meta(tensor), note.values, place) if is_view else None
 
+    def ordinary(self, tensor: Tensor) -> Tensor:
+        """A pending tensor in the place of a distributed checkpoint's."""
+        if not isinstance(tensor, StoredTensor):
+            return tensor
+        with unwatched():
+            return self._pending(Chunked(on_meta(tensor), tensor))
+
     def separate(self, tensor: Tensor) -> None:
         """Give a tensor that is a file's, or a view of more, a pending fill of its own."""
         values = self.unread(tensor)
@@ -142,6 +150,8 @@ class Reads(Watcher):
         if func in FACTORIES or func.overloadpacket in _UNFOLLOWED:
             return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
+        if any(isinstance(each, StoredTensor) for each in tensors):
+            return self.handle(func, *map_tensors(self.ordinary, (args, kwargs)))
         if all(self.unread(tensor) is None for tensor in tensors):
             return func(*args, **kwargs)
         with unwatched():

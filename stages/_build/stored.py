@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainprep.core._construct.programs import Place
 from trainprep.core._construct.watcher import unwatched
+from trainprep.core._shard_folder import StoredTensor
 from trainprep.core._shards import Region, whole
 
 #: The most elements, of a file or of scratch memory, that one copy spans.
@@ -87,6 +88,16 @@ class Stored(Values):
             first = self.place.offset + _dot(at, self.place.stride)
             span = _dot([size - 1 for size in piece.shape], self.place.stride) + 1
             self.file.release(self.offset + first * tensor.itemsize, span * tensor.itemsize)
+
+
+@dataclass(frozen=True)
+class Chunked(Values):
+    """A tensor of a distributed checkpoint. It is read a chunk at a time."""
+
+    tensor: StoredTensor
+
+    def write(self, part: Tensor, start: Start) -> None:
+        self.tensor.write(part, start)
 
 
 @dataclass(frozen=True)

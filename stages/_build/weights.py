@@ -112,8 +112,8 @@ def plan_weights(
     scope = _scope(tree, into, f"{key}.into")
     layer = tree[scope.removesuffix(".")].value
     has_loaders = loaders.has_own_loaders(layer)
-    if has_loaders and not context.awaits_shards:  # they may read any tensor
-        context.settle()
+    if has_loaders:
+        _ready_for_loaders(checkpoint, context)
     state = {uncompiled(k): v for k, v in layer.state_dict(keep_vars=True).items()}
     part = Tree(layer) if scope else tree
     dropped = _dropped_keys(part)
@@ -173,6 +173,13 @@ def plan_weights(
     plan.ignored, plan.exchange, plan.old = ignored, (start, source.added), source.old
     plan.shapes, plan.rows = found.shapes, rows
     return plan
+
+
+def _ready_for_loaders(checkpoint: Checkpoint, context: Context) -> None:
+    """A layer's own loader may read any tensor, and write to the file's."""
+    checkpoint.make_writable()
+    if not context.awaits_shards:
+        context.settle()
 
 
 def _pages(checkpoint: Checkpoint, has_loaders: bool) -> Pages:
@@ -332,9 +339,8 @@ def load_weights(
         grow(model, plan.rows, paths, context)
         tree = Tree(model)
     layer = tree[scope.removesuffix(".")].value
-    has_loaders = loaders.has_own_loaders(layer)
-    if has_loaders and not context.awaits_shards:
-        context.settle()
+    if has_loaders := loaders.has_own_loaders(layer):
+        _ready_for_loaders(checkpoint, context)
     changes = {change.name or change.path: change for change in plan.changes}
     pages = _pages(checkpoint, has_loaders)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 import yaml
 from safetensors.torch import load_file, save_file
@@ -190,6 +191,20 @@ def test_a_loader_that_computes(compared, tmp_path, width):
     for build, _ in (compared(model, weights=str(file)), compared({**model, "file": str(file)})):
         (said,) = (line for line in build["summary"] if "whole" in line)
         assert said.endswith(": second.weight")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint(compared, saved, tmp_path):
+    state = transformers.AutoModelForCausalLM.from_pretrained(saved).state_dict()
+    dcp.save({"state_dict": state}, checkpoint_id=tmp_path / "llama")
+    build, _ = compared(llama(tie_word_embeddings=True), weights=str(tmp_path / "llama"))
+    assert not any("whole" in line for line in build["summary"])
+    state = Converting().state_dict()
+    dcp.save(state, checkpoint_id=tmp_path / "old")
+    model, build = {"_target_": f"{__name__}.Converting"}, {"weights": str(tmp_path / "old")}
+    compared(model, **build)
+    loaded = trainprep.prepare({"model": model, "stages": {"build": build}}).model
+    assert torch.equal(loaded.second.weight, state["second.weight"] * 2)
 
 
 def test_names_scales_and_flaws(compared, tmp_path):
