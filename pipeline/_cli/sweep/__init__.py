@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -91,6 +92,7 @@ def _collected(directory: Path, entries: list[Entry]) -> Sweep:
     return Sweep(directory, keys, jobs, objective)
 
 
+@lru_cache(maxsize=4096)
 def _key_and_value(override: str) -> tuple[str, str]:
     """An override's two sides, without `+`, quotes or escapes, and with `${...}` unresolved."""
     key, _, text = override.partition("=")

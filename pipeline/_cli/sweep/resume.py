@@ -2,8 +2,10 @@
 
 import copy
 import itertools
+import pickle
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from trainprep._cli.sweep.loader import COMPOSITION_ERRORS, SweepLoader
 from trainprep._cli.sweep.past import PastJob, past_jobs
 from trainprep._compat.hydra import apply_overrides
 from trainprep._protocol.plain import escaped
+from trainprep._recipe.objective import Objective
 from trainprep._storage.claim import Claim
 
 #: The number of a job that is to run, and its overrides.
@@ -38,7 +41,7 @@ class Resume:
         assert ledger.claim is not None
         self._job, self._ledger, self._loader, self._config = job, ledger, loader, config
         self._claim: Claim = ledger.claim
-        self._composed: dict[tuple[str, ...], tuple[DictConfig, Any]] = {}
+        self._composed: dict[tuple[str, ...], tuple[bytes, Any]] = {}
         #: The finished jobs that the sweeper has asked for.
         self.kept: list[Entry] = []
         self.past = past_jobs(self._claim.directory)
@@ -55,7 +58,7 @@ class Resume:
                     pass  # a cluster's job may have outlived its command
         for past in sorted(self.past, key=lambda each: not each.is_finished):
             self._waiting.setdefault(past.key, []).append(past)
-        self._current: dict[int, bool] = {}
+        self._known = cache(self._identify)
         self._has_matched = False
 
     def place(self, batch: Sequence[Sequence[str]], first: int) -> list[Entry | Launch]:
@@ -103,22 +106,26 @@ class Resume:
             self._claim.take_over()
 
     def key(self, overrides: Sequence[str]) -> str:
+        return self._known(tuple(overrides))[0]
+
+    def _identify(self, overrides: Sequence[str]) -> tuple[str, Objective | None]:
         config, hydra = self._recipe(overrides)
         variables = {}
         with suppress(OmegaConfBaseException):
             variables = dict(hydra.job.env_set)
         with env_override(variables):
-            return key_of(config, hydra, self._job.document, self._job.cwd, self._claim.directory)
+            key = key_of(config, hydra, self._job.document, self._job.cwd, self._claim.directory)
+            return key, objective_of(config)
 
     def _recipe(self, overrides: Sequence[str]) -> tuple[DictConfig, Any]:
         """A job's config, and its `hydra` node. The slow part is done once for its groups."""
         groups = tuple(filter(self._loader.chooses_group, overrides))
         if groups not in self._composed:
-            self._composed[groups] = _split(self._loader.job_config(self._config, groups))
+            config, hydra = _split(self._loader.job_config(self._config, groups))
+            self._composed[groups] = pickle.dumps(config), hydra  # it loads faster than it copies
         shared, hydra = self._composed[groups]
-        if REFUSED not in shared:
+        if REFUSED not in (config := pickle.loads(shared)):
             with suppress(*COMPOSITION_ERRORS):
-                config = copy.deepcopy(shared)
                 apply_overrides(config, [each for each in overrides if each not in groups])
                 return config, hydra
         return _split(self._loader.job_config(self._config, overrides))
@@ -131,9 +138,7 @@ class Resume:
         return [past for alike in self._waiting.values() for past in alike]
 
     def _is_current(self, past: PastJob) -> bool:
-        if past.number not in self._current:
-            self._current[past.number] = self.key(past.overrides) == past.key
-        return self._current[past.number]
+        return self.key(past.overrides) == past.key
 
     def _keep(self, past: PastJob, overrides: Sequence[str]) -> Entry:
         self.kept.append(self._entry(past, overrides))
@@ -144,7 +149,7 @@ class Resume:
             number=past.number,
             directory=str(past.directory),
             overrides=list(overrides),
-            objective=objective_of(self._recipe(overrides)[0]),
+            objective=self._known(tuple(overrides))[1],
             ended=True,
         )
 
