@@ -28,7 +28,7 @@ from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
@@ -297,6 +297,14 @@ def patched_sweeps(
             yield
     finally:
         del vars(plugins)["instantiate_sweeper"], vars(plugins)["instantiate_launcher"]
+
+
+def set_in_sweeper(config: DictConfig, key: str, value: float | str) -> None:
+    """Change a sweep's `hydra.sweeper`, and its jobs' too: 1.4 refuses a job where that differs."""
+    with read_write(config.hydra):
+        OmegaConf.update(config.hydra.sweeper, key, value)
+        if "overrides" in config.hydra:
+            config.hydra.overrides.hydra.append(f"hydra.sweeper.{key}={value}")
 
 
 class JobNumbers(int):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf
 
 from trainprep._cli.folders import is_writer
 from trainprep._cli.job import Job
@@ -25,6 +25,7 @@ from trainprep._compat.hydra import (
     JobNumbers,
     error_of,
     patched_sweeps,
+    set_in_sweeper,
     submitted_jobs,
 )
 from trainprep._compat.optuna import is_optunas
@@ -82,8 +83,7 @@ def _align_direction(config: DictConfig) -> None:
         hint = "Add one, such as `objective: {metric: val_loss, direction: min}`."
         raise RecipeError(problem("objective", "is needed by a sweeper that optimises.", hint))
     if objective.direction == "max":
-        with read_write(sweeper):
-            sweeper.direction = "maximize"
+        set_in_sweeper(config, "direction", "maximize")
     elif "max" in str(sweeper.direction).lower():
         text = "is min, but hydra.sweeper.direction is maximize."
         raise RecipeError(problem("objective.direction", text, "Write objective.direction=max."))

@@ -7,26 +7,25 @@ from functools import partial
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
-from omegaconf import DictConfig, read_write
+from omegaconf import DictConfig
 
 from trainprep._cli.sweep.past import PastJob
 from trainprep._cli.sweep.resume import Resume
+from trainprep._compat.hydra import set_in_sweeper
 from trainprep._compat.optuna import Search, patched_search
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 
 def searching(config: DictConfig, resume: Resume | None) -> AbstractContextManager[None]:
-    sweeper = config.hydra.sweeper
+    sampler = config.hydra.sweeper.sampler
+    if not config.hydra.sweeper.max_failure_rate:  # the default would end at the first failure
+        set_in_sweeper(config, "max_failure_rate", 1.0)
     # A grid has each of its points asked for again, and they are matched as any sweep's are.
-    recalls = resume is not None and not str(sweeper.sampler.get("_target_")).endswith(
-        "GridSampler"
-    )
-    with read_write(sweeper):
-        sweeper.max_failure_rate = sweeper.max_failure_rate or 1.0  # 0 would end at the first
-        if resume is not None and recalls and sweeper.sampler.get("seed") is not None:
-            # From its own seed, the sampler would draw the same points again.
-            sweeper.sampler.seed = (sweeper.sampler.seed + 1_000_003 * len(resume.past)) % 2**32
-    return patched_search(partial(_recall, resume) if resume and recalls else lambda search: None)
+    if resume is None or str(sampler.get("_target_")).endswith("GridSampler"):
+        return patched_search(lambda search: None)
+    if (seed := sampler.get("seed")) is not None:  # it would draw the same points again
+        set_in_sweeper(config, "sampler.seed", (seed + 1_000_003 * len(resume.past)) % 2**32)
+    return patched_search(partial(_recall, resume))
 
 
 def as_trial(result: JobReturn) -> JobReturn:
