@@ -312,7 +312,7 @@ class Run:
             device: where the shards and the buffers go. By default, the device of the shards' mesh.
             values: False leaves the parameters unwritten, for a checkpoint to fill.
         """
-        build = self.records[self.recipe.steps[0].name]
+        build, start = self.records[self.recipe.steps[0].name], time.perf_counter()
         self._meter.forget()
         try:
             with exclusive():
@@ -322,6 +322,7 @@ class Run:
                     yield
                 report = step.finish(device, values)
             add_to_record(build, self.ranks.exchange(report)[0])
+            build["seconds"] = round(build["seconds"] + time.perf_counter() - start, 4)
         except BaseException as error:
             self.ranks.abort(error)
             self.fail(error)

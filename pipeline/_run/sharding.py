@@ -101,7 +101,7 @@ class Sharding:
                 node.value.shape,
                 [(layer.value, name) for layer, name in node.links],
                 dict(vars(node.value)),
-                None if deferred is None else _values(node.value, deferred),
+                _values(node.value, deferred),
             )
             for node in nodes
         ]
@@ -126,7 +126,9 @@ class Sharding:
             for path in self._strided:
                 tree[path].value.data = tree[path].value.data.contiguous()
             return
-        substitute(tree, {id(node.value): _empty(node.value, "meta") for node in nodes})
+        # A tensor subclass, such as a quantised weight, stays as it is.
+        plain = [node.value for node in nodes if storage_of(node.value) is not None]
+        substitute(tree, {id(tensor): _empty(tensor, "meta") for tensor in plain})
         for node in (node for node in tree.tensors if id(node.value) not in index):
             deferred.resolve(node.value)
             if node.kind == "buffer" and not node.dropped:
@@ -134,9 +136,8 @@ class Sharding:
                 self._buffers += [
                     (each.value, name, node.path, values) for each, name in node.links
                 ]
-        for node in nodes:
-            if (storage := storage_of(node.value)) is not None:
-                deferred.discard(storage)
+        for tensor in plain:
+            deferred.discard(tensor.untyped_storage())
         _fill_the_rest(deferred)
         context.deferred = None
 
@@ -247,10 +248,10 @@ def _fill_the_rest(deferred: Deferred) -> None:
     deferred.flush()
 
 
-def _values(tensor: Tensor, deferred: Deferred) -> _Pending | Tensor:
-    storage = storage_of(tensor)
-    program = deferred.program_of(storage)
-    if storage is None or program is None:
+def _values(tensor: Tensor, deferred: Deferred | None) -> _Pending | Tensor | None:
+    if deferred is None or (storage := storage_of(tensor)) is None:
+        return None
+    if (program := deferred.program_of(storage)) is None:
         return tensor.detach()
     return _Pending(program, Place.of(tensor), storage.nbytes())
 

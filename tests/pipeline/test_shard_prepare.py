@@ -118,6 +118,36 @@ class Peeking(Halving):
             return {"largest": 0}
 
 
+class Converting(Peeking):
+    @torch.inference_mode()
+    def plan(self, model, context):
+        return {"total": model.few.weight.to(torch.float64).sum().item()}
+
+
+class Widening(Stage):
+    """New layers from old weights, by operators that know nothing of pending fills."""
+
+    effect = "structure"
+
+    def plan(self, model, context):
+        return {"shift": torch.rand(()).item()}
+
+    @torch.no_grad()
+    def apply(self, model, plan):
+        old = model.up.weight
+        model.wide = nn.Parameter(torch.cat([old, old.flip(0) / old.norm()]) + plan["shift"])
+        model.extra = nn.Linear(12, 5)
+        model.extra.weight[:2] = old[:2]
+        old.mul_(model.norm.weight * 2)
+
+
+def test_a_structure_stage_of_your_own_computes_with_pending_weights():
+    config = recipe("Net", {"init": NORMAL, "own": {"_target_": f"{HERE}.Widening"}})
+    result = sharded(config)
+    assert_holds_its_rows(result.model, tensors_of(trainprep.prepare(config).model))
+    assert summary(result).endswith("whole on every rank until then: extra.weight")
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         y = super().forward(x)
@@ -150,6 +180,7 @@ def test_a_stage_that_needs_values_says_so(key, mode):
         (recipe(_BRANCHING, {"head": {"out_features": 2}}, inputs=_ROWS), "stages.head: runs a"),
         (recipe("Net", {"verify": {}, "init": NORMAL}, inputs=IDS), "`before: verify`"),
         (recipe({"_target_": "torch.nn.LazyLinear", "out_features": 2}), "model: lazy layers"),
+        (recipe("Net", {"own": {"_target_": f"{HERE}.Converting"}}), "stages.own: needs the"),
         (recipe("Threaded"), "model: hands work to another thread"),
     ],
 )

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
 
 from trainprep._compat.torch import dispatches, lazy_clone, written_arguments
 from trainprep._compat.transformers import is_downloading
 from trainprep.core._construct.deferred import Deferred
-from trainprep.core._construct.postpone import ESCAPES, Postponer, intercepting, postponing
+from trainprep.core._construct.postpone import ESCAPES, Escapes, Postponer, intercepting, postponing
 from trainprep.core._construct.programs import Elementwise, Place, Program
 from trainprep.core._construct.streams import OwnSeeds, PlainStream
 from trainprep.core._construct.watcher import (
@@ -41,8 +40,8 @@ SMALL = 1 << 18
 _MAX_COST = 32
 #: The larger tensors that are kept may add up to this, or to a few times the largest.
 _MAX_WHOLE = 1 << 30
-#: These hand a tensor's values to Python without an operator.
-_READERS = frozenset({"__array__", "numpy", "tolist", "__dlpack__", "__reduce_ex__", "__repr__"})
+#: Stages, and torch's fake tensors, tell tensors apart by their storage.
+_STAGE_ESCAPES = ESCAPES - {"untyped_storage"}
 #: The libraries whose threads only draw progress bars.
 _DISPLAYS = ("tqdm.", "rich.")
 _active: "ContextVar[_Holder | None]" = ContextVar("holder", default=None)
@@ -61,11 +60,9 @@ def computing(deferred: Deferred) -> Iterator[None]:
     if deferred.is_watched:
         yield
         return
-    # trainprep's own code tells tensors apart by their storage.
-    escapes = ESCAPES - {"untyped_storage"}
     # A progress bar signals its thread as it ends.
     holder = _Holder(PlainStream(), deferred, free=(threading.Condition,))
-    with isolated_rng(), _holding(holder, escapes):
+    with isolated_rng(), _holding(holder, _STAGE_ESCAPES):
         yield
 
 
@@ -95,8 +92,9 @@ def postponing_or_held(*, plain_bits: bool) -> Iterator[Deferred | None]:
 @contextmanager
 def unread(deferred: Deferred) -> Iterator[None]:
     """Refuse if the block reads a pending tensor outside `computing`, even if it catches that."""
+    guard = _Guard(deferred)
     try:
-        with _Guard(deferred), _GuardedReaders(deferred):
+        with guard, Escapes(guard.reach, _STAGE_ESCAPES - {"data_ptr"}):
             yield
     except Exception as error:
         if deferred.refusal is None or deferred.refusal is error:
@@ -110,24 +108,19 @@ class _Guard(Watcher):
         super().__init__()
         self._deferred = deferred
 
+    def reach(self, storage: UntypedStorage | None) -> None:
+        if self._deferred.program_of(storage):
+            self._deferred.refuse()
+
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        read = () if _reads_no_values(func) else tensors_read(func, args, kwargs)
-        if any(map(self._deferred.is_pending, read)):
-            self._deferred.refuse()
-        return func(*args, **kwargs)
-
-
-class _GuardedReaders(TorchFunctionMode):
-    def __init__(self, deferred: Deferred) -> None:
-        super().__init__()
-        self._deferred = deferred
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        if getattr(func, "__name__", "") in _READERS and self._deferred.is_pending(args[0]):
-            self._deferred.refuse()
-        return func(*args, **(kwargs or {}))
+        for tensor in () if _reads_no_values(func) else tensors_read(func, args, kwargs):
+            self.reach(storage_of(tensor))
+        result = func(*args, **kwargs)
+        # Under inference mode `reshape` and `to` arrive as views, and may copy.
+        if func.is_view and isinstance(result, Tensor) and not result.is_meta:
+            storage = storage_of(args[0])
+            self.reach(None if storage_of(result) in (storage, None) else storage)
+        return result
 
 
 def _reads_no_values(func: Any) -> bool:

@@ -90,7 +90,7 @@ def intercepting(mode: "Postponer", escapes: frozenset[str]) -> Iterator[None]:
         # This one reads its own draw to reject outliers, so it is postponed as one step.
         stack.enter_context(patched(torch.nn.init, TRUNCATED_NORMAL, mode.truncated_normal))
         stack.enter_context(mode)
-        stack.enter_context(_Escapes(mode, escapes))
+        stack.enter_context(Escapes(mode.release, escapes))
         yield
 
 
@@ -292,12 +292,14 @@ class Postponer(Watcher):
         return target
 
 
-class _Escapes(TorchFunctionMode):
-    """Gives a tensor its values before one of `ESCAPES` reads its memory."""
+class Escapes(TorchFunctionMode):
+    """Calls `reach` with a storage before a function of one of these names reads its memory."""
 
-    def __init__(self, postponer: Postponer, names: frozenset[str]) -> None:
+    def __init__(
+        self, reach: Callable[[UntypedStorage | None], object], names: frozenset[str]
+    ) -> None:
         super().__init__()
-        self._postponer, self._names = postponer, names
+        self._reach, self._names = reach, names
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
@@ -308,5 +310,5 @@ class _Escapes(TorchFunctionMode):
             if func.__name__ == "__deepcopy__":  # its memo holds all that was copied before
                 reached = args[:1]
             for tensor in tensors_in((reached, kwargs)):
-                self._postponer.release(storage_of(tensor))
+                self._reach(storage_of(tensor))
         return func(*args, **(kwargs or {}))
