@@ -154,6 +154,10 @@ class Reads(Watcher):
             return self.handle(func, *map_tensors(self.ordinary, (args, kwargs)))
         if all(self.unread(tensor) is None for tensor in tensors):
             return func(*args, **kwargs)
+        if func.is_view and torch.is_inference_mode_enabled():
+            with self:  # there `to` and `reshape` arrive as views, though they may copy
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         with unwatched():
             if (result := self._noted(func, args, kwargs)) is not None:
                 return result
@@ -170,11 +174,7 @@ class Reads(Watcher):
     def _noted(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """The result of an operator that only moves values, or None."""
         if func.is_view or func is unsafe_view:
-            view = func(*args, **kwargs)
-            if all(storage_of(each) is storage_of(args[0]) for each in tensors_in(view)):
-                return view
-            # Under inference mode `reshape` and `to` arrive as views, and may copy.
-            return None
+            return func(*args, **kwargs)
         if func is aten.copy_.default:
             target, source = args[0], self.unread(args[1])
             fits = source is not None and target.shape == source.like.shape

@@ -99,7 +99,13 @@ def saved(tmp_path_factory):
     return folder
 
 
+def inferring(folder):
+    with torch.inference_mode():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
+
+
 def test_from_pretrained_with_ties_and_another_dtype(compared, saved):
+    assert compared({"_target_": f"{__name__}.inferring", "folder": str(saved)})[1] < 0.4
     _, share = compared(pretrained("AutoModelForCausalLM", saved), dtype="bfloat16")
     assert share < 0.4
 
