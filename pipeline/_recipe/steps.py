@@ -148,7 +148,8 @@ def _anchor(
         verifies = [n for n in names if kinds.get(n) == "verify" and n != name]
         other = other if other in names else [_END, *verifies][-1]
         if not written:  # mup scales what a preset draws
-            other = next((n for n in names if kinds.get(n) == "mup" and n != name), other)
+            earlier = (n for n in names[: names.index(other)] if n != name)
+            other = next((n for n in earlier if kinds.get(n) == "mup"), other)
         if written and names.index(name) < names.index(other):
             return None
     if other not in names:

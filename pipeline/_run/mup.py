@@ -129,6 +129,9 @@ def mup_groups(
     if not (given and isinstance(given[0], dict)):
         given = [{"params": given}]
     for group in given:
+        if (options | group).get("lr") is None:
+            hint = "The groups' options go before the optimizer's own, so give all of them here."
+            raise RecipeError(problem("mup_groups", "needs the base model's `lr`.", hint))
         held = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         for own, parameters in by_factors(held, factors).items():
             name = "+".join(filter(None, (group.get("name"), own.name))) or "default"

@@ -1,7 +1,7 @@
 """Building the model anew, with further overrides, through the stages before the running one."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from trainprep._recipe.links import linked
 from trainprep._recipe.recipe import with_key
 from trainprep._recipe.targets import instantiate
 from trainprep._recipe.training import OptimizerKeys, unquoted
+from trainprep._run.network import network_as_forward
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 from trainprep.core._walk import unwrap
 
@@ -33,16 +34,15 @@ class Variants:
     @contextmanager
     def offered(self, run: Any, step: Step) -> Iterator[None]:
         self._sources = self._sources or (run.context.inputs, run.context.data)
-        run.context.variant = _Builder(run, step, self._sources)
-        try:
+        with ExitStack() as undo:
+            run.context.variant = _Builder(run, step, self._sources, undo)
+            undo.callback(setattr, run.context, "variant", None)
             yield
-        finally:
-            run.context.variant = None
 
 
 class _Builder:
-    def __init__(self, run: Any, step: Step, sources: tuple[Any, Any]) -> None:
-        self._run, self._step, self._sources = run, step, sources
+    def __init__(self, run: Any, step: Step, sources: tuple[Any, Any], undo: ExitStack) -> None:
+        self._run, self._step, self._sources, self._undo = run, step, sources, undo
 
     def __call__(self, overrides: Sequence[str], key: str, values: Values, seed: int) -> Variant:
         own: Recipe = self._run.recipe
@@ -56,6 +56,7 @@ class _Builder:
             text = f"cannot build the model with {' '.join(overrides)}."
             raise RecipeError(problem(key, text, *str(error).splitlines())) from error
         model, keys = unwrap(run.network), recipe.settings.optimizer
+        self._undo.enter_context(network_as_forward(model))
 
         def optimizer(groups: list[dict[str, Any]]) -> Optimizer:
             given = keys or OptimizerKeys.model_validate({})

@@ -24,11 +24,11 @@ class Factors(NamedTuple):
         return cls() if lr == eps == 1 else cls(f"{change['rule']}_x{number(lr)}", lr, eps)
 
     def scaled(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that change. Rate times weight decay stays as it is."""
+        """The options that muP sets. Rate times weight decay stays as it is."""
         factors = {"lr": self.lr, "eps": self.eps, "weight_decay": 1 / self.lr}
-        given = {key: factor for key, factor in factors.items() if options.get(key) is not None}
-        changed = {key: options[key] * factor for key, factor in given.items() if factor != 1}
-        return {**changed, "mup": self.lr}
+        given = (key for key in factors if options.get(key) is not None)
+        scaled = {key: options[key] * factors[key] for key in given}
+        return {**scaled, "mup": self.lr}
 
 
 def kind_of(optimizer: Any) -> str | None:

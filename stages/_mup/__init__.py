@@ -11,12 +11,10 @@ from torch import nn
 from trainprep._protocol import Context, Finding, Stage, finding
 from trainprep._protocol.variant import Values, Variant
 from trainprep.core._batch import Batch
-from trainprep.core._construct.deferred import Deferred
 from trainprep.core._errors import RecipeError, counted, listing, problem
 from trainprep.core._mup import Factors, by_factors, kind_of
 from trainprep.core._random import derive_seed
 from trainprep.core._timed import ever_trainable
-from trainprep.core._trace.fake import needs_values
 from trainprep.core._walk import Tree
 from trainprep.stages._mup.classes import Classes, Side
 from trainprep.stages._mup.coordinates import Training, faults, fitted
@@ -91,7 +89,7 @@ class Mup(Stage):
             settle = None if context.weightless else context.settle
             side = self._side(model, lambda: context.example(model, key), settle)
             classes = Classes(side, self._base_side, key)
-            if side.wiring is None:
+            if side.wiring is None or self._base_side.wiring is None:
                 plan.unknown = (
                     "No forward could be traced, so a head size that grows is not seen, and a tied "
                     "readout is taken to follow the last norm."

@@ -16,6 +16,7 @@ from trainprep._cli import main
 from trainprep.models import DeepMLP
 
 SEEN = []
+CHECK = {"key": "vars.width", "values": [32, 128], "seeds": 1}
 
 
 class Rates(pl.Callback):
@@ -118,6 +119,8 @@ def test_ones_own_groups_are_split():
         options(groups, model, name)[:2] for name in ("fc.weight", "fc.bias", "linear0.weight")
     ]
     assert found == [(0.25, 0.8), (1.0, 0.2), (0.4, 0.05)]
+    with pytest.raises(trainprep.RecipeError, match="needs the base model's `lr`"):
+        trainprep.mup_groups(model, torch.optim.SGD)
     with pytest.raises(trainprep.RecipeError, match="treat_as"):
         trainprep.mup_groups(model, torch.optim.RMSprop)
     with pytest.raises(trainprep.RecipeError, match="no mup stage"):
@@ -126,9 +129,9 @@ def test_ones_own_groups_are_split():
 
 def test_a_plain_loop_is_warned_once_if_it_goes_without_the_groups(caplog):
     model = trainprep.prepare(recipe(mlp())).model
-    torch.optim.Adam(trainprep.mup_groups(model, torch.optim.Adam)).step()
+    torch.optim.Adam(trainprep.mup_groups(model, torch.optim.Adam, lr=0.1)).step()
     assert caplog.messages == []
-    flattened = torch.optim.Adam(trainprep.mup_groups(model, torch.optim.Adam))
+    flattened = torch.optim.Adam(trainprep.mup_groups(model, torch.optim.Adam, lr=0.1))
     torch.optim.lr_scheduler.OneCycleLR(flattened, 0.1, 10)
     for optimizer in (torch.optim.Adam(model.parameters()), flattened) * 2:
         optimizer.step()
@@ -140,15 +143,15 @@ def test_a_plain_loop_is_warned_once_if_it_goes_without_the_groups(caplog):
 
 
 class Own(pl.LightningModule):
-    def __init__(self, uses_groups):
+    def __init__(self, uses_groups, width=128):
         super().__init__()
-        self.net, self.uses_groups = DeepMLP(32, 128, 3), uses_groups
+        self.net, self.uses_groups = DeepMLP(32, width, 3), uses_groups
 
     def training_step(self, batch):
         return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        groups = trainprep.mup_groups(self, torch.optim.AdamW)
+        groups = trainprep.mup_groups(self, torch.optim.AdamW, lr=0.1)
         return torch.optim.AdamW(groups if self.uses_groups else self.parameters())
 
 
@@ -166,11 +169,30 @@ def test_the_callbacks_warn_of_an_optimizer_without_the_groups(uses_groups, tmp_
 @pytest.mark.parametrize("has_init", [False, True])
 def test_shards_have_the_values_and_the_groups_of_one_process(has_init):
     rules = {"all": {"type": "linear", "param": "weight", "scheme": "xavier_normal"}}
-    check = {"key": "vars.width", "values": [32, 128], "seeds": 1} if has_init else None
+    check = CHECK if has_init else None
     before = {"init": {"rules": rules}} if has_init else {}
     source = recipe(gpt2(n_head=2, n_layer=1), before=before, coordinate_check=check)
     models = sharded(source).model, trainprep.prepare(source).model
     assert_holds_its_rows(models[0], tensors_of(models[1]))
     name, kind = "transformer.ln_f.weight", torch.optim.AdamW
     for model in models:
-        assert options(trainprep.mup_groups(model, kind), model, name) == (0.00025, 0.04, 4e-8)
+        assert options(trainprep.mup_groups(model, kind, lr=1e-3), model, name) == (
+            0.00025,
+            0.04,
+            4e-8,
+        )
+
+
+def test_the_check_runs_the_network_of_a_module_without_a_forward():
+    model = {"_target_": f"{__name__}.Own", "uses_groups": True, "width": "${vars.width}"}
+    source = recipe(mlp() | {"model": model}, coordinate_check=CHECK)
+    record = trainprep.prepare(source).manifest["stages"][-1]
+    assert "unknown" not in record and record["metrics"]["slope"] < 0.35
+
+
+@pytest.mark.gpu
+def test_the_check_and_the_groups_on_a_gpu(tmp_path):
+    stages = recipe(mlp(), coordinate_check=CHECK)["stages"]
+    manifest = fit(tmp_path / "run", "trainer.accelerator=gpu", stages=stages)
+    assert SEEN[0]["fc.weight"]["lr"] == 1e-3 / 4 and SEEN[0]["fc.weight"]["params"][0].is_cuda
+    assert warnings(manifest) == [] and manifest["stages"][1]["metrics"]["slope"] < 0.35
