@@ -20,6 +20,6 @@ stages:
     coordinate_check: {key: vars.width, values: [32, 64, 128]}
   verify: {}
 task: causal_lm
-optimizer: {lr: 8e-3}
+optimizer: {lr: 1e-2}
 scheduler: linear
 trainer: {max_epochs: 1}

@@ -92,8 +92,11 @@ class Classes:
             )
             self.findings.append(finding("mup_readout", "warning", node.path, message))
             return
+        # Some models, such as T5, have a part of the factor in their code.
+        own, base = (each or Wiring() for each in (self._model.wiring, self._base.wiring))
+        present = own.scales.get(node.path, math.nan) / base.scales.get(node.path, math.nan)
         for path in paths - self._readouts:
-            self._folded[path] /= m
+            self._folded[path] /= m * (1 if math.isnan(present) else present)
         self._readouts |= paths
         layer = layers.pop()
         self.summary.append(f"the readout is tied, so {layer and layer.path} takes its factor")

@@ -43,6 +43,8 @@ class Wiring:
     uses: dict[str, Use] = field(default_factory=dict)
     #: For each weight in a matrix product, the parameters that scale its input.
     inputs: dict[str, Paths] = field(default_factory=dict)
+    #: The plain number that this input is multiplied by.
+    scales: dict[str, float] = field(default_factory=dict)
     attentions: list[Attention] = field(default_factory=list)
     #: What the forward adds to a gain before it applies it.
     offsets: dict[str, float] = field(default_factory=dict)
@@ -147,6 +149,7 @@ class _Follower(Listener):
             weight, signal = (right, left) if right.is_weight else (left, right)
             for path in weight.paths:
                 self._wiring.inputs.setdefault(path, signal.paths)
+                self._wiring.scales.setdefault(path, signal.scale)
             return _Mark(weights)
         if left.attention and left.is_normalised:
             self._wiring.attentions += [

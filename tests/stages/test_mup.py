@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import trainprep
-from tests.stages.mup_models import WIDTH, decoder, gpt2, mlp, of_width, recipe, vit
+from tests.stages.mup_models import WIDTH, decoder, gpt2, mlp, of_width, recipe, transformer, vit
 from trainprep._report.html import render_report
 from trainprep.models import DeepMLP
 
@@ -120,6 +120,15 @@ def test_it_trains_as_explicit_multipliers_do(kind):
 def test_a_gain_that_is_stored_less_one_takes_the_readouts_factor():
     source = recipe(decoder("Gemma", head_dim=16, num_key_value_heads=of_width("w//16")))
     assert trainprep.prepare(source).model.model.norm.weight.unique().tolist() == [0.25 - 1]
+
+
+def test_a_factor_that_the_code_has_on_a_tied_readout_counts():
+    """T5 divides by the square root of its width."""
+    tokens = dict.fromkeys(("input_ids", "decoder_input_ids"), gpt2()["inputs"]["input_ids"])
+    sizes = {"vocab_size": 50, "d_model": WIDTH, "d_kv": 4, "d_ff": 8, "num_layers": 1}
+    t5 = transformer("T5ForConditionalGeneration", "T5Config", tokens, None, **sizes)
+    gain = trainprep.prepare(recipe(t5)).model.decoder.final_layer_norm.weight
+    assert gain.unique().tolist() == [0.5]
 
 
 class Tied(nn.Module):
