@@ -3,6 +3,7 @@
 import sys
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from trainprep._cli.arguments import CRASHED, FAILED, PASSED, WRONG_RECIPE
 from trainprep._cli.folders import holding, is_writer
 from trainprep._cli.secrets import hydras_environment, start_logging, trace_if_unexpected
 from trainprep._cli.signals import interruption, is_interrupt, uninterrupted
-from trainprep._cli.topology import processes_to_start
+from trainprep._cli.topology import own_rank, processes_to_start
 from trainprep._recipe import Recipe, check_recipe
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import importing_from, with_seed
@@ -55,13 +56,25 @@ class Job:
         claim = Claim(Path(HydraConfig.get().runtime.output_dir))
         with holding(claim, config):
             manifest, recipe = self.run(config, claim)
-            self.status = exit_status(manifest)
-            if is_writer(config):
-                with uninterrupted():
-                    self.status = _record(claim, manifest, recipe, self._narrator) or self.status
-            elif self.status:
-                self._narrator.conclude(manifest, claim.directory)
+            self._conclude(config, claim, recipe, manifest)
         return manifest
+
+    def _conclude(
+        self,
+        config: DictConfig,
+        claim: Claim,
+        recipe: dict[str, Any] | None,
+        manifest: Manifest,
+        trace: str = "",
+    ) -> int:
+        print(trace, end="", file=sys.stderr)
+        self.status = exit_status(manifest)
+        if is_writer(config):
+            with uninterrupted():
+                self.status = _record(claim, manifest, recipe, self._narrator) or self.status
+        elif self.status:
+            self._narrator.conclude(manifest, claim.directory)
+        return self.status
 
     def run(self, config: DictConfig, claim: Claim) -> tuple[Manifest, dict[str, Any] | None]:
         """Do all but write the records. Gives the manifest, and the recipe as it is stored."""
@@ -80,6 +93,7 @@ class Job:
                 print(trace_if_unexpected(cause, environment), end="", file=sys.stderr)
                 described = redacted(describe_error(cause), environment)
                 return {**new_manifest(mode_of(config)), "error": described}, None
+            from trainprep._cli.alarm import run_as_rank
             from trainprep._cli.attempt import attempt
             from trainprep._cli.ranks import run_on_ranks
 
@@ -89,6 +103,10 @@ class Job:
             narrator = Narrator([step.name for step in recipe.steps], recipe.settings.mode, command)
             if count:
                 manifest, trace, self._narrator = run_on_ranks(recipe, claim, narrator, count)
+            elif own_rank(trainer) is not None and recipe.settings.mode not in DRY_MODES:
+                self._narrator = narrator
+                conclude = partial(self._conclude, config, claim, recipe.stored)
+                manifest, trace, _ = run_as_rank(recipe, claim, narrator, conclude)
             else:
                 manifest, trace, self._narrator = attempt(recipe, claim, narrator)
         print(trace, end="", file=sys.stderr)
