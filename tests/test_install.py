@@ -221,6 +221,13 @@ def test_classify_images(trained, tmp_path):
     assert after.bn1.num_batches_tracked - before.bn1.num_batches_tracked == 9
 
 
+def test_pretrain_llama_fsdp(trained, tmp_path):
+    short = ("trainer.max_steps=12", "trainer.limit_val_batches=2", "trainer.accelerator=cpu")
+    manifest = trained("pretrain_llama_fsdp", *short)
+    assert manifest["sharding"]["mesh"] == [2] and len(manifest["sharding"]["units"]) == 4
+    assert manifest["metrics"]["val_loss"] < 0.7 * math.log(256)
+
+
 def test_gpt2_from_scratch(trained, tmp_path):
     manifest = trained("gpt2_from_scratch", "trainer.max_steps=12")
     assert manifest["metrics"]["val_loss"] < 0.7 * math.log(256)
