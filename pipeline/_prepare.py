@@ -19,6 +19,7 @@ from trainprep._run.manifest import Record
 from trainprep._run.mup import warn_of_optimizers, watch_first_steps
 from trainprep._run.prepare import Result as Prepared
 from trainprep._run.ranks import Ranks, agreed_seed, current_ranks, first_ranks_seed
+from trainprep._run.recording import stop_recording
 from trainprep._run.runner import Run
 from trainprep._run.task import make_task
 from trainprep._storage.atomic import reporting, write_text
@@ -104,6 +105,7 @@ def prepare(
     if shard is not None and not callable(shard):
         text = f"should be a function that shards the model, got {shard!r:.80}."
         raise RecipeError(problem("shard", text))
+    stop_recording()
     with isolated_rng():  # importing a `_target_` may draw or seed
         loaded = load_recipe(recipe, overrides, handed_in=model is not None)
     dry = loaded.settings.mode == "plan"

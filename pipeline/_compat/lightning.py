@@ -368,6 +368,23 @@ def as_configured(trainer: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def synced_batchnorm(strategy: Any, module: Any) -> Iterator[None]:
+    """ModelParallelStrategy takes `sync_batchnorm=True`, and converts nothing."""
+    sync: Any = batchnorm_sync(strategy)
+    with ExitStack() as undo:
+        if sync is not None:
+            undo.callback(sync.revert, sync.apply(module))
+        yield
+
+
+def materialise(module: Any, device: Any) -> None:
+    """What ModelParallelStrategy does to all of a LightningModule that has a meta tensor."""
+    from lightning_fabric.utilities.init import _materialize_distributed_module
+
+    _materialize_distributed_module(module, device)
+
+
 def set_mesh_shape(strategy: Any, data_parallel: int, tensor_parallel: int) -> None:
     """The strategy takes its mesh's shape before the Trainer has counted the devices."""
     strategy._data_parallel_size, strategy._tensor_parallel_size = data_parallel, tensor_parallel

@@ -244,6 +244,81 @@ def is_flat_shard(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "ds_id")
 
 
+@contextmanager
+def before_sharding(call: Callable[[], None]) -> Iterator[None]:
+    """In the block, `fully_shard` and tensor parallelism make `call` before they read a module."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    def made(original: Callable[..., None], *args: Any) -> None:
+        call()
+        original(*args)
+
+    def logged(original: Callable[[str], None], name: str) -> None:
+        if name.endswith((".parallelize_module", ".distribute_module")):
+            call()
+        original(name)
+
+    with patched(FSDPState, "__init__", made), patched(torch._C, "_log_api_usage_once", logged):
+        yield
+
+
+def modules_in_calls(outermost: Callable[..., Any]) -> list[nn.Module]:
+    """The modules in the variables of the calls that are under way inside `outermost`."""
+    found: list[nn.Module] = []
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not outermost.__code__:
+        found += [each for each in frame.f_locals.values() if isinstance(each, nn.Module)]
+        frame = frame.f_back
+    return found
+
+
+@contextmanager
+def meta_as_cpu(owner: type) -> Iterator[None]:
+    """In the block, `torch.device("meta")` is the CPU for Lightning and for `owner`'s project.
+
+    Other libraries keep it, as `from_pretrained` counts on what it makes there.
+    """
+    from torch.utils._device import DeviceContext
+
+    homes = {cls.__module__.partition(".")[0] for cls in owner.__mro__} - {"torch"}
+
+    def made(original: Callable[..., None], context: Any, device: Any) -> None:
+        frame: Any = sys._getframe()
+        while frame.f_globals is globals():
+            frame = frame.f_back
+        is_own = str(frame.f_globals.get("__name__")).partition(".")[0] in homes
+        original(context, "cpu" if is_own and torch.device(device).type == "meta" else device)
+
+    with patched(DeviceContext, "__init__", made):
+        yield
+
+
+@contextmanager
+def sparing_loops(modules: list[nn.Module]) -> Iterator[None]:
+    """Let the block add and remove layers while its caller is in a loop over them.
+
+    The loop goes on with the new layers where they have the old names, and else with the old ones.
+    """
+    tables = [(each, each._modules) for each in modules if isinstance(each._modules, dict)]
+    for module, table in tables:
+        vars(module)["_modules"] = table.copy()
+    yield
+    for module, table in tables:
+        if list(table) == list(module._modules):
+            table.update(module._modules)
+            vars(module)["_modules"] = table
+
+
+def reseed_quietly() -> None:
+    """Move the CPU's generator to an unrelated stream, and keep its initial seed."""
+    seed = int(torch.randint(1 << 32, (), device="cpu"))
+    initial = torch.get_rng_state()[:8]
+    torch.default_generator.manual_seed(seed)
+    state = torch.get_rng_state()
+    state[:8] = initial
+    torch.set_rng_state(state)
+
+
 def met_a_shard(error: BaseException) -> bool:
     """Whether an operator failed as it was given a DTensor together with a plain tensor."""
     return "mixed torch.Tensor and DTensor" in str(error)

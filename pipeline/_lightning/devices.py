@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainprep._compat.lightning import overrides
+from trainprep._compat.lightning import materialise, overrides
 from trainprep._protocol import Context
 from trainprep._run.ranks import is_distributed
+from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._walk import Tree
 
 _WEIGHT_DTYPES = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
@@ -46,6 +47,20 @@ def may_shard(trainer: Any) -> bool:
     replicates = type(trainer.strategy).__name__ == "DDPStrategy"
     configures = overrides(trainer.lightning_module, "configure_model")
     return configures and is_distributed() and not replicates
+
+
+def materialise_others(trainer: Any, networks: list[nn.Module]) -> None:
+    """For one meta tensor beside the networks, Lightning would wipe and redraw them too."""
+    tree = Tree(trainer.lightning_module)
+    ours = [tree.node_of(each) for each in networks]
+    around = {above for node in ours for above in node.ancestors()}
+    for node in (child for above in around for child in tree.children(above)):
+        if node.kind == "module" and node not in around and node not in ours:
+            materialise(node.value, trainer.strategy.root_device)
+    left = (node for node in Tree(trainer.lightning_module).tensors if node.registered)
+    if empty := [node.path for node in left if node.value.is_meta]:
+        text = f"for {listing(empty)} on the meta device, Lightning would redraw all weights."
+        raise RecipeError(problem("model", text, "Construct these on the CPU."))
 
 
 def copy_from_first_rank(network: nn.Module, device: torch.device) -> None:

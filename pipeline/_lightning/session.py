@@ -35,6 +35,7 @@ from trainprep._run.task import make_task
 from trainprep._run.timed import catch_up
 from trainprep._storage.claim import Claim
 from trainprep._storage.loading import runs_in
+from trainprep.core._construct.deferred import Deferred
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 from trainprep.core._random import isolated_rng
 from trainprep.core._walk import Node, Tree, unwrap
@@ -67,6 +68,8 @@ class Session:
         self.shards_blocks = False
         #: For the command to look at the network while a forward can still be traced.
         self.before_sharding: Callable[[], object] = tuple
+        #: The held fills and the loaded paths of a network that `configure_model` has just made.
+        self.constructed: tuple[Deferred, set[str]] | None = None
         self._launch_seed: int | None = None
         #: What sets the names of its files apart from those of the Trainer's other recipes.
         self.label = ""
@@ -127,6 +130,10 @@ class Session:
         stored = runs_in(checkpoint or {}).get(self.root)
         run = self._run = self.given or self._new_run(trainer, stored)
         run.ranks = run.ranks if isinstance(run.ranks, Group) else current_ranks()
+        if self.constructed is not None:
+            (run.context.deferred, loaded), self.constructed = self.constructed, None
+            run.context.loaded |= loaded
+            run.context.sharded = True
         devices.describe_training(run.context, trainer)
         run.context.trains = self.fitted and (not self.given or run.recipe.settings.mode == "fit")
         self.training_run = run if run.context.trains else None
@@ -174,7 +181,8 @@ class Session:
             yield
             return
         (run, restoring), self._to_shard = self._to_shard, None
-        is_ours = run.context.sharded or not overrides(trainer.lightning_module, "configure_model")
+        is_ours = self.given is not None and run.context.sharded
+        is_ours |= not overrides(trainer.lightning_module, "configure_model")
         with self._recording(trainer, run):
             self.before_sharding()
             trace = partial(bypassed_in, unwrap(run.network), run.context)
@@ -223,8 +231,11 @@ class Session:
         (network, size), now = self._prepared, network_at(module, self.root)
         if Tree(now, tensors=False).find(network) is None or _size(network) > size:
             text = "configure_model added layers after the stages, which run before any sharding."
-            hint = "Build the whole network in `__init__` or `setup`, or call `trainprep.prepare`"
-            raise RecipeError(problem("root", text, f"{hint} in configure_model, before sharding."))
+            hint = (
+                "Construct all of the network at `root` in one place: in `__init__`, in `setup`, "
+                "or in `configure_model` before its first call that shards."
+            )
+            raise RecipeError(problem("root", text, hint))
 
     def start_fit(self, trainer: Any) -> None:
         """Run the last checks, on the weights, device and precision that will train."""

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainprep._compat.lightning import batchnorm_sync, wrapped
+from trainprep._compat.lightning import synced_batchnorm, wrapped
 from trainprep._compat.torch import is_saved
 from trainprep.core._shards import is_dtensor, local
 from trainprep.core._walk import Tree
@@ -43,9 +43,10 @@ class ShardSteps:
         with ExitStack() as undo:
             undo.enter_context(wrapped(plugin, "clip_grad_by_norm", _clip_by_norm))
             undo.enter_context(wrapped(plugin, "clip_grad_by_value", _clip_by_value))
-            sync: Any = batchnorm_sync(strategy)
-            if sync is not None and self._trainer.state.fn == "fit":  # the strategy ignores it
-                undo.callback(sync.revert, sync.apply(module))
+            if self._trainer.state.fn == "fit":
+                undo.enter_context(synced_batchnorm(strategy, module))
+                for optimizer in strategy.optimizers:
+                    _step_mixed_groups_singly(optimizer)
             for each in self._whole:
                 if self._averages and each.requires_grad:
                     average = partial(_average, self._group)
@@ -71,6 +72,13 @@ class ShardSteps:
         """The outermost unit keeps its gathered weights for a backward, which does not come."""
         for unit in self._units:
             unit.reshard()
+
+
+def _step_mixed_groups_singly(optimizer: torch.optim.Optimizer) -> None:
+    """The kernels for many tensors, which a GPU takes by default, want them all on one mesh."""
+    for group in optimizer.param_groups:
+        if len({getattr(each, "device_mesh", None) for each in group["params"]}) > 1:
+            group.update({name: False for name in ("foreach", "fused") if name in group})
 
 
 def _average(group: Any, parameter: Tensor) -> None:

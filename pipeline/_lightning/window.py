@@ -15,10 +15,12 @@ import torch
 
 from trainprep._compat import lightning
 from trainprep._lightning import checkpoints, devices, optimizer_state, shard_folders
+from trainprep._lightning.construction import Construction
 from trainprep._lightning.session import Session
 from trainprep._lightning.shard_steps import ShardSteps
 from trainprep._lightning.sync_batchnorm import SyncInPlace
 from trainprep._lightning.timed import Moments, moments_of
+from trainprep._run.network import network_at
 from trainprep.core._walk import Tree
 
 _AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
@@ -62,7 +64,10 @@ class Window:
         self._hooks.callback(lightning.stop_intercepting, owner, name)
 
     def _before_sharding(self, setup: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        setup(*args, **kwargs)
+        with ExitStack() as stack:
+            for run in filter(None, (session.given for session in self._stages)):
+                stack.enter_context(run.context.computing())
+            setup(*args, **kwargs)
         module = self.trainer.lightning_module
         built = [session for session in self._waiting if session.is_built(module)]
         self._open(built, self._coming_checkpoint(), sharding=True)
@@ -74,8 +79,19 @@ class Window:
         with devices.default_dtype(self._dtype) as inner, ExitStack() as stack:
             for session in sessions:
                 stack.enter_context(session.sharding(self.trainer))
+
+            def run_stages() -> None:
+                late = list(self._waiting)
+                with devices.default_dtype(self._dtype):
+                    self._open(late, self._coming_checkpoint(), sharding=True)
+                    stack.enter_context(late[0].sharding(self.trainer))
+
             with devices.default_dtype(inner):
-                configure()
+                if sessions or len(self._waiting) != 1:
+                    configure()
+                else:
+                    module = self.trainer.lightning_module
+                    Construction(module, self._waiting[0], run_stages).run(configure)
 
     def _after_loading(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = shard_folders.read_whole(self.trainer.strategy, load, *args, **kwargs)
@@ -89,6 +105,9 @@ class Window:
         self._open(self._waiting, self._coming_checkpoint() if late else None)
         for session in self._stages:
             session.check_unchanged(self.trainer.lightning_module)
+        if lightning.is_model_parallel(self.trainer.strategy):
+            networks = [network_at(self.trainer.lightning_module, s.root) for s in self._stages]
+            devices.materialise_others(self.trainer, networks)
         lightning.replace_batchnorm_sync(self.trainer.strategy, SyncInPlace())
         self.moments = moments_of(self.trainer, self.sessions)
         for moments in self.moments:

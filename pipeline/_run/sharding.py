@@ -154,6 +154,7 @@ class Sharding:
 
     def finish(self, device: torch.device | None, values: bool) -> dict[str, Any]:
         """Allocate and write this rank's shards. Returns what to add to build's record."""
+        findings = self._own_values()
         self._allocate(device)
         shards = []
         for weight in self._weights:
@@ -176,8 +177,19 @@ class Sharding:
             pairs = zip(parameters, indices, strict=True)
             found = ([old] if at is None else self._weights[at].now() for old, at in pairs)
             parameters[:] = [new for each in found for new in each]
-        findings = [*self._unsharded(), *self._held_whole(), *self._split_ties()]
+        findings += [*self._unsharded(), *self._held_whole(), *self._split_ties()]
         return {"summary": self._summary(drawn_whole), "findings": findings}
+
+    def _own_values(self) -> list[Finding]:
+        waiting = (weight for weight in self._weights if weight.values is not None)
+        if not (paths := [w.path for w in waiting if not all(t.is_meta for t in w.now())]):
+            return []
+        message = (
+            f"the code that shards gave memory to {listing(paths, 3)}, as `to_empty` does. What it "
+            "wrote there is replaced by the values of the constructor and the stages. Leave that "
+            "out, and run an initialisation of your own before anything is sharded."
+        )
+        return [finding("overwritten", "warning", paths[0], message)]
 
     def _allocate(self, device: torch.device | None) -> None:
         tree = Tree(self._model)

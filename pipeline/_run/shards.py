@@ -30,10 +30,13 @@ def refuse_without_values(model: nn.Module) -> None:
         hint = (
             "Call `trainprep.prepare(recipe, model=network)` before `fully_shard`, or with `shard`."
         )
-        other = "With callbacks, construct it in `__init__` or `setup`, and only shard it later."
+        other = "With callbacks, have all of it at `root` before `configure_model` shards anything."
         raise RecipeError(problem("model", text, hint, other))
     if empty := [n.path for n in tree.tensors if n.registered and n.value.is_meta]:
         text = f"{name} has tensors on the meta device, which holds no values: {listing(empty)}."
         hint = "Construct it on the CPU. To see what a recipe would do without weights: mode=plan."
-        other = "If it is too large for that, name it in the recipe's `model`, and shard it."
+        other = (
+            "If it is too large for that, name it in the recipe's `model` and shard it, or "
+            "construct it in the `configure_model` that shards it."
+        )
         raise RecipeError(problem("model", text, hint, other))

@@ -9,7 +9,7 @@ from torch import nn
 
 from trainprep._protocol import Context, Stage
 from trainprep.core._construct.deferred import Deferred
-from trainprep.core._construct.holding import constructing, postponing_or_held
+from trainprep.core._construct.holding import postponing_or_held
 from trainprep.core._construct.provenance import Provenance
 from trainprep.core._construct.weightless import exchange_for_fakes, weightless
 from trainprep.core._errors import Problems, RecipeError, counted, listing, problem
@@ -20,6 +20,7 @@ from trainprep.core._walk import Node, Tree
 from trainprep.stages._build import dtypes, trained
 from trainprep.stages._build.checkpoints import Checkpoint
 from trainprep.stages._build.headers import headers_only
+from trainprep.stages._build.held import HeldFills
 from trainprep.stages._build.loaders import has_own_loaders
 from trainprep.stages._build.notices import modes_kept, unregistered_layers
 from trainprep.stages._build.options import BuildOptions
@@ -39,6 +40,8 @@ class Build(Stage):
     Plan = BuildPlan
     handles_deferred = True
     options: BuildOptions
+    #: Also for a driver whose caller constructs the model.
+    HeldFills = HeldFills
 
     def construct(self, context: Context) -> nn.Module:
         """Make the model. The runner calls this before `plan`, unless one was handed in."""
@@ -62,22 +65,18 @@ class Build(Stage):
 
     def _construct_unread(self, context: Context) -> nn.Module:
         """A plan constructs as the sharded run does, so that it meets the same refusals."""
-        slices, provenance = Slices(Deferred(held=True)), Provenance(marks_blanks=True)
-        plain_bits = not (self.options.defer and _init_is_next(context))
+        fills, plain_bits = HeldFills(), not (self.options.defer and _init_is_next(context))
         with ExitStack() as stack:
             stack.enter_context(isolated_rng(context.seed))
             if context.dry:
-                stack.enter_context(headers_only(provenance))
+                stack.enter_context(headers_only(fills.provenance))
             else:
-                context.deferred = slices.deferred
-            stack.enter_context(constructing(slices.deferred, plain_bits=plain_bits))
-            with slices.reads.following(), provenance:
+                context.deferred = fills.deferred
+            with fills.holding(plain_bits=plain_bits):
                 model = self._make()
-        context.loaded = provenance.loaded_paths(model)
-        slices.separate(model)
-        slices.refuse_whole(model, context.loaded)
+        context.loaded = fills.finish(model)
         if context.dry:
-            exchange_for_fakes(model, provenance, slices.deferred)
+            exchange_for_fakes(model, fills.provenance, fills.deferred)
         return model
 
     def _make(self) -> nn.Module:

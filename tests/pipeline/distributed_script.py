@@ -134,8 +134,6 @@ def shards():
 
     with pytest.raises(trainprep.RecipeError, match="already sharded"):
         trainprep.prepare(FULL, module.net, X)
-    with pytest.raises(trainprep.RecipeError, match="already sharded"):
-        sharded(FULL, BuiltSharded())
     with pytest.raises(trainprep.RecipeError, match="configure_model added layers"):
         sharded(FULL, Growing())
     BuiltSharded.prepares = True

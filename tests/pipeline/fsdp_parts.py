@@ -1,7 +1,9 @@
 """Networks and LightningModules that are awkward to shard."""
 
+import pytorch_lightning as pl
 import torch
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import TensorDataset
 
 
@@ -41,3 +43,42 @@ def images(size=24):
 
 def splits():
     return {"train": images(), "val": images(13), "test": images(13)}
+
+
+class Failing(Odd):
+    """Rank 1 raises in its second step, while rank 0 goes into a collective."""
+
+    steps = 0
+
+    def forward(self, x):
+        self.steps += torch.is_grad_enabled()
+        if self.steps == 2 and torch.distributed.get_rank() == 1:
+            raise OSError("the disk has gone")
+        return super().forward(x)
+
+
+class Lit(pl.LightningModule):
+    """A module for the recipe's `model`, which leaves the sharding to `shard.blocks`."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.weight = (
+            nn.Sequential(nn.Flatten(), nn.Linear(8, 6)),
+            nn.Parameter(torch.rand(3)),
+        )
+
+    def setup(self, stage):
+        self.blocks, self.head = nn.ModuleList([Block(), Block()]), nn.Linear(6, 3)
+
+    def training_step(self, batch, index):
+        x = self.blocks[1](self.blocks[0](self.body(batch[0])))
+        return nn.functional.cross_entropy(self.head(x) * self.weight, batch[1])
+
+
+class Split(Lit):
+    """Splits its blocks over the ranks, which then all need the same batches."""
+
+    def configure_model(self):
+        for block in self.blocks if self.device_mesh else ():
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            parallelize_module(block, self.device_mesh["tensor_parallel"], plan)

@@ -1,6 +1,7 @@
 """`trainer=fsdp` trains as one process does."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import peft  # noqa: F401 (once, and not in each rank)
@@ -12,10 +13,13 @@ import yaml
 from safetensors.torch import load_file
 from torch import nn
 
+from benchmarks import shard_training
+from tests.helpers import PYTHONPATH, command, started
 from tests.pipeline.fsdp_parts import Odd
 from tests.ranks import job, on_ranks
 from trainprep import RecipeError
 from trainprep._cli import main
+from trainprep._cli.ranks import _rendezvous
 from trainprep._protocol import Rule
 from trainprep._run.units import units_of
 from trainprep.core import Tree
@@ -44,12 +48,17 @@ FITS = {
     "shard.blocks.path=[model.embed_tokens,model.layers]",
     "lora": "llama.yaml +stages.build.dtype=bfloat16 "
     "+stages.lora={r:2,rules:{q:{path:'**.q_proj'}},train:[{type:norm}]}",
+    "module": f"odd.yaml model._target_={PARTS}.Lit task=null",
     "hybrid": "odd.yaml shard.replicas=2",
 }
 
 
+LOSSES = ["losses.yaml", "trainer.max_steps=4", "model.config.num_hidden_layers=1"]
+SPLIT = ["odd.yaml", "mode=fit", f"model._target_={PARTS}.Split", "task=null"]
+
+
 def write_recipes(folder):
-    for name, recipe in (("llama", LLAMA), ("odd", ODD)):
+    for name, recipe in (("llama", LLAMA), ("odd", ODD), ("losses", shard_training.RECIPE)):
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
 
 
@@ -60,10 +69,12 @@ def fit(name):
 
 
 def on_two():
-    runs = {name: fit(name) for name in ("norm", "value", "tied", "lora")}
+    runs = {name: fit(name) for name in ("norm", "value", "tied", "lora", "module")}
     runs["batchnorm"] = job(
         "odd.yaml", "trainer=fsdp", "mode=fit", "+model.norm=true", "batch.size=4", out="batchnorm"
     )
+    job(*LOSSES, "trainer=fsdp", "batch.size=4", out="losses")
+    job(*SPLIT, "trainer=fsdp", "shard.tensor_parallel=2", "batch.size=8", out="split")
     return runs
 
 
@@ -86,16 +97,35 @@ def assert_as_one_process(name, manifest):
     one = alone(*FITS[name].split(), "mode=fit", out=f"{name}_alone")
     wanted, weights = (load_file(f"{out}/model.safetensors") for out in (f"{name}_alone", name))
     torch.testing.assert_close({key: weights[key] for key in wanted}, wanted)
-    for key in ("train_loss", "val_loss", "val_accuracy"):
+    for key in one["metrics"].keys() - {"step_loss"}:  # that one is rank 0's
         assert manifest["metrics"][key] == pytest.approx(one["metrics"][key], abs=1e-5)
     assert manifest["training"]["groups"] == one["training"]["groups"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["norm", "value", "tied", "lora"])
+@pytest.mark.parametrize("name", ["norm", "value", "tied", "lora", "module"])
 def test_two_ranks_train_as_one_process(two, monkeypatch, name):
     monkeypatch.chdir(two[0])
     assert_as_one_process(name, two[1][name])
+
+
+@pytest.mark.slow
+def test_each_step_has_the_loss_of_one_process(two, monkeypatch):
+    monkeypatch.chdir(two[0])
+    alone(*LOSSES, out="losses_alone")
+    one, sharded = (
+        json.loads(Path(out, "losses.json").read_text()) for out in ("losses_alone", "losses")
+    )
+    assert len(one) == 4 and sharded == pytest.approx(one, abs=shard_training.TOLERANCE)
+
+
+@pytest.mark.slow
+def test_a_modules_own_tensor_parallelism_trains_as_one_process(two, monkeypatch):
+    monkeypatch.chdir(two[0])
+    alone(*SPLIT, out="split_alone")
+    torch.testing.assert_close(
+        *(load_file(f"{out}/model.safetensors") for out in ("split", "split_alone"))
+    )
 
 
 @pytest.mark.slow
@@ -150,3 +180,66 @@ def test_a_layer_that_trains_two_dtypes_is_refused():
     model.head.bias = nn.Parameter(model.head.bias.bfloat16())
     with pytest.raises(RecipeError, match=r"head\.bias is torch\.bfloat16"):
         paths(model)
+
+
+def srun(rank):
+    names = ("SLURM_PROCID", "SLURM_LOCALID")
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "job"}
+    return {**job, "SLURM_NODEID": "0", "SLURM_JOB_ID": "1", **dict.fromkeys(names, str(rank))}
+
+
+def torchrun(rank):
+    job = {"TORCHELASTIC_RUN_ID": "job", "GROUP_RANK": "0", "LOCAL_WORLD_SIZE": "2"}
+    return {**job, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [srun, torchrun])
+def test_a_failing_rank_ends_the_others_with_its_message(tmp_path, launcher):
+    write_recipes(tmp_path)
+    code = "from trainprep._cli import alarm, main; alarm.GRACE_SECONDS = 1; exit(main())"
+    words = "odd.yaml trainer=fsdp trainer.accelerator=cpu mode=fit batch.size=4 "
+    words += f"hydra.run.dir=out model._target_={PARTS}.Failing"
+    with _rendezvous(2, 1) as shared, ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                started(
+                    "-c",
+                    code,
+                    *words.split(),
+                    cwd=tmp_path,
+                    env={
+                        **shared,
+                        "PYTHONPATH": PYTHONPATH,
+                        "OMP_NUM_THREADS": "1",
+                        **launcher(rank),
+                    },
+                )
+            )
+            for rank in (0, 1)
+        ]
+        assert [rank.wait(300) for rank in ranks] == [3, 3]
+    message = "the disk has gone\nRaised on rank 1."
+    assert all(message in rank.stderr for rank in ranks)
+    assert json.loads((tmp_path / "out/manifest.json").read_text())["error"]["message"] == message
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_one_gpu_trains_over_nccl_as_without_sharding(tmp_path, precision):
+    write_recipes(tmp_path)
+    words = ["odd.yaml", "mode=fit", "batch.size=8", "trainer.gradient_clip_val=0.1"]
+    words += [f"trainer.precision={precision}", "trainer.devices=1", "+stages.verify={}"]
+    for trainer in ("gpu", "fsdp"):
+        done = command(*words, f"trainer={trainer}", f"hydra.run.dir={trainer}", cwd=tmp_path)
+        assert done.returncode == 0, done.stderr[-4000:]
+    one, sharded = (load_file(tmp_path / out / "model.safetensors") for out in ("gpu", "fsdp"))
+    torch.testing.assert_close(sharded, one, rtol=0, atol=1e-4 if precision == "32-true" else 2e-2)
+
+
+def test_a_precision_that_lightning_lacks_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_recipes(tmp_path)
+    assert main(["odd.yaml", "trainer=fsdp", "mode=plan", "trainer.precision=16-mixed"]) == 2
+    assert "trainer.precision: is 16-mixed" in capsys.readouterr().err
