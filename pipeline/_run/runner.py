@@ -42,7 +42,7 @@ from trainprep._run.placements import Placement, first_that_works, tried_in_each
 from trainprep._run.plans import REPLAYED, apply_plan, lasting, plain_plan, stored_plan, typed_plan
 from trainprep._run.ranks import Group, Ranks
 from trainprep._run.reload import Reloads
-from trainprep._run.sharding import Sharding, without_values
+from trainprep._run.sharding import Sharding, too_early, without_values
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.sources import make_data
 from trainprep._run.timed import note_reached, previewed
@@ -171,6 +171,9 @@ class Run:
     def execute(self, step: Step) -> Record:
         """Plan a stage and apply it. Raises CheckFailed if it finds an error."""
         if self.context.dry and step.effect == "check":
+            if self.context.sharded and step.kind == "verify" and self._changing_after(step):
+                with self._running(step):
+                    raise too_early(step)
             return self.skip(step, "needs the weights' values")
         if step.kind == "verify" and is_gathered_from_outside(Tree(self.network)):
             record = self.skip(step, "the network cannot run alone")
@@ -484,10 +487,14 @@ class Run:
             counts.update(before=counts.get("before", total), after=total, trainable=trainable)
             self._manifest["model"] = self._manifest["model"] or type(unwrap(self.model)).__name__
 
+    def _changing_after(self, check: Step) -> list[str]:
+        later = self.recipe.steps[self.recipe.steps.index(check) + 1 :]
+        return [step.name for step in later if step.effect != "check"]
+
     def _stale_verify(self, verify: Step) -> list[Finding]:
         """A warning if stages change the model after the last verify."""
         later = self.recipe.steps[self.recipe.steps.index(verify) + 1 :]
-        changing = [step.name for step in later if step.effect != "check"]
+        changing = self._changing_after(verify)
         if not changing or any(step.kind == "verify" for step in later):
             return []
         message = (

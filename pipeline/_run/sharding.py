@@ -46,9 +46,13 @@ def without_values(step: Step, context: Context) -> Iterator[None]:
     except RecipeError as error:
         if step.effect != "check" or error is not deferred.refusal:
             raise
-        text = "needs the weights' values, which a sharded model gets after its last change."
-        hint = f"Put the stages that change the model first, with `before: {step.name}`."
-        raise RecipeError(problem(key, text, hint)) from None
+        raise too_early(step) from None
+
+
+def too_early(check: Step) -> RecipeError:
+    text = "needs the weights' values, which a sharded model gets after its last change."
+    hint = f"Put the stages that change the model first, with `before: {check.name}`."
+    return RecipeError(problem(f"stages.{check.name}", text, hint))
 
 
 def refuse_lazy(tree: Tree) -> None:

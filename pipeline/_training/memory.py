@@ -13,6 +13,7 @@ from trainprep._lightning.fsdp import check_mesh, describe
 from trainprep._recipe.shard import check_divides, check_precision
 from trainprep._recipe.targets import instantiate
 from trainprep._recipe.training import OptimizerKeys, unquoted
+from trainprep._run.bypassed import bypassed_in
 from trainprep._run.runner import Run
 from trainprep._run.sharding import refuse_lazy
 from trainprep._run.units import Units, units_of
@@ -40,7 +41,10 @@ def plan_sharding(run: Run, ranks: int | None) -> None:
     shards_itself = overrides(run.network, "configure_model")
     check_mesh(run, ranks, 1 if shards_itself else keys.tensor_parallel)
     refuse_lazy(tree)
-    units, shards = units_of(tree, keys.blocks), ranks // keys.replicas
+    if not tree.parameters:  # `configure_model` or `setup` is going to make them
+        return
+    bypassed = bypassed_in(tree.root.value, run.context)
+    units, shards = units_of(tree, keys.blocks, bypassed), ranks // keys.replicas
     memory = _memory(run, tree, units, keys.replicas, shards)
     if shards_itself:
         memory["assumed"] = "`configure_model` divides the weights as `shard.blocks` would"

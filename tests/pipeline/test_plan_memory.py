@@ -105,6 +105,7 @@ def test_any_optimizer_is_measured_or_said_to_be_unknown(plan):
         ("shard.tensor_parallel=2", "no `configure_model`"),
         ("shard.blocks=nothing", "shard.blocks"),
         ("trainer.precision=16-mixed", "trainer.precision"),
+        ("+stages.verify.before=setattr", "after its last change"),
         ("trainer.devices=0", "no number of ranks"),
     ],
 )
