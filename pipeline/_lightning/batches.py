@@ -12,8 +12,10 @@ from trainprep._lightning.loaders import early_loader
 from trainprep._run import batches
 from trainprep._run.peek import peek, rewindable
 from trainprep._run.runner import Run
+from trainprep._run.shards import is_sharded
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError, TrainprepError
+from trainprep.core._lockstep import one_pass
 from trainprep.core._random import derive_seed
 from trainprep.core._trace.probe import placement, probe
 from trainprep.core._values import copied
@@ -72,14 +74,15 @@ def use_host_batches(trainer: Any, run: Run) -> None:
     if inputs is None:
         context.data = host
     else:
-        chosen = functools.cache(lambda: host if _fits(network, host) else inputs)
-        context.data = lambda: chosen()()
+        # Rank 0 may have tried alone. On shards, all must.
+        chosen = functools.cache(lambda in_shards: host if _fits(network, host) else inputs)
+        context.data = lambda: chosen(is_sharded(network))()
 
 
 def _fits(network: nn.Module, batches: HostBatches) -> bool:
     """Whether the network takes the loader's batches as they are. A step may convert them first."""
     try:
-        with probe(network), torch.no_grad():
+        with one_pass(), probe(network), torch.no_grad():
             for batch in batches():
                 batch.to(*placement(network)).run(network)
                 return True
