@@ -17,6 +17,7 @@ from trainprep.core._errors import (
     problem,
 )
 from trainprep.core._padding import without_padding
+from trainprep.core._trace.sharded import own_class
 from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import unwrap
 
@@ -83,7 +84,7 @@ class Batch:
     def failure(self, model: nn.Module, error: Exception) -> RecipeError:
         """Explain why `model` raised on this batch."""
         model = unwrap(model)
-        name = type(model).__name__
+        name = own_class(model).__name__
         cause = f"{type(error).__name__}: {error}"
         if lacked_forward(error, model):
             text = f"{name} cannot run on a batch, as it has no forward."

@@ -33,7 +33,8 @@ def has_other_ranks() -> bool:
 def exchange_device() -> torch.device:
     """Where the default group takes its tensors."""
     accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or any(name in dist.get_backend() for name in ("gloo", "cpu", "fake")):
+    takes_cpu = any(name in dist.get_backend() for name in ("gloo", "cpu", "fake"))
+    if takes_cpu or accelerator is None or not torch.accelerator.is_available():
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 

@@ -211,6 +211,8 @@ class Surveyor:
             half = any(call.dtype == torch.float16 for call in watch.calls)
             survey.prediction, losses = prediction_of(output), survey.losses
             survey.backward = run_backward(survey.tree, output, batch, self._context, half, losses)
+            if survey.is_sharded and survey.backward and survey.backward.failure:
+                self._start_over()  # FSDP is still amid that backward
 
     def _forward(self, batch: Batch, exact: set[Key] | None, grad: bool) -> tuple[Watch, object]:
         """Watch one forward. With None for `exact`, also look for the origin of any NaN or inf."""

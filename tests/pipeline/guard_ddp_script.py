@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import trainprep
 from tests.helpers import findings
@@ -36,6 +38,23 @@ class Replicated(Module):
     def configure_model(self):
         mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("copies", "shards"))
         fully_shard(self.net, mesh=mesh)
+
+
+class Split(Module):
+    def configure_model(self):
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+
+class Sums(torch.nn.Module):
+    """Rank 1 raises between its two collectives."""
+
+    def forward(self, x):
+        dist.all_reduce(torch.ones(1))
+        if dist.get_rank():
+            raise ValueError("between two sums")
+        dist.all_reduce(torch.ones(3))
+        return x
 
 
 class RaisesInReplay(Sharded):
@@ -123,15 +142,27 @@ def sharded():
         assert "weights" not in torch.load(found["batch"])
         assert all(each.full_tensor().isfinite().all() for each in module.parameters())
 
-    norms = []
-    for module in (Sharded(plain), Replicated(plain)):
-        in_shards(module, Batches(), {}, limit_train_batches=1)
+    seen = []
+    for module, mesh in [
+        (Sharded(plain), (2, 1)),
+        (Replicated(plain), (2, 1)),
+        (Split(plain), (1, 2)),
+    ]:
+        assert fit(module, Batches(count=1), {}, ModelParallelStrategy(*mesh)) == []
         curves = module.trainer.callbacks[0].manifest["stages"][-1]["details"]["curves"]
-        norms.append(curves["gradient_norm"]["mean"])
-    torch.testing.assert_close(*norms, rtol=1e-4, atol=0)
+        seen.append((curves["gradient_norm"]["mean"], curves["ranges"]["layers"]))
+    for other in seen[1:]:
+        torch.testing.assert_close(other, seen[0], rtol=1e-3, atol=0)
 
     (found,) = in_shards(RaisesInReplay(plain), Batches(), {}, limit_train_batches=2)
     assert found["check"] == "unwatched" and "no hooks here" in found["message"]
+
+
+def parted():
+    callbacks = trainprep.callbacks({"stages": {"verify": {}}}, root="net")
+    module = Module(lambda: torch.nn.Sequential(plain(), Sums()))
+    with pytest.raises(trainprep.RecipeError, match="between two sums"):
+        trainer(callbacks, devices=2, strategy=DDPStrategy()).fit(module, Batches())
 
 
 def resumed():
@@ -158,6 +189,7 @@ def rank(number):
     faulty()
     sharded()
     resumed()
+    parted()
     dist.destroy_process_group()
 
 

@@ -86,6 +86,18 @@ def refusing(x):
     return x
 
 
+class Underivable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if dist.get_rank() == 1:
+            raise ValueError("no way back")
+        return grad
+
+
 def trained(recipe):
     """The dtype of the weights changes after the checks, which FSDP's first forward would fix."""
     torch.manual_seed(0)
@@ -112,6 +124,7 @@ def scenario():
     seen["own batch"] = verified(Net, X * math.nan if rank == 2 else X + rank, fsdp)
     seen["bad batch"] = raised(after_the_first_block(refusing), X[: 7 if rank == 1 else 8])
     seen["bad rank"] = raised(after_the_first_block(lambda x: x[9] if rank == 3 else x), X)
+    seen["bad backward"] = verified(partial(Net, after_the_first_block(Underivable.apply)), X, fsdp)
     seen["trained"] = trained(RECIPE), trained({"seed": 0})
     seen["fixes"] = verified(partial(Net, two_zeros), X, fsdp, fixes=True)["summary"]
     return seen
@@ -148,6 +161,7 @@ def test_a_rank_that_raises_between_collectives_ends_all_with_its_message(ranks)
     for seen in ranks:
         assert "seven samples" in seen["bad batch"] and "of rank 1" in seen["bad batch"]
         assert "index 9 is out of bounds" in seen["bad rank"]
+        assert "no way back" in seen["bad backward"]["findings"][0]["message"]
 
 
 @pytest.mark.slow

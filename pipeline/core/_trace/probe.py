@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from trainprep._compat.torch import copy_on_write, eager, has_values, step_hooks
 from trainprep.core._random import isolated_rng
-from trainprep.core._shards import is_dtensor
+from trainprep.core._shards import is_dtensor, local
 from trainprep.core._trace.sharded import resharded
 from trainprep.core._trace.snapshot import kept_attributes
 from trainprep.core._walk import Node, Tree
@@ -72,6 +72,9 @@ def probe(
                         undo.enter_context(kept_lazy(node.value, place))
                 elif is_dtensor(node.value) and node.value.is_leaf:
                     undo.enter_context(_scratch_gradient(node.value))
+                    if node.kind != "parameter" or _is_renormed(node):
+                        shard = local(node.value).data
+                        undo.callback(shard.copy_, shard.clone())
                 elif has_values(node.value) and node.value.is_leaf:
                     # An inference tensor has no version counter, which other data would need.
                     with torch.inference_mode(node.value.is_inference()):
@@ -136,8 +139,12 @@ def _scratch(node: Node, place: _Place, copies: _Copies) -> Tensor:
         return data.clone()
     if (lazy := _lazy_copy(data, copies)) is not None:
         return lazy
-    renormed = any(getattr(owner.value, "max_norm", None) for owner, _ in node.links)
-    return data.clone() if renormed or data.numel() <= _COPY_LIMIT else data
+    return data.clone() if _is_renormed(node) or data.numel() <= _COPY_LIMIT else data
+
+
+def _is_renormed(node: Node) -> bool:
+    """Whether it is an embedding's table, which the forward writes to."""
+    return any(getattr(owner.value, "max_norm", None) for owner, _ in node.links)
 
 
 def _lazy_copy(data: Tensor, copies: _Copies) -> Tensor | None:
