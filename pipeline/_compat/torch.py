@@ -177,6 +177,17 @@ def is_under_fsdp(module: nn.Module) -> bool:
     return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
+@contextmanager
+def kept_local_tensors(tensors: Iterable[Any]) -> Iterator[None]:
+    """FSDP2's first forward may give a DTensor a padded copy of its shard. This undoes that."""
+    before = [(tensor, tensor._local_tensor) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, shard in before:
+            tensor._local_tensor = shard
+
+
 def start_fsdp_afresh(parts: list[Any], link: Callable[[Tensor, Tensor], None]) -> None:
     """Have FSDP2 let go of all that a step has left, without freeing it. The caller puts it back.
 

@@ -22,7 +22,7 @@ RECIPE = {"seed": 0, "stages": {"verify": {}}}
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up_proj, self.down_proj = nn.Linear(6, 10), nn.Linear(10, 6)
+        self.up_proj, self.down_proj = nn.Linear(6, 12), nn.Linear(12, 6)
 
     def forward(self, x):
         return x + self.down_proj(F.relu(self.up_proj(x)))

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import fsdp_parts, is_under_fsdp, start_fsdp_afresh, traceable_dtensors
+from trainprep._compat.torch import (
+    fsdp_parts,
+    is_under_fsdp,
+    kept_local_tensors,
+    start_fsdp_afresh,
+    traceable_dtensors,
+)
 from trainprep.core._shards import is_dtensor
 from trainprep.core._trace.snapshot import Snapshot, kept_attributes
 from trainprep.core._walk import OWN_PREFIX, Tree
@@ -64,14 +70,15 @@ def resharded(tree: Tree) -> Iterator[Tree]:
         undo.enter_context(traceable_dtensors())
         start_fsdp_afresh(parts, _link)
         tree = Tree(tree.root.value)
-        if torch.accelerator.is_available() and _is_on_accelerator(tree):
+        shards: list[Any] = [node.value for node in tree.parameters if is_dtensor(node.value)]
+        undo.enter_context(kept_local_tensors(shards))
+        if torch.accelerator.is_available() and any(map(_is_on_accelerator, shards)):
             undo.callback(torch.accelerator.synchronize)  # FSDP's streams, whose events are dropped
         yield tree
 
 
-def _is_on_accelerator(tree: Tree) -> bool:
-    shards: list[Any] = [node.value for node in tree.parameters if is_dtensor(node.value)]
-    return any(each.device_mesh.device_type != "cpu" for each in shards)
+def _is_on_accelerator(shard: Any) -> bool:
+    return bool(shard.device_mesh.device_type != "cpu")
 
 
 def _link(gathered: Tensor, shard: Tensor) -> None:
