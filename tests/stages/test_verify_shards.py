@@ -60,8 +60,8 @@ def frozen_nan(net):
     net.spare = nn.Parameter(torch.tensor([0, 0, 0, math.nan]), requires_grad=False)
 
 
-def overflow(net):
-    net.blocks[1].up_proj.weight[-1] = 3e38
+def infinite(net):
+    net.blocks[1].up_proj.bias[-1] = math.inf
 
 
 #: By name: the check that finds it, how to plant it, and the sharding.
@@ -70,7 +70,7 @@ FAULTS = {
     "both": (None, None, both),
     "nan": ("finite", lambda net: net.head.weight[2, :1].fill_(math.nan), fsdp),
     "frozen": ("finite", frozen_nan, hybrid),
-    "overflow": ("finite", overflow, tensor_parallel),
+    "inf": ("finite", infinite, tensor_parallel),
     "gain": ("gain", lambda net: net.blocks[0].down_proj.weight.mul_(100), hybrid),
     "identical": ("identical", lambda net: net.blocks[1].up_proj.weight.fill_(0.1), both),
     "dead": ("dead", lambda net: net.blocks[0].up_proj.bias.fill_(-9), both),
