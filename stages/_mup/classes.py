@@ -36,6 +36,7 @@ class Classes:
         self._folded: dict[str, float] = defaultdict(lambda: 1.0)
         self._readouts: set[str] = set()
         for node in nodes:
+            self._fold_table(node)
             self._fold_tied_readout(node)
         self._fold_attention()
         self.changes = [self._change(node.path) for node in nodes]
@@ -75,6 +76,13 @@ class Classes:
         (inputs, outputs), (base_inputs, base_outputs) = _sizes(own), _sizes(base)
         return inputs / base_inputs, outputs / base_outputs, True
 
+    def _fold_table(self, node: Node) -> None:
+        """Undo a factor on embeddings that grows with the width, as its square root often does."""
+        if _is_table(node) and self._model.wiring and self._base.wiring:
+            sides = self._model.wiring, self._base.wiring
+            own, base = (each.row_scales.get(node.path, math.nan) for each in sides)
+            self._folded[node.path] = 1.0 if math.isnan(own / base) else base / own
+
     def _fold_tied_readout(self, node: Node) -> None:
         """The table has to keep the input layer's rules, so 1 / m goes into the layer before."""
         m, tree = self._ratios[node.path][1], self._model.tree
@@ -96,7 +104,9 @@ class Classes:
         own, base = (each or Wiring() for each in (self._model.wiring, self._base.wiring))
         present = own.scales.get(node.path, math.nan) / base.scales.get(node.path, math.nan)
         for path in paths - self._readouts:
-            self._folded[path] /= m * (1 if math.isnan(present) else present)
+            self._folded[path] /= (
+                m * self._folded[node.path] * (1 if math.isnan(present) else present)
+            )
         self._readouts |= paths
         layer = layers.pop()
         self.summary.append(f"the readout is tied, so {layer and layer.path} takes its factor")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainprep.core._batch import Batch
+from trainprep.core._construct.watcher import storage_of, unwatched
 from trainprep.core._errors import RecipeError
 from trainprep.core._layers.products import PRODUCTS, Use, Uses
 from trainprep.core._trace.fake import fake_forward, needs_values
@@ -45,6 +46,8 @@ class Wiring:
     inputs: dict[str, Paths] = field(default_factory=dict)
     #: The plain number that this input is multiplied by.
     scales: dict[str, float] = field(default_factory=dict)
+    #: For a table, the plain number that its rows are multiplied by once they are looked up.
+    row_scales: dict[str, float] = field(default_factory=dict)
     attentions: list[Attention] = field(default_factory=list)
     #: What the forward adds to a gain before it applies it.
     offsets: dict[str, float] = field(default_factory=dict)
@@ -64,10 +67,14 @@ class _Mark(NamedTuple):
 
 def wiring_of(model: nn.Module, batch: Batch, settle: Callable[[], None] | None) -> Wiring | None:
     """On fake tensors if the forward allows, else after `settle` has given the model values."""
+    scalars = (n.value for n in Tree(model).tensors if n.kind != "parameter" and not n.value.ndim)
+    with unwatched():
+        numbers = [(each, each.item()) for each in scalars if storage_of(each) is not None]
     try:
         with fake_forward(model) as fake:
             model.eval()
-            return _traced(model, batch.map(fake))
+            known = {id(fake(tensor)): number for tensor, number in numbers}
+            return _traced(model, batch.map(fake), known)
     except RecipeError as error:
         if error.has("no_forward"):
             return None
@@ -77,19 +84,20 @@ def wiring_of(model: nn.Module, batch: Batch, settle: Callable[[], None] | None)
         return None
     settle()
     with probe(model, training=False):
-        return _traced(model, batch)
+        return _traced(model, batch, {})
 
 
-def _traced(model: nn.Module, batch: Batch) -> Wiring:
+def _traced(model: nn.Module, batch: Batch, numbers: dict[int, float]) -> Wiring:
     tree, wiring = Tree(model), Wiring()
-    with trace(model, Uses(tree, wiring.uses), _Follower(tree, wiring)):
+    with trace(model, Uses(tree, wiring.uses), _Follower(tree, wiring, numbers)):
         batch.run(model)
     return wiring
 
 
 class _Follower(Listener):
-    def __init__(self, tree: Tree, wiring: Wiring) -> None:
-        self._wiring = wiring
+    def __init__(self, tree: Tree, wiring: Wiring, numbers: dict[int, float]) -> None:
+        """`numbers` are the values of fake scalars, by their ids."""
+        self._wiring, self._numbers = wiring, numbers
         self._marks: Any = WeakIdKeyDictionary()
         for node in tree.parameters:
             self._marks[node.value] = _Mark(frozenset([node.path]), is_weight=True)
@@ -116,7 +124,10 @@ class _Follower(Listener):
         if name in PRODUCTS:
             return self._product(call, PRODUCTS[name], weights)
         if name in ("mul", "div") and len(marks) == 1:
-            return self._multiplied(name, call, marks[0])
+            mark = self._multiplied(name, call, marks[0])
+            if len(mark.paths) == 1 and mark.paths.isdisjoint(self._wiring.inputs):
+                self._wiring.row_scales |= dict.fromkeys(mark.paths, mark.scale)
+            return mark
         if logits := next((mark for mark in marks if mark.attention), None):
             return logits._replace(is_normalised=logits.is_normalised or "softmax" in name)
         is_linear = name in _LINEAR or getattr(call.function, "is_view", False)
@@ -138,7 +149,7 @@ class _Follower(Listener):
         other = left if self._of(right) else right
         if isinstance(other, Tensor) and other.ndim:
             return mark._replace(is_weight=False)
-        other = getattr(other, "constant", other)  # a fake tensor's value, if it is known
+        other = self._numbers.get(id(other), getattr(other, "constant", other))
         if other is None or not (factor := abs(float(other))):
             return mark._replace(scale=float("nan"))
         return mark._replace(scale=mark.scale * (factor if name == "mul" else 1 / factor))

@@ -117,9 +117,12 @@ def test_it_trains_as_explicit_multipliers_do(kind):
     torch.testing.assert_close(*logits, atol=1e-5, rtol=0)
 
 
-def test_a_gain_that_is_stored_less_one_takes_the_readouts_factor():
+def test_scaled_embeddings_and_a_gain_that_is_stored_less_one():
+    """Gemma multiplies its tied table's rows by the square root of the width."""
     source = recipe(decoder("Gemma", head_dim=16, num_key_value_heads=of_width("w//16")))
-    assert trainprep.prepare(source).model.model.norm.weight.unique().tolist() == [0.25 - 1]
+    model = trainprep.prepare(source).model.model
+    assert model.embed_tokens.weight.std().item() == pytest.approx(0.01, rel=0.05)
+    assert model.norm.weight.unique().tolist() == pytest.approx([0.5 - 1])
 
 
 def test_a_factor_that_the_code_has_on_a_tied_readout_counts():
