@@ -10,7 +10,8 @@ from omegaconf.errors import OmegaConfBaseException
 from trainprep._cli.sweep.ledger import Entry, Ledger
 from trainprep._protocol.plain import escaped
 from trainprep._storage.claim import Claim
-from trainprep._storage.contents import LOGS, RECIPE, contents_of
+from trainprep._storage.contents import CHECKPOINTS, LOGS, RECIPE, contents_of
+from trainprep.core._shard_names import ASIDE
 
 
 def separate_checkpoints(config: DictConfig, entry: Entry, ledger: Ledger) -> None:
@@ -35,6 +36,7 @@ def continue_fit(config: DictConfig, entry: Entry, claim: Claim) -> None:
     names = contents_of(claim.directory, "run").names
     within = (each for name in names for each in (Path(name), *Path(name).parents))  # for shards
     files = {claim.directory / each for each in within if each.suffix == ".ckpt"}
+    files.update(claim.directory.glob(f"{CHECKPOINTS}/*.ckpt{ASIDE}"))  # killed as it was replaced
     with suppress(OmegaConfBaseException):
         for saver in _callbacks(OmegaConf.select(then, "trainer.callbacks")):
             if isinstance(dirpath := saver.get("dirpath"), str) and not claim.name_of(dirpath):
@@ -43,9 +45,7 @@ def continue_fit(config: DictConfig, entry: Entry, claim: Claim) -> None:
     if not (usable := [file for file in sorted(files) if steps[file] is not None]):
         return
     # Of one step's checkpoints, the last to be written knows of the others.
-    last = max(
-        usable, key=lambda file: (steps[file], file.name == "last.ckpt", file.stat().st_mtime)
-    )
+    last = max(usable, key=lambda file: (steps[file], "last" in file.name, file.stat().st_mtime))
     config.ckpt_path = escaped(str(last))
     with suppress(OmegaConfBaseException):
         config.seed = OmegaConf.select(then, "seed")  # one that was drawn would be drawn anew
