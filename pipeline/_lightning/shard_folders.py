@@ -6,8 +6,8 @@ whose tensors stay on disk, and each rank reads its own parts, with no collectiv
 """
 
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from trainprep._compat import lightning
 from trainprep._lightning.optimizer_state import NAMES
-from trainprep._run.ranks import Ranks, current_ranks
+from trainprep._run.ranks import current_ranks
 from trainprep._storage.atomic import replacing, reporting, scratch_beside
 from trainprep._storage.contents import is_folder
 from trainprep._storage.loading import open_for_restore
@@ -42,17 +42,6 @@ def manage(strategy: Any) -> None:
     strategy.load_optimizer_state_dict = partial(_load_optimizers, strategy)
 
 
-@contextmanager
-def _together(ranks: Ranks) -> Iterator[None]:
-    """If the block fails on one rank, all raise its error."""
-    try:
-        yield
-    except Exception as error:
-        ranks.abort(error)
-        raise
-    ranks.exchange()
-
-
 def _save(
     strategy: Any, save: Any, checkpoint: dict[str, Any], filepath: Any, **options: Any
 ) -> None:
@@ -60,7 +49,7 @@ def _save(
 
     ranks, path = current_ranks(), Path(filepath)
     _take_first_ranks_buffers(strategy, checkpoint["state_dict"])
-    with _together(ranks), ExitStack() as stack:
+    with ranks.together(), ExitStack() as stack:
 
         def begin() -> Path:
             scratch = stack.enter_context(replacing(path))
@@ -106,7 +95,7 @@ def _remove(strategy: Any, remove: Callable[[Any], None], filepath: Any) -> None
 
 def _load(strategy: Any, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
     path = Path(strategy.broadcast(checkpoint_path))
-    with _together(current_ranks()):
+    with current_ranks().together():
         return _opened(path, weights_only)
 
 
@@ -139,12 +128,12 @@ def _numbered(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _load_weights(strategy: Any, checkpoint: dict[str, Any], strict: bool = True) -> None:
     module = strategy.lightning_module
-    with _together(current_ranks()):
+    with current_ranks().together():
         module.load_state_dict(for_model(module, checkpoint["state_dict"]), strict=strict)
 
 
 def _load_optimizers(strategy: Any, checkpoint: dict[str, Any]) -> None:
-    with _together(current_ranks()):
+    with current_ranks().together():
         for optimizer, saved in zip(
             strategy.optimizers, checkpoint["optimizer_states"], strict=False
         ):

@@ -3,8 +3,8 @@
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -35,6 +35,16 @@ class Ranks:
     def from_first(self, compute: Callable[[], Any]) -> Any:
         """What `compute` gives on rank 0, the only rank that calls it."""
         return self.exchange(compute() if self.rank == 0 else None)[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on one rank, all raise its error."""
+        try:
+            yield
+        except Exception as error:
+            self.abort(error)
+            raise
+        self.exchange()
 
 
 class Group(Ranks):

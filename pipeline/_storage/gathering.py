@@ -23,7 +23,7 @@ def write_gathered(path: Callable[[], Path], state: State, ranks: Ranks) -> None
         path: gives the file's place. Only rank 0 calls it, and writes.
     """
     file: Any = None
-    with ExitStack() as stack:
+    with ranks.together(), ExitStack() as stack:
 
         def begin() -> list[str]:
             nonlocal file
@@ -35,10 +35,9 @@ def write_gathered(path: Callable[[], Path], state: State, ranks: Ranks) -> None
             return keys
 
         for key in ranks.from_first(begin):
-            _append(file, state[key])
             if is_dtensor(state[key]):
-                ranks.exchange()  # here the others hear of a write that has failed
-    ranks.exchange()
+                ranks.exchange()  # after a write that has failed, rank 0 joins no gathering
+            _append(file, state[key])
 
 
 def _append(file: IO[bytes] | None, value: Any) -> None:

@@ -24,7 +24,9 @@ from tests.pipeline.lightning_parts import Lit
 from tests.ranks import job, on_ranks
 from trainprep._cli import main
 from trainprep._recipe.calls import checkpoint_file
+from trainprep._run.ranks import current_ranks
 from trainprep._storage import atomic
+from trainprep._storage.gathering import write_gathered
 from trainprep._storage.weights import read_state, write_state
 from trainprep.core._shard_folder import in_memory, read_shard_folder
 from trainprep.data import Splits, tokens
@@ -96,7 +98,17 @@ def on_two_ranks():
     with files_of_at_most(4000, rank=1):
         again = "trainer.max_epochs=4", "trainer.callbacks=[]", "ckpt_path=full"
         found["full"] = sharded(*again, out="full", status=3)
-    return found
+    with files_of_at_most(9000, rank=0), pytest.raises(trainprep.TrainprepError) as raised:
+        write_gathered(lambda: Path("full.safetensors"), large_state(), current_ranks())
+    return {**found, "unwritten": str(raised.value)}
+
+
+def large_state():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, ones
+
+    shard = ones(8, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
+    return {"first": torch.ones(10_000), "second": shard}
 
 
 def on_three_ranks():
@@ -122,7 +134,8 @@ def made(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         one = alone("save.format=pretrained", out="one")
-    two, _ = on_ranks(on_two_ranks, folder)
+    two, other = on_ranks(on_two_ranks, folder)
+    two["unwritten"] = [two["unwritten"], other["unwritten"]]
     return folder, {"one": one, **two, "tested": on_ranks(on_three_ranks, folder, world=3)[0]}
 
 
@@ -195,6 +208,11 @@ def test_a_rank_that_cannot_write_spares_the_last_checkpoint(runs):
     assert "last.ckpt: could not be written" in runs["full"]["error"]["message"]
     assert not list(Path("full").rglob("*.partial"))
     assert read_shard_folder(checkpoint_file("full"))["global_step"] == 3
+
+
+def test_all_ranks_hear_that_the_weights_cannot_be_written(runs):
+    assert all("full.safetensors: could not be written" in text for text in runs["unwritten"])
+    assert not [*Path().glob("full.*"), *Path().glob(".*.partial")]
 
 
 def test_slices_of_a_stored_tensor_cross_its_chunks(runs):
