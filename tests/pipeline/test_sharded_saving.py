@@ -19,7 +19,7 @@ import yaml
 from safetensors.torch import load_file
 
 import trainprep
-from tests.helpers import ROOT
+from tests.helpers import ROOT, command
 from tests.pipeline.lightning_parts import Lit
 from tests.ranks import job, on_ranks
 from trainprep._cli import main
@@ -276,3 +276,16 @@ def test_a_folder_replaces_another_whole(tmp_path, system):
     assert [path.name for path in tmp_path.rglob("*")] == ["last.ckpt", "new.distcp"]
     aside = last.rename(tmp_path / "last.ckpt.previous")  # as a kill between two renames leaves it
     assert checkpoint_file(str(tmp_path)) == aside
+
+
+@pytest.mark.gpu
+def test_shards_on_a_gpu_are_saved_restored_and_exported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("llama.yaml").write_text(yaml.safe_dump(LLAMA))
+    on_gpu = "trainer=fsdp", "trainer.devices=1", "trainer.accelerator=gpu", "batch.size=12"
+    resume = f"ckpt_path=whole/{EARLY}", OTHER_START, "save.format=pretrained"
+    for out, more in {"whole": (), "resumed": resume}.items():
+        arguments = "llama.yaml", "mode=fit", *on_gpu, *more, f"hydra.run.dir={out}"
+        done = command(*arguments, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr[-4000:]
+    assert_close(weights("resumed/pretrained"), weights("whole"))
