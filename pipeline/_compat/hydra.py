@@ -86,7 +86,7 @@ class SweepComposer(ConfigLoaderImpl):
         return compose(overrides)
 
     def _load_configuration_impl(self, *args: Any, **options: Any) -> DictConfig:
-        load = partial(super()._load_configuration_impl, *args)
+        load: Callable[..., DictConfig] = partial(super()._load_configuration_impl, *args)
         if options["run_mode"] != RunMode.MULTIRUN:
             return load(**options)
         overrides = options.pop("overrides")
