@@ -97,6 +97,7 @@ class StageCallback(pl.Callback):
         self._restored = checkpoint.get(STATES, {})
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close_watches()  # their patches lie over the window's
         if self._window is not None and isinstance(exception, TrainprepError):
             self._window.abort()
             self._window = None
@@ -108,9 +109,12 @@ class StageCallback(pl.Callback):
         self.session.write_files(trainer)
         spawn.hand_over(trainer, self.session)
 
-    def _close_window(self) -> None:
+    def _close_watches(self) -> None:
         while self._watches:
             self._watches.pop().close()
+
+    def _close_window(self) -> None:
+        self._close_watches()
         self.session.training_run, self._restored = None, {}
         window, self._window = self._window, None
         if window is not None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainprep._compat.lightning import synced_batchnorm, wrapped
 from trainprep._compat.torch import is_saved
+from trainprep._lightning.same_blocks import SameBlocks
 from trainprep.core._shards import is_dtensor, local
 from trainprep.core._walk import Tree
 
@@ -20,11 +21,12 @@ class ShardSteps:
     """Make it once the module is sharded and on its device.
 
     Args:
-        averages: whether to average the gradients of the parameters that are not sharded.
+        by_recipe: whether `shard.blocks` sharded it. A module that shards itself sees to the
+            gradients of what it leaves whole.
     """
 
-    def __init__(self, trainer: Any, averages: bool) -> None:
-        self._trainer, self._averages = trainer, averages
+    def __init__(self, trainer: Any, by_recipe: bool) -> None:
+        self._trainer, self._by_recipe = trainer, by_recipe
         self._group = trainer.strategy.device_mesh["data_parallel"].get_group()
         tree = Tree(trainer.lightning_module)
         self._whole = [n.value for n in tree.parameters if n.registered and not is_dtensor(n.value)]
@@ -47,8 +49,11 @@ class ShardSteps:
                 undo.enter_context(synced_batchnorm(strategy, module))
                 for optimizer in strategy.optimizers:
                     _step_mixed_groups_singly(optimizer)
+            if self._by_recipe and self._group.size() > 1:
+                blocks = SameBlocks(self._trainer)
+                undo.enter_context(wrapped(strategy, "training_step", blocks.step))
             for each in self._whole:
-                if self._averages and each.requires_grad:
+                if self._by_recipe and each.requires_grad:
                     average = partial(_average, self._group)
                     undo.enter_context(each.register_post_accumulate_grad_hook(average))
             undo.callback(self.end_evaluation)

@@ -120,8 +120,8 @@ class Window:
         with lightning.as_configured(self.trainer):
             setup(*args, **kwargs)
         if lightning.is_model_parallel(self.trainer.strategy):
-            averages = any(session.shards_blocks for session in self._stages)
-            self.shard_steps = ShardSteps(self.trainer, averages)
+            by_recipe = any(session.shards_blocks for session in self._stages)
+            self.shard_steps = ShardSteps(self.trainer, by_recipe)
             self._hooks.enter_context(self.shard_steps.installed())
 
     def _wrap(self, name: str, handler: Callable[..., Any]) -> None:

@@ -57,6 +57,12 @@ class Failing(Odd):
         return super().forward(x)
 
 
+class Skipping(Odd):
+    def forward(self, x):
+        x = self.stem(x).flatten(1)
+        return self.head(self.blocks[torch.distributed.get_rank()](x))
+
+
 class Lit(pl.LightningModule):
     """A module for the recipe's `model`, which leaves the sharding to `shard.blocks`."""
 

@@ -73,6 +73,10 @@ def on_two():
     runs["batchnorm"] = job(
         "odd.yaml", "trainer=fsdp", "mode=fit", "+model.norm=true", "batch.size=4", out="batchnorm"
     )
+    tested = ("odd.yaml", "trainer=fsdp", "mode=test", "+model.norm=true", "batch.size=4")
+    runs["tested"] = job(*tested, "ckpt_path=batchnorm", out="tested_on_two")
+    skipping = ("odd.yaml", "trainer=fsdp", "mode=fit", f"model._target_={PARTS}.Skipping")
+    runs["skipping"] = job(*skipping, out="skipping", status=2)
     job(*LOSSES, "trainer=fsdp", "batch.size=4", out="losses")
     job(*SPLIT, "trainer=fsdp", "shard.tensor_parallel=2", "batch.size=8", out="split")
     return runs
@@ -144,6 +148,13 @@ def test_validation_uses_the_statistics_that_are_saved(two, monkeypatch):
     tested = alone("odd.yaml", "mode=test", "+model.norm=true", weights, out="tested")
     wanted = two[1]["batchnorm"]["metrics"]["val_loss"]
     assert tested["metrics"]["test_loss"] == pytest.approx(wanted, abs=1e-6)
+    assert two[1]["tested"]["metrics"]["test_loss"] == pytest.approx(wanted, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_ranks_that_call_different_blocks_are_refused(two):
+    message = two[1]["skipping"]["error"]["message"]
+    assert "one rank came to net.blocks.0 and another to net.blocks.1" in message
 
 
 @pytest.mark.slow

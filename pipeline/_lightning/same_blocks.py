@@ -1,0 +1,51 @@
+"""Seeing that all ranks call the same blocks.
+
+FSDP does not know which block a collective is for. Ranks that skip different ones, as with
+LayerDrop, would join the shards of two blocks without an error, or wait for ever.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainprep.core import Listener, ModuleCall, trace
+from trainprep.core._errors import RecipeError, problem
+from trainprep.core._walk import Tree
+
+#: Each comparison waits for the device, so only the first training batches have them.
+BATCHES = 4
+
+
+class SameBlocks(Listener):
+    def __init__(self, trainer: Any) -> None:
+        self._module, self._device = trainer.lightning_module, trainer.strategy.root_device
+        tree = Tree(self._module, tensors=False)
+        self._paths = [node.path for node in tree.modules if hasattr(node.value, "reshard")]
+        self._left = BATCHES
+
+    def step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._left:
+            return training_step(*args, **kwargs)
+        self._left -= 1
+        with trace(self._module, self):
+            output = training_step(*args, **kwargs)
+        self._compare(len(self._paths))
+        return output
+
+    def enter_module(self, call: ModuleCall) -> None:
+        if call.path in self._paths:
+            self._compare(self._paths.index(call.path))
+
+    def _compare(self, place: int) -> None:
+        ends = torch.tensor([-place, place], device=self._device)
+        dist.all_reduce(ends, dist.ReduceOp.MAX)
+        if len(places := {abs(end) for end in ends.tolist()}) > 1:
+            one, other = ([*self._paths, "the step's end"][at] for at in sorted(places))
+            text = f"one rank came to {one} and another to {other}, but all must call the same."
+            hint = (
+                "Turn off what skips blocks by chance or by the batch, such as LayerDrop, or name "
+                "modules here that every step calls."
+            )
+            raise RecipeError(problem("shard.blocks", text, hint))
