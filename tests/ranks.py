@@ -11,6 +11,7 @@ import json
 import os
 import pickle
 import signal
+import socket
 import sys
 import traceback
 from datetime import timedelta
@@ -42,10 +43,10 @@ def job(*arguments, out, status=0):
     return json.loads(Path(out, "manifest.json").read_text())
 
 
-def _rank(function, rank, world, timeout):
+def _rank(function, rank, world, timeout, address):
     signal.alarm(timeout)  # no rank outlives a test that is killed
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(world))
-    store = dist.FileStore(f"store{os.getppid()}", world)
+    store = dist.TCPStore(*address, timeout=timedelta(seconds=timeout))
     options = {"rank": rank, "world_size": world, "timeout": timedelta(seconds=timeout)}
     dist.init_process_group("gloo", store=store, **options)
     Path(f"result{rank}.pickle").write_bytes(pickle.dumps(function()))
@@ -56,14 +57,17 @@ def fork_ranks(function, world=2, timeout=300):
     """Gives the exit status. Imports are made once, before the fork."""
     for module in ("torch.distributed.fsdp", "trainprep._training.fit", "trainprep._cli.launch"):
         importlib.import_module(module)
-    running = set()
+    # A store in a file would be damaged by the tests that let a rank's writes fail.
+    listener = socket.create_server(("127.0.0.1", 0))
+    running, address = set(), listener.getsockname()
     for rank in range(world):
         if pid := os.fork():
             running.add(pid)
             continue
         status = 1
         try:
-            _rank(function, rank, world, timeout)
+            listener.close()
+            _rank(function, rank, world, timeout, address)
             status = 0
         except BaseException:
             traceback.print_exc()
@@ -71,6 +75,8 @@ def fork_ranks(function, world=2, timeout=300):
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(status)
+    options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    _store = dist.TCPStore(*address, is_master=True, **options)
     while running:
         pid, status = os.wait()
         running.discard(pid)
