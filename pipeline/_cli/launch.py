@@ -9,7 +9,13 @@ from hydra.types import RunMode
 
 from trainprep._cli.arguments import PASSED
 from trainprep._cli.job import Job
-from trainprep._compat.hydra import Hydra, folder_not_made, held_back_configs, hold_back_job_files
+from trainprep._compat.hydra import (
+    Hydra,
+    folder_not_made,
+    held_back_configs,
+    hold_back_job_files,
+    no_list_asked_for,
+)
 from trainprep._recipe.compose import composer, with_null_groups
 from trainprep._recipe.files import Document
 from trainprep._recipe.recipe import read_recipe
@@ -23,7 +29,10 @@ def launch(arguments: argparse.Namespace) -> int:
         return PASSED
     document, overrides = _document(arguments), with_null_groups(arguments.overrides)
     folders = [arguments.config_dir] if arguments.config_dir else []
-    with composer(document, overrides, folders, command=True) as (loader, name):
+    with (
+        composer(document, overrides, folders, command=True) as (loader, name),
+        no_list_asked_for(),
+    ):
         hydra = Hydra("trainprep", loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(hydra)

@@ -41,7 +41,16 @@ _resolvers_lock = threading.RLock()
 _IS_1_4 = not __version__.startswith("1.3.")
 #: How often `instantiate` resolves a text. Each time takes one level of escapes from it.
 RESOLUTIONS = 1 if _IS_1_4 else 2
-_ASK_FOR_LIST = vars(_instantiate2).get("_warn_legacy_execution_whitelist")
+#: By module, the function in which 1.4 warns that it has no list of allowed targets.
+_ASKS_FOR_LIST = {
+    "hydra._internal.instantiate._instantiate2": "_warn_legacy_execution_whitelist",
+    "hydra._internal.logging_config": "_warn_legacy_logging_execution_whitelist",
+}
+_askers = [
+    (names, name, names[name])
+    for module, name in (_ASKS_FOR_LIST.items() if _IS_1_4 else ())
+    if name in (names := vars(importlib.import_module(module)))
+]
 
 
 class Hydra(_Hydra):
@@ -111,18 +120,37 @@ def register_resolver(name: str, function: Callable[..., Any], *, use_cache: boo
     register(name, function, replace=True, use_cache=use_cache)
 
 
-def instantiate(config: dict[str, Any], **options: Any) -> Any:
-    """Hydra's, without 1.4's request for a list of allowed targets.
+@contextmanager
+def no_list_asked_for() -> Iterator[None]:
+    """In the block, 1.4 does not ask for a list of allowed targets, which a user cannot give.
 
     Such a list must also name the class of each module that a target returns, which no recipe
     tells. Hydra's own list of forbidden targets still holds, as does a list that a host has set.
     """
     with ExitStack() as undo:
-        if _ASK_FOR_LIST is not None:
-            names = vars(_instantiate2)
-            undo.callback(names.update, _warn_legacy_execution_whitelist=_ASK_FOR_LIST)
-            names.update(_warn_legacy_execution_whitelist=lambda target: None)
+        for names, name, ask in _askers:
+            undo.callback(names.update, {name: ask})
+            names[name] = lambda *args: None
+        yield
+
+
+def instantiate(config: dict[str, Any], **options: Any) -> Any:
+    with no_list_asked_for():
         return _instantiate2.instantiate(config, **options)
+
+
+def not_missing(value: Any) -> Any:
+    """A literal `???` as OmegaConf 2.4 wants it. 1.4 would call a target without that argument."""
+    is_mark = _IS_1_4 and isinstance(value, str) and re.fullmatch(r"\\*\?\?\?", value)
+    return f"\\{value}" if is_mark else value
+
+
+def without_aliases(primary: DictConfig, overrides: Sequence[str]) -> list[str]:
+    """The overrides as 1.4 will read them, given the `hydra.aliases` of the primary config."""
+    if not _IS_1_4:
+        return list(overrides)
+    aliases = importlib.import_module("hydra._internal.override_aliases").OverrideAliases
+    return list(map(aliases.from_config(primary).expand, overrides))
 
 
 def has_parent(config: DictConfig) -> bool:

@@ -74,7 +74,7 @@ def _built_module(recipe: dict[str, Any] | DictConfig) -> nn.Module | None:
     while pending:
         if isinstance(value := pending.pop(), nn.Module):
             return value
-        if isinstance(value, (dict, list)) and id(value) not in seen:
+        if isinstance(value, (dict, list, tuple)) and id(value) not in seen:
             seen.add(id(value))
             pending += value.values() if isinstance(value, dict) else value
     return None

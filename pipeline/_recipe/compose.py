@@ -79,7 +79,6 @@ def composer(
     Gives a loader, and the name that the document has in Hydra's store, which no file can shadow.
     The Hydra app that may be calling us is left alone.
     """
-    check_overrides(overrides)
     _resolvers.register()
     compat.SourcesRegistry.instance().register(RecipeSource)
     search_path = compat.create_config_search_path(None)
@@ -125,6 +124,8 @@ def _primary(
 ) -> DictConfig:
     """The document, with a defaults list that has the neutral settings and every chosen group."""
     config = as_config(document)
+    overrides = compat.without_aliases(config, overrides)
+    check_overrides(overrides)
     written = document.data.get("defaults") or []
     if not isinstance(written, list):
         mistake = problem("defaults", "must be a list.", _DEFAULTS_FORM)

@@ -20,7 +20,7 @@ from trainprep._recipe.compose import as_config, compose
 from trainprep._recipe.files import MAX_DEPTH, MAX_VALUES, Document, read_document
 from trainprep._recipe.inputs import parse_inputs
 from trainprep._recipe.links import keep_links
-from trainprep._recipe.resolve import resolve
+from trainprep._recipe.resolve import as_data, resolve
 from trainprep._recipe.secrets import redacted
 from trainprep._recipe.settings import Settings
 from trainprep._recipe.steps import PLACEMENT, Step, check_step, ordered, parse_step
@@ -155,7 +155,7 @@ def check_recipe(
     """
     problems = Problems()
     resolved = resolve(config, problems)
-    written: Any = OmegaConf.to_container(config)
+    written = as_data(config)
     document = document.as_composed(written)
     # The interpolations in a part of a larger config may point outside it.
     written = dict(resolved.stored) if has_parent(config) else written

@@ -10,7 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainprep import _resolvers
 from trainprep._compat.hydra import resolution_failure, watching_resolver
-from trainprep._protocol.plain import entries_of, escaped
+from trainprep._protocol.plain import entries_of, escaped, map_leaves
 from trainprep._recipe.files import MAX_VALUES
 from trainprep.core._errors import Problems, RecipeError, problem
 from trainprep.core._paths import join
@@ -26,6 +26,11 @@ class Resolved:
     stored: dict[str, Any] = field(default_factory=dict)
     #: The environment variables that were read, with their values.
     environment: dict[str, str] = field(default_factory=dict)
+
+
+def as_data(config: Container, **options: Any) -> Any:
+    """As dicts and lists. OmegaConf keeps a tuple from 2.4 on, and made a list of it before."""
+    return map_leaves(OmegaConf.to_container(config, **options), lambda value: value)
 
 
 def resolve(config: DictConfig, problems: Problems) -> Resolved:
@@ -51,7 +56,7 @@ def resolve(config: DictConfig, problems: Problems) -> Resolved:
                     data[name], stored[name] = visit(value, written, inner)
                     continue
                 if isinstance(value, Container):
-                    value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+                    value = as_data(value, resolve=True, throw_on_missing=True)
                 data[name] = value
                 stored[name] = written if len(reads) > before else escaped(value)
             except MissingMandatoryValue:
@@ -63,7 +68,7 @@ def resolve(config: DictConfig, problems: Problems) -> Resolved:
         return list(data.values()), list(stored.values())
 
     with watching_resolver("oc.env", note_read):
-        resolved.data, resolved.stored = visit(config, OmegaConf.to_container(config), "")
+        resolved.data, resolved.stored = visit(config, as_data(config), "")
     return resolved
 
 
@@ -89,7 +94,7 @@ def check_expansion(config: DictConfig) -> None:
         return sizes[path]
 
     try:
-        too_large = size(index(OmegaConf.to_container(config), ())) > MAX_VALUES
+        too_large = size(index(as_data(config), ())) > MAX_VALUES
     except RecursionError:
         too_large = True
     if too_large:

@@ -14,7 +14,7 @@ from hydra.errors import InstantiationException
 
 from trainprep._compat import hydra as compat
 from trainprep._compat.python import globals_along
-from trainprep._protocol.plain import entries_of, escaped
+from trainprep._protocol.plain import entries_of, escaped, map_leaves
 from trainprep.core._errors import RecipeError, TrainprepError, did_you_mean, problem
 from trainprep.core._paths import join
 
@@ -92,7 +92,7 @@ def instantiate(config: dict[str, Any], key: str, /, *args: Any, **kwargs: Any) 
     `args` and `kwargs` reach the target as they are, and `kwargs` win over the config's.
     """
     try:
-        written = _with_flags(config)
+        written = map_leaves(_with_flags(config), compat.not_missing)
         for _ in range(compat.RESOLUTIONS):
             written = escaped(written)
         make = compat.instantiate(written, _convert_="all", _partial_=True)

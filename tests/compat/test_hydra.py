@@ -15,7 +15,12 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
+from tests.helpers import command
+from trainprep import RecipeError
 from trainprep._compat import hydra as compat
+from trainprep._recipe import load_recipe
+from trainprep._recipe.compose import compose
+from trainprep._recipe.files import Document
 from trainprep._recipe.targets import instantiate
 
 
@@ -223,3 +228,41 @@ def test_resolvers_can_be_withheld_from_one_thread():
     finally:
         for name in ("compat.a", "compat.b"):
             OmegaConf.clear_resolver(name)
+
+
+def test_a_tuple_in_a_hosts_config_is_checked_as_a_list_is():
+    parts = ({"_target_": "torch.nn.Lineer"}, "${nope}")
+    config = OmegaConf.create({"model": {"_target_": "torch.nn.Sequential", "_args_": parts}})
+    with pytest.raises(RecipeError, match=r"(?s)_args_\.1: cannot resolve.*_args_\.0\._target_"):
+        load_recipe(config)
+
+
+@pytest.mark.skipif(__version__.startswith("1.3."), reason="aliases came with Hydra 1.4")
+def test_an_alias_does_what_its_key_does():
+    aliases = {"m": "model", "p": "stages.init.rules.a.path"}
+    document = Document({"model": {"_target_": "mine.net", "w": 8}, "hydra": {"aliases": aliases}})
+    assert compose(document, ["m=resnet18"]) == compose(document, ["model=resnet18"])
+    with pytest.raises(RecipeError, match="would be read as the number 10"):
+        compose(document, ["+p=1_0"])
+
+
+@pytest.mark.skipif(__version__.startswith("1.3."), reason="only OmegaConf 2.4 can spell one")
+@pytest.mark.parametrize("text", ["???", r"\???", "what???"])
+def test_literal_question_marks_reach_a_target(text):
+    assert instantiate({"_target_": "builtins.dict", "unknown": text}, "") == {"unknown": text}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(__version__.startswith("1.3."), reason="only Hydra 1.4 asks")
+def test_the_command_asks_for_no_list_of_targets(tmp_path):
+    recipe = {"mode": "plan", "model": {"_target_": "torch.nn.Identity"}}
+    recipe["hydra"] = {
+        "callbacks": {"mine": {"_target_": "hydra.experimental.callback.Callback"}},
+        "job_logging": {
+            "handlers": {"mine": {"class": "logging.NullHandler"}},
+            "root": {},
+        },
+    }
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    done = command("recipe.yaml", cwd=tmp_path)
+    assert done.returncode == 0 and not done.stderr
