@@ -11,6 +11,7 @@ from trainprep import __version__
 from trainprep._cli import collector
 from trainprep._cli.arguments import CRASHED, PASSED, WRONG_RECIPE, parse
 from trainprep._cli.signals import interruptible, is_interrupt
+from trainprep._cli.streams import outlast_readers
 from trainprep._cli.topology import started_rank
 
 
@@ -28,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with interruptible():
-            _greet(arguments)
+            if _runs(arguments):
+                outlast_readers()
+                _greet(arguments)
             return _launch(arguments)
     except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -40,10 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return CRASHED
 
 
-def _greet(arguments: argparse.Namespace) -> None:
-    """Say that work has begun, unless the output is for a file or another program."""
+def _runs(arguments: argparse.Namespace) -> bool:
+    """Whether it is asked for work, and not for a text that goes to a file or another program."""
     asked = (arguments.copy, arguments.new, arguments.cfg, arguments.info)
-    if arguments.schema or any(each is not None for each in asked) or started_rank():
+    return not arguments.schema and all(each is None for each in asked)
+
+
+def _greet(arguments: argparse.Namespace) -> None:
+    if started_rank():
         return
     name = arguments.recipe.name if arguments.recipe else "a packaged recipe"
     shown = name if name.isprintable() else ascii(name)

@@ -24,6 +24,7 @@ from typing import Any
 
 from trainprep._cli import collector
 from trainprep._cli.signals import Termination, may_handle_sigterm
+from trainprep._cli.streams import outlast_readers
 from trainprep._compat.python import forget_inherited_exit_handlers, run_exit_handlers
 
 Work = Callable[[], Any]
@@ -153,6 +154,7 @@ def _child_main(
 ) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     forget_inherited_exit_handlers()
+    outlast_readers()
     atexit.register(_end_own_children)
     multiprocessing.set_start_method(None, force=True)  # DataLoader workers start as in a run alone
     os.environ.clear()

@@ -336,16 +336,15 @@ def set_writer(logger: Any, writer: object) -> None:
     logger._experiment = writer
 
 
-def leave_out_endless_total(trainer: Any) -> None:
-    """Without a limit on epochs, `max_epochs` is -1, and the rich bar would say `Epoch 0/-2`."""
+def name_epochs(trainer: Any, name: Callable[[Any, int], str]) -> None:
+    """Give the rich bar its label. Its own counts from 0, and is `Epoch 0/-2` without a limit."""
     bar = trainer.progress_bar_callback
     if hasattr(bar, "_get_train_description"):
-        describe = functools.partial(type(bar)._get_train_description, bar)
-        bar._get_train_description = functools.partial(_without_total, describe)
+        bar._get_train_description = functools.partial(_label, bar, name)
 
 
-def _without_total(describe: Callable[[int], str], epoch: int) -> str:
-    return describe(epoch).replace("/-2", "   ")
+def _label(bar: Any, name: Callable[[Any, int], str], epoch: int) -> str:
+    return name(bar.trainer, epoch).capitalize().ljust(len(bar.validation_description))
 
 
 def leave_sigterm(trainer: Any) -> None:

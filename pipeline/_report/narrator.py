@@ -47,8 +47,7 @@ class Narrator:
             self.tell(record)
         terminal.show_earlier(directory, manifest.get("folder", {}))
         if manifest["stages"] and self.mode != "inspect":
-            for text in terminal.closing_lines(manifest, directory):
-                terminal.console().print(text)
+            terminal.say(*terminal.closing_lines(manifest, directory))
         if "error" in manifest:
             sys.stdout.flush()
             print(terminal.printable(manifest["error"]["message"]), file=sys.stderr)

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -54,6 +53,5 @@ def _as_lines(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
             text, shown = f"{label}: {done:,}", now
             if total is not None and total > done:
                 text += f" of {total:,}, {time_left(now - start, done, total - done)}"
-            with suppress(OSError):
-                print(text, file=sys.stderr, flush=True)
+            print(text, file=sys.stderr, flush=True)
         yield item

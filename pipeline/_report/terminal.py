@@ -1,7 +1,6 @@
 """A run's summary on the terminal. Users' text goes in as `Text`, so it is never markup."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +25,9 @@ def console() -> Console:
 
 
 def say(*lines: Text) -> None:
-    """Print in the midst of a run, which goes on if its reader has left, as `| head` does."""
-    out = console()
-    with out.capture() as captured:
+    with console() as out:  # one write, which no other process's output breaks into
         for text in lines:
             out.print(text)
-    with suppress(OSError):
-        print(captured.get(), end="", flush=True)
 
 
 def printable(text: object) -> str:

@@ -16,6 +16,12 @@ from trainprep.core._finite import fetched
 _METRICS = 8
 
 
+def epoch_name(trainer: Any, epoch: int) -> str:
+    """Counted from 1, as in the summary and the manifest."""
+    total = f"/{trainer.max_epochs:,}" if trainer.max_epochs > epoch else ""
+    return f"epoch {epoch + 1:,}{total}"
+
+
 class EpochLines(Callback):
     """It only reads what Lightning has reduced already, so one rank can print alone."""
 
@@ -59,8 +65,7 @@ class EpochLines(Callback):
             done = step - self._first_step
             parts.append(progress.time_left(self._shown - self._start, done, total - step))
         text = redacted("  ".join(parts), self._environment)
-        epochs = f"/{trainer.max_epochs:,}" if trainer.max_epochs > epoch else ""
-        say(line((f"epoch {epoch + 1:,}{epochs}", "bold"), f"  {text}"))
+        say(line((epoch_name(trainer, epoch), "bold"), f"  {text}"))
 
     def _values(self, has_ended: bool) -> dict[str, Tensor]:
         """An epoch's means at its end. Within it, those are the last epoch's, so the steps' own."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from trainprep._compat.lightning import (
-    leave_out_endless_total,
     leave_sigterm,
+    name_epochs,
     set_mesh_shape,
     set_writer,
 )
@@ -22,7 +22,7 @@ from trainprep._run.runner import Run
 from trainprep._storage.claim import Claim
 from trainprep._storage.contents import CHECKPOINTS, LOGS
 from trainprep._training.callbacks import Repeatable
-from trainprep._training.epochs import EpochLines
+from trainprep._training.epochs import EpochLines, epoch_name
 from trainprep._training.outputs import Log
 from trainprep._training.packages import bound
 from trainprep.core._errors import RecipeError, problem
@@ -71,7 +71,7 @@ def make_trainer(run: Run, claim: Claim, package: str, stages: list[Any]) -> Any
     if settings.mode != "test":
         _check_saving(trainer.strategy, settings.save, lightning)
     leave_sigterm(trainer)
-    leave_out_endless_total(trainer)
+    name_epochs(trainer, epoch_name)
     return trainer
 
 

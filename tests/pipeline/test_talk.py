@@ -1,6 +1,7 @@
 """What the command says while it works."""
 
 import gc
+import os
 import re
 import sys
 
@@ -82,11 +83,14 @@ def test_loading_shows_its_progress(tmp_path, capsys, monkeypatch):
     assert f"loading: 2 of {len(first.weights())}, " in capsys.readouterr().err
 
 
-def test_a_bar_takes_the_lines_place_and_counts_no_endless_epochs(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("limit", "label"), [({"max_steps": 2}, "Epoch 1"), ({"max_epochs": 2}, "Epoch 2/2")]
+)
+def test_a_bar_takes_the_lines_place_and_counts_as_they_do(limit, label, tmp_path, capsys):
     bar = {"_target_": "pytorch_lightning.callbacks.RichProgressBar"}
-    assert Result(tmp_path, {**FIT, "trainer": {"max_steps": 2, "callbacks": [bar]}}).status == 0
+    assert Result(tmp_path, {**FIT, "trainer": {**limit, "callbacks": [bar]}}).status == 0
     output = capsys.readouterr().out
-    assert "Epoch 0 " in output and "/-2" not in output and "\nepoch 1" not in output
+    assert f"{label} " in output and "\nepoch 1" not in output
 
 
 @pytest.mark.parametrize("words", ["--cfg job", "--copy example", "--info searchpath"])
@@ -95,21 +99,14 @@ def test_output_for_other_programs_has_no_first_line(words, capsys):
     assert "starting" not in capsys.readouterr().out
 
 
-def test_a_run_outlasts_its_reader(tmp_path, monkeypatch):
-    class Head:
-        """Takes one line, as `head -1` does."""
-
-        lines, encoding = 0, "utf-8"
-
-        def write(self, text):
-            if self.lines and text and not (tmp_path / "run0/manifest.json").exists():
-                raise BrokenPipeError
-            self.lines += text.count("\n")
-
-        flush = isatty = lambda self: False
-
-    monkeypatch.setattr(sys, "stdout", Head())
-    assert Result(tmp_path, FIT).job()["status"] == "passed"
+@pytest.mark.parametrize("words", ["+batch.workers=1", "-m seed=1"])
+def test_a_run_outlasts_its_reader(words, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        run = Result(tmp_path, {**FIT, "trainer": {"max_steps": 1}}, *words.split())
+    assert run.status == 0 and run.job("0" if "-m" in words else "")["status"] == "passed"
 
 
 @pytest.mark.slow
@@ -119,8 +116,9 @@ def test_the_collector_works_as_usual_for_the_stages(tmp_path):
     assert "planning with 701" in done.stdout, done.stderr
 
 
-def test_a_file_that_a_users_module_left_open_is_flushed_at_the_exit(tmp_path):
+@pytest.mark.parametrize("use", ["c.catch_up([])", "c.INSTALLED = ''; c.catch_up(['mine.f'])"])
+def test_a_file_that_a_users_module_left_open_is_flushed_at_the_exit(use, tmp_path):
     (tmp_path / "mine.py").write_text("LOG = open('log', 'w')\nLOG.write('kept')\ndef f(): pass")
-    script = "from trainprep._cli import collector as c; c.slow_down(); import mine; c.catch_up()"
+    script = f"from trainprep._cli import collector as c; c.slow_down(); import mine; {use}"
     done = python("-c", script, cwd=tmp_path, fresh=True, env={"PYTHONPATH": ""})
     assert (tmp_path / "log").read_text() == "kept", done.stderr
