@@ -1,7 +1,9 @@
 """torch's private names, stack frames and patches, so that an upgrade has one file to check."""
 
 import copy
+import errno
 import functools
+import os
 import re
 import sys
 import threading
@@ -413,10 +415,26 @@ def is_accelerator_only(op: Any) -> bool:
     return op.namespace == "aten" and not on_cpu
 
 
+_BATCH_NORMS = tuple(
+    getattr(torch.ops.aten, f"{maker}_batch_norm") for maker in ("native", "cudnn", "miopen")
+)
+
+
+@functools.cache
 def written_arguments(op: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that `op` declares it writes to."""
     arguments = enumerate(op._schema.arguments) if hasattr(op, "_schema") else ()
     return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def written_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of `op` writes to."""
+    if getattr(op, "overloadpacket", None) in _BATCH_NORMS:  # their schemas do not say so
+        values = args[3:5] if args[5] else []
+    else:
+        values = [args[at] if at < len(args) else kwargs.get(k) for at, k in written_arguments(op)]
+    lists = (each if isinstance(each, (list, tuple)) else [each] for each in values)
+    return [item for each in lists for item in each if isinstance(item, Tensor)]
 
 
 def in_autograd_function() -> bool:
@@ -748,6 +766,12 @@ def _first_words(state: Tensor) -> Tensor:
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `Module.to` does, with any function. FSDP follows it."""
     module._apply(convert)
+
+
+def was_denied_memory(error: object) -> bool:
+    """Whether the system refused to allocate or to map main memory. Also for a quoted error."""
+    signs = "DefaultCPUAllocator", os.strerror(errno.ENOMEM)
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def refused_a_scalar(error: BaseException) -> bool:

@@ -12,7 +12,7 @@ from trainprep._compat.torch import buffer_table, convert_tensors, parameter_tab
 from trainprep._protocol import Context, Finding, finding
 from trainprep._recipe import Step
 from trainprep.core._construct.deferred import MIN_BYTES, Deferred
-from trainprep.core._construct.holding import unread
+from trainprep.core._construct.holding import SMALL, unread
 from trainprep.core._construct.programs import Place, Program
 from trainprep.core._construct.watcher import storage_of
 from trainprep.core._errors import RecipeError, counted, listing, problem
@@ -23,6 +23,8 @@ from trainprep.core._walk import Tree
 
 #: In bytes.
 _WORTH_A_WARNING = 1 << 20
+#: More, as the masks and tables of a small model may well outweigh it.
+_WORTH_A_WARNING_FOR_GOOD = 1 << 28
 
 
 @contextmanager
@@ -117,6 +119,14 @@ class Sharding:
             if held.nbytes() >= MIN_BYTES and not deferred.awaits_values(held)
         }
         self._bytes = sum(node.value.nbytes for node in nodes) if deferred else 0
+        #: Likewise the large tensors that are no parameters, which stay whole.
+        self._others = {
+            node.path: node.value.nbytes
+            for node in tree.tensors
+            if deferred and not (node.dropped or (node.kind == "parameter" and node.registered))
+            if storage_of(node.value) is not None and not node.value.is_meta
+            if node.value.nbytes > SMALL
+        }
         index = {id(node.value): at for at, node in enumerate(nodes)}
         groups = context.optimizer.param_groups if context.optimizer else []
         self._groups = [(g["params"], [index.get(id(p)) for p in g["params"]]) for g in groups]
@@ -181,7 +191,8 @@ class Sharding:
             pairs = zip(parameters, indices, strict=True)
             found = ([old] if at is None else self._weights[at].now() for old, at in pairs)
             parameters[:] = [new for each in found for new in each]
-        findings += [*self._unsharded(), *self._held_whole(), *self._split_ties()]
+        findings += [*self._unsharded(), *self._held_whole(), *self._stay_whole()]
+        findings += self._split_ties()
         return {"summary": self._summary(drawn_whole), "findings": findings}
 
     def _own_values(self) -> list[Finding]:
@@ -219,6 +230,7 @@ class Sharding:
         for text, paths in (
             ("drawn whole and then cut, one at a time", list(dict.fromkeys(drawn_whole))),
             ("whole on every rank until then", list(self._whole)),
+            ("whole on every rank, as they are no parameters", list(self._others)),
             ("made contiguous, as sharding needs", self._strided),
         ):
             lines += [f"{text}: {listing(paths, 3)}"] if paths else []
@@ -242,6 +254,17 @@ class Sharding:
             f"{listing(paths, 3)}. Their values could not wait, as when they come from NumPy, a "
             "generator of their own or a file that the constructor reads. Draw them with an `init` "
             "stage, or load them with `stages.build.weights`."
+        )
+        return [finding("held_whole", "warning", paths[0], message, paths=paths)]
+
+    def _stay_whole(self) -> list[Finding]:
+        held, paths = sum(self._others.values()), list(self._others)
+        if held <= max(self._bytes / 2, _WORTH_A_WARNING_FOR_GOOD):
+            return []
+        message = (
+            f"every rank keeps {held >> 20:,} MiB whole, beside its share of {self._bytes >> 20:,} "
+            f"MiB: {listing(paths, 3)}. Only registered parameters are sharded. Make these frozen "
+            "parameters, or use torch.nn.utils.parametrizations for a weight that a hook computes."
         )
         return [finding("held_whole", "warning", paths[0], message, paths=paths)]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainprep._compat.torch import forbade_other_unpicklers
+from trainprep._compat.torch import forbade_other_unpicklers, was_denied_memory
 from trainprep.core import _unpickler
 
 #: In a folder of shards, the file where Lightning keeps all but the weights and the optimizers.
@@ -60,6 +60,8 @@ def why_unreadable(path: Path, error: object) -> tuple[str, str]:
     if forbade_other_unpicklers(reason):
         text = "holds objects, and TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids opening such a file."
         return text, "Unset that variable: the objects are passed over, and their code is not run."
+    if was_denied_memory(error):
+        return f"does not fit into this process's memory ({reason}).", "Raise its limit on memory."
     damaged = f"is truncated or damaged ({reason}).", "Copy it again, or save it again."
     return damaged if path.is_dir() else other_content(path) or damaged
 

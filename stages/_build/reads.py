@@ -20,7 +20,7 @@ from trainprep._compat.torch import (
     read_number,
     to_copy,
     unsafe_view,
-    written_arguments,
+    written_tensors,
 )
 from trainprep.core._construct.deferred import Deferred
 from trainprep.core._construct.programs import Place, Program
@@ -161,9 +161,8 @@ class Reads(Watcher):
         with unwatched():
             if (result := self._noted(func, args, kwargs)) is not None:
                 return result
-            for at, name in written_arguments(func):
-                for tensor in tensors_in(args[at] if at < len(args) else kwargs.get(name)):
-                    self._leave_the_file(tensor)
+            for tensor in written_tensors(func, args, kwargs):
+                self._leave_the_file(tensor)
             mapped = {id(each) for each in tensors if self._files.stored(each) is not None}
             args, kwargs = map_tensors(
                 lambda each: self._pending_copy(each) if id(each) in mapped else each,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import buffer_table, in_autograd_function
+from trainprep._compat.torch import buffer_table, in_autograd_function, written_tensors
 from trainprep.core import Batch, FunctionCall, ModuleCall, Tree, trace
 from trainprep.core._cut import is_placeholder, shapes
 from trainprep.core._errors import RecipeError, TrainprepError
@@ -136,7 +136,7 @@ class _Recorder(Reseeder):
         for tensor in shapes.operands([call.output], {}):
             if not any(memory_of(tensor) is memory for memory in shared):
                 self.lineage.add(tensor, bits)
-        for tensor in shapes.written(call.function, call.args, call.kwargs):
+        for tensor in written_tensors(call.function, call.args, call.kwargs):
             self.lineage.add(tensor, bits)
             self._note_write(self.lineage.sources_at(tensor), bits)
 

@@ -60,6 +60,7 @@ class Odd(nn.Module):
             self.halves[4:].fill_(2)
         self.token = nn.Parameter(torch.randn(5, 3) * 0.02)
         self.cut = nn.Parameter(nn.init.trunc_normal_(torch.empty(5, 3)))
+        self.batch(torch.randn(4, 5))  # its operator writes the statistics without saying so
         self.counted = nn.Parameter(torch.arange(7.0))
         self.rotated = nn.Parameter(torch.randn(5, 3, dtype=torch.complex64))
 

@@ -17,6 +17,7 @@ from tests import helpers
 from tests.pipeline import shard_cases as cases
 from tests.pipeline.shard_cases import IDS, NETS, NORMAL, OTHERS, init, recipe, tensors_of
 from trainprep import RecipeError, Stage
+from trainprep._run import sharding
 from trainprep.core._construct import holding
 from trainprep.core._construct.programs import Program
 from trainprep.stages._init import regions
@@ -208,6 +209,36 @@ def test_values_that_cannot_wait_are_reported_and_then_refused(monkeypatch):
     monkeypatch.setattr(holding, "_MAX_WHOLE", 0)
     with pytest.raises(RecipeError, match="in ways that cannot wait"):
         sharded(config)
+
+
+def with_copies():
+    model = nn.Sequential(nn.Linear(300, 300))
+    model.register_buffer("start", model[0].weight.detach().clone())
+    model.register_buffer("small", torch.ones(3))
+    model.teachers = [nn.Linear(300, 300)]
+    return model
+
+
+def test_large_tensors_that_are_no_parameters_are_reported(monkeypatch):
+    config = recipe({"_target_": f"{HERE}.with_copies"})
+    result = sharded(config)
+    assert summary(result).endswith("as they are no parameters: start, teachers.0.weight")
+    assert "held_whole" not in [found["check"] for found in helpers.findings(result.manifest)]
+    monkeypatch.setattr(sharding, "_WORTH_A_WARNING_FOR_GOOD", 0)
+    found = {each["check"]: each for each in helpers.findings(sharded(config).manifest)}
+    assert found["held_whole"]["path"] == "start"
+
+
+@pytest.mark.parametrize(
+    ("key", "mode"), [("model", "prep"), ("model", "plan"), ("stages.replace", "prep")]
+)
+def test_a_lack_of_address_space_is_explained(key, mode):
+    huge = {"_target_": "torch.nn.Linear", "in_features": 1 << 30, "out_features": 1 << 30}
+    replacing = {"replace": {"rules": {"few": {"path": "few", "with": huge}}}}
+    config = recipe(huge, mode=mode) if key == "model" else recipe("Net", replacing, mode=mode)
+    with pytest.raises(RecipeError, match=f"{key}: the system refused address space") as caught:
+        sharded(config)
+    assert "overcommit_memory" in str(caught.value)
 
 
 def test_a_handed_in_model_is_sharded_and_its_optimizer_follows():

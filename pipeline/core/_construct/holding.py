@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from trainprep._compat.torch import dispatches, lazy_clone, written_arguments
+from trainprep._compat.torch import dispatches, lazy_clone, was_denied_memory, written_tensors
 from trainprep._compat.transformers import is_downloading
 from trainprep.core._construct.deferred import Deferred
 from trainprep.core._construct.postpone import ESCAPES, Escapes, Postponer, intercepting, postponing
@@ -31,6 +31,7 @@ from trainprep.core._construct.watcher import (
     tensors_read,
     unwatched,
 )
+from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import isolated_rng
 from trainprep.core._values import map_tensors, tensors_in
 
@@ -70,11 +71,33 @@ def computing(deferred: Deferred) -> Iterator[None]:
 def _holding(holder: "_Holder", escapes: frozenset[str]) -> Iterator[None]:
     holder.deferred.is_watched, token = True, _active.set(holder)
     try:
-        with intercepting(holder, escapes):
+        with _in_address_space(holder.deferred), intercepting(holder, escapes):
             yield
     finally:
         holder.deferred.is_watched = False
         _active.reset(token)
+
+
+@contextmanager
+def _in_address_space(deferred: Deferred) -> Iterator[None]:
+    """Explain a refused allocation, whatever error the code in the block has made of it."""
+    try:
+        yield
+    except Exception as error:
+        if error is deferred.refusal or not was_denied_memory(error):
+            raise
+        text = (
+            "the system refused address space. Until the model is sharded, each rank reserves "
+            "some for all of its weights and for their files, without using that memory."
+        )
+        hint = (
+            "Lift a limit on virtual memory (`ulimit -v unlimited`, or that of the job), and allow "
+            "overcommitting: vm.overcommit_memory must not be 2, and must be 1 if a single tensor "
+            "or file is larger than the machine's memory."
+        )
+        cause = str(error).partition("\n")[0]
+        deferred.refusal = RecipeError(problem(deferred.key, text, hint, f"The error was: {cause}"))
+        raise deferred.refusal from error
 
 
 @contextmanager
@@ -94,7 +117,11 @@ def unread(deferred: Deferred) -> Iterator[None]:
     """Refuse if the block reads a pending tensor outside `computing`, even if it catches that."""
     guard = _Guard(deferred)
     try:
-        with guard, Escapes(guard.reach, _STAGE_ESCAPES - {"data_ptr"}):
+        with (
+            _in_address_space(deferred),
+            guard,
+            Escapes(guard.reach, _STAGE_ESCAPES - {"data_ptr"}),
+        ):
             yield
     except Exception as error:
         if deferred.refusal is None or deferred.refusal is error:
@@ -230,12 +257,7 @@ class _Holder(Postponer):
                 self.release(storage_of(inner))
         if _reads_no_values(func) and not func.is_view:
             return func(*args, **kwargs)
-        written = tensors_in(
-            [
-                args[at] if at < len(args) else kwargs.get(name)
-                for at, name in written_arguments(func)
-            ]
-        )
+        written = written_tensors(func, args, kwargs)
         is_in_place = len(written) == 1 and written[0] is args[0]
         operands = tensors_in((args[1:], kwargs)) if is_in_place else tensors
         can_repeat = not is_random and all(map(self._is_cheap_to_recall, operands))

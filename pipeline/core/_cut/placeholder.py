@@ -16,6 +16,7 @@ from trainprep._compat.torch import (
     running_node_number,
     storage_free,
     without_dynamo,
+    written_tensors,
 )
 from trainprep.core._cut import shapes
 from trainprep.core._cut.shapes import Same, Shape, shape_of
@@ -62,7 +63,7 @@ def _dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         if not shapes.is_about_values(op, error):  # the real operator would have refused too
             raise
         raise value_needed(f"the operator {op}", source.origin) from error
-    for target in shapes.written(op, args, kwargs):
+    for target in written_tensors(op, args, kwargs):
         if not isinstance(target, Placeholder):
             _spoil(target, source.origin)
     device = kwargs.get("device") or next((t for t in tensors if t.ndim), source).device

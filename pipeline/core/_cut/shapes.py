@@ -1,6 +1,6 @@
 """What an operator returns, worked out from shapes alone."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from trainprep._compat.torch import (
     is_accelerator_only,
     meta_kernel_lacks_values,
     without_modes,
-    written_arguments,
+    written_tensors,
 )
 from trainprep.core._random import isolated_rng
 
@@ -34,7 +34,6 @@ FACTORIES = frozenset(
         aten.new_empty_strided.default,
     }
 )
-_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 #: In place of a `signature`: the operator is known to need no values.
 HARMLESS = ()
 READING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
@@ -75,17 +74,6 @@ def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             found += operands(value, {})
     return found
-
-
-_declared_writes = cache(written_arguments)
-
-
-def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that this call of `op` writes to."""
-    if getattr(op, "overloadpacket", None) in _BATCH_NORMS:  # their schemas do not say so
-        return operands(args[3:5], {}) if args[5] else []
-    places = _declared_writes(op)
-    return operands([args[at] if at < len(args) else kwargs.get(key) for at, key in places], {})
 
 
 def masks_of(op: Any, args: Any) -> list[Tensor]:
@@ -149,7 +137,7 @@ def _outcome_on(device: torch.device, op: Any, call: Any) -> Any:
     with without_modes(), torch.inference_mode(False), torch.no_grad():
         args = _thawed(call[0], device)
         kwargs = {name: _thawed(value, device) for name, value in call[1]}
-        changed = set(map(id, written(op, args, kwargs)))
+        changed = set(map(id, written_tensors(op, args, kwargs)))
         numbered = enumerate(operands(args, kwargs))
         targets = {id(tensor): number for number, tensor in numbered if id(tensor) in changed}
         return _described(op(*args, **kwargs), targets)
