@@ -54,6 +54,8 @@ class Writer:
         self._started: dict[str, None] = {}
         self._written: dict[str, None] = {}
         self._current: _Write | None = None
+        #: By memory, the last jobs that were started on it.
+        self._last_on: dict[Any, list[Future[object]]] = {}
 
     def write(self, changes: list[InitChange]) -> InitPlan:
         writes = [_Write(self._slot_of(change), change) for change in changes]
@@ -79,16 +81,16 @@ class Writer:
 
     def _draw(self, writes: list[_Write]) -> None:
         pending: list[tuple[_Write, list[Future[object]], ExitStack]] = []
-        last_on: dict[Any, list[Future[object]]] = {}
+        last_on = self._last_on
         _synchronise(writes)
         try:
             with ExitStack() as unfinished, workers(w.slot.tensor for w in writes) as pool:
                 for write in writes:
                     self._current, slot = write, write.slot
-                    overwriting = unfinished.enter_context(self._overwriting(slot))
-                    parts = parts_of(write.change.settings, slot.layout)
                     # Tensors on one storage may overlap, so they are written in turn.
                     wait(last_on.get(_memory(slot.tensor), ()))
+                    overwriting = unfinished.enter_context(self._overwriting(slot))
+                    parts = parts_of(write.change.settings, slot.layout)
                     target = slot.layout.arranged(slot.tensor.detach())
                     jobs = jobs_for(target, parts, self.context.seed, slot.path)
                     last_on[_memory(slot.tensor)] = futures = [pool.submit(job) for job in jobs]
@@ -143,8 +145,10 @@ class Writer:
         self._finish(write)
 
     def _resolve(self, *tensors: Tensor) -> None:
-        if self.context.deferred is not None and not self.context.awaits_shards:
-            for tensor in tensors:
+        """Give the tensors their values. A fill must not run while a thread draws over it."""
+        for tensor in () if self.context.awaits_shards else tensors:
+            wait(self._last_on.get(_memory(tensor), ()))
+            if self.context.deferred is not None:
                 self.context.deferred.resolve(tensor)
 
     def _finish(self, write: _Write) -> None:

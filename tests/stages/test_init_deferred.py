@@ -1,5 +1,7 @@
 """Init while the constructor's fills are postponed, and in `mode=plan`."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ import trainprep
 from tests.helpers import record
 from tests.stages.init_helpers import changes, differing, snapshot
 from trainprep import RecipeError
+from trainprep.core._construct.programs import Program
+from trainprep.stages._init import pool
 
 AUTO = {"scheme": "kaiming_normal", "activation": "auto", "bias": 0}
 
@@ -91,3 +95,22 @@ def test_a_dry_plan_marks_what_needs_values():
 def test_a_dry_plan_finds_a_wrong_batch(rule):
     with pytest.raises(RecipeError, match="inputs"):
         prepare(rule, "plan", width=5)
+
+
+def hooked():
+    """Its bias comes before `weight_orig`, whose fill is still pending."""
+    return nn.utils.spectral_norm(nn.Linear(64, 64))
+
+
+def test_no_fill_of_the_constructor_runs_over_a_draw_that_is_under_way(monkeypatch):
+    def late(*args):
+        time.sleep(0.1)
+        return draw(*args)
+
+    sizes, draw, run = [], pool.draw_block, Program.run
+    monkeypatch.setattr(pool, "draw_block", late)
+    monkeypatch.setattr(Program, "run", lambda p, s: sizes.append(s.nbytes()) or run(p, s))
+    stages = {"init": {"rules": {"all": {"scheme": "normal", "bias": 0}}}}
+    model = trainprep.prepare({"model": {"_target_": f"{__name__}.hooked"}, "stages": stages}).model
+    assert model.weight_orig.nbytes not in sizes
+    assert model.weight_orig.std() > 0.9
