@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 _PLUGIN = "hydra_plugins.hydra_optuna_sweeper"
 
@@ -13,6 +13,13 @@ _PLUGIN = "hydra_plugins.hydra_optuna_sweeper"
 def is_optunas(sweeper: Any) -> bool:
     """Of the config in `hydra.sweeper`."""
     return str(sweeper.get("_target_")).startswith(f"{_PLUGIN}.")
+
+
+class Stored(NamedTuple):
+    state: str
+    params: dict[str, Any]
+    number: int
+    value: float | None
 
 
 class Search:
@@ -28,8 +35,21 @@ class Search:
         #: The distribution of each searched key, but for those of a `custom_search_space`.
         self.space: dict[str, Any] = {k: v for k, v in space.items() if k not in self._fixed[0]}
 
+    @property
+    def has_other_direction(self) -> bool:
+        """A stored study keeps the one that it was made with."""
+        return bool(self.study.direction.name.lower() != self._sweeper._get_directions()[0].lower())
+
     def count_as_run(self, trials: int) -> None:
         self._sweeper.n_trials -= trials
+
+    def take_grid(self) -> list[dict[str, Any]] | None:
+        """A GridSampler's points, for the caller to enqueue: it knows only trials that it drew."""
+        with _quietly() as optuna:
+            if not isinstance(sampler := self.study.sampler, optuna.samplers.GridSampler):
+                return None
+            self.study.sampler = optuna.samplers.RandomSampler(seed=0)
+        return [dict(zip(sampler._param_names, at, strict=True)) for at in sampler._all_grids]
 
     def enqueue(self, params: dict[str, Any]) -> None:
         with _quietly():
@@ -59,10 +79,15 @@ class Search:
             )
         return trial, overrides
 
-    def trials(self) -> list[tuple[str, dict[str, Any], int]]:
-        """The state, values and number of each trial that the study has from its storage."""
+    def trials(self) -> list[Stored]:
+        """Those that the study has from its storage."""
         return [
-            (each.state.name, each.system_attrs.get("fixed_params", {}) | each.params, each.number)
+            Stored(
+                each.state.name,
+                each.system_attrs.get("fixed_params", {}) | each.params,
+                each.number,
+                each.value,
+            )
             for each in self.study.trials
         ]
 
@@ -111,7 +136,14 @@ def patched_search(on_study: Callable[[Search], None]) -> Iterator[None]:
 
         def create(**options: Any) -> Any:
             vars(optuna).update(create_study=create_study)
-            studies.append(create_study(**options))
+            try:
+                studies.append(create_study(**options))
+            except ValueError as error:  # Optuna 2 refuses what Optuna 5 ignores
+                if "overwrite study direction" not in str(error):
+                    raise
+                studies.append(optuna.load_study(options["study_name"], options["storage"]))
+            # A GridSampler calls it after its last trial. It raises, and `n_trials` ends the grid.
+            studies[0].stop = lambda: None
             on_study(Search(sweeper, arguments, studies[0]))
             return studies[0]
 

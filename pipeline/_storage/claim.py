@@ -101,6 +101,11 @@ class Claim:
         return None
 
     @property
+    def has_begun(self) -> bool:
+        """Whether this run has taken the folder over, and is still writing."""
+        return self._is_own(self._journal())
+
+    @property
     def has_ended(self) -> bool:
         """Whether the folder's manifest is this run's."""
         with suppress(RecipeError, OSError):
@@ -110,14 +115,14 @@ class Claim:
     @property
     def guards_result(self) -> bool:
         """Whether the folder, or the sweep's, still holds an earlier result in its place."""
-        if self._is_own(self._journal()):
+        if self.has_begun:
             return False
         in_sweep = self.sweep is not None and self.sweep.guards_result
         return in_sweep or contents_of(self.directory, self.kind).is_result
 
     def take_over(self) -> None:
         """Make room for this run's files, once. An earlier result goes to a subfolder."""
-        if self._is_own(self._journal()):
+        if self.has_begun:
             return
         if self.sweep is not None:
             with reporting(self.sweep.directory), _lock(self.sweep.directory / _TURN, seconds=-1):
@@ -157,7 +162,7 @@ class Claim:
     def end(self) -> None:
         """Drop the journal, once another file tells whose the folder's files are."""
         if (self.directory / (MANIFEST if self.kind == "run" else SWEEP_CONFIG)).exists():
-            if self.kind == "run" and self._is_own(self._journal()):
+            if self.kind == "run" and self.has_begun:
                 self._remove_leftovers()  # of a rank that was ended as it wrote
             journal_in(self.directory, self.kind).unlink(missing_ok=True)
 

@@ -10,13 +10,13 @@ from pytorch_lightning import Callback
 
 
 class Breaks(Callback):
-    """Notes each epoch. `BREAK=lr,epoch,signal` sends that signal to the sweep as it begins."""
+    """Notes each epoch. `BREAK=lr,epoch,how` sends the sweep a signal there, or kills the `job`."""
 
     def on_train_epoch_start(self, trainer, pl_module):
         at = f"{trainer.optimizers[0].param_groups[0]['lr']},{trainer.current_epoch}"
         where, _, name = os.environ.get("BREAK", "").rpartition(",")
-        if where == at and name == "raise":
-            raise OSError("the disk is gone")
+        if where == at and name == "job":
+            os.kill(os.getpid(), signal.SIGKILL)
         if where == at:
             os.kill(os.getppid(), signal.Signals[name])
             for _ in range(600):

@@ -2,7 +2,10 @@ import csv
 import json
 import os
 import shutil
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -10,11 +13,13 @@ from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
-from tests.helpers import command
+from tests.helpers import PYTHONPATH, command
 from tests.pipeline.training_parts import FIT, HERE, SPLITS, same
 from trainprep import _resolvers
 from trainprep._cli import main
+from trainprep._cli.sweep.checkpoints import separate_checkpoints
 from trainprep._cli.sweep.identity import key_of
+from trainprep._cli.sweep.ledger import Entry, Ledger
 from trainprep._recipe.files import Document
 from trainprep._report.sweep_progress import SweepProgress
 from trainprep._storage.claim import Claim
@@ -44,10 +49,19 @@ class Folder:
     def write(self, recipe):
         (self.path / "r.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
 
-    def sweep(self, *arguments, status=0, **env):
-        done = command("r.yaml", "-m", *arguments, "hydra.sweep.dir=out", cwd=self.path, env=env)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done
+    def sweep(self, *arguments, status=0, apart=False, **env):
+        """Gives what the command wrote to stderr."""
+        arguments = ["r.yaml", "-m", *arguments, "hydra.sweep.dir=out"]
+        if apart:
+            done = command(*arguments, cwd=self.path, env=env)
+            assert done.returncode == status, done.stdout + done.stderr
+            return done.stderr
+        with pytest.MonkeyPatch.context() as patch, redirect_stderr(StringIO()) as errors:
+            patch.chdir(self.path)
+            for name, value in {**env, "PYTHONPATH": PYTHONPATH}.items():
+                patch.setenv(name, value)
+            assert main(arguments) == status, errors.getvalue()
+        return errors.getvalue()
 
     def resume(self, *arguments, **options):
         return self.sweep(*arguments, "--resume", self.out.name, **options)
@@ -76,60 +90,101 @@ def test_a_broken_sweep_ends_as_an_unbroken_one(tmp_path):
     shutil.rmtree(folder.out)
     folder.epochs()
 
-    folder.sweep(grid, status=-9, BREAK="0.2,1,SIGKILL")
+    folder.sweep(grid, status=-9, apart=True, BREAK="0.2,1,SIGKILL")
     assert folder.epochs() == ["0.1,0", "0.1,1", "0.1,2", "0.2,0"]
-    done = folder.resume(grid, status=3, BREAK="0.2,2,SIGINT")
-    assert "--resume out" in done.stderr and folder.epochs() == ["0.2,1"]
+    errors = folder.resume(grid, status=3, apart=True, BREAK="0.2,2,SIGINT")
+    assert "--resume out" in errors and folder.epochs() == ["0.2,1"]
     assert folder.table("status") == [("passed",), ("error",)]
 
     folder.out = folder.out.rename(tmp_path / "it's moved")
-    done = folder.resume("seed=0", "optimizer.lr=1e-1,0.20,0.3")
+    last = folder.out / "1/checkpoints/last.ckpt"
+    last.rename(f"{last}.previous")  # where a kill may leave it, if it is sharded
+    errors = folder.resume("seed=0", "optimizer.lr=1e-1,0.20,0.3")
     assert folder.epochs() == ["0.2,2", "0.3,0", "0.3,1", "0.3,2"]
     assert folder.table("job", "directory") == [(n, n) for n in "012"]
     assert folder.table(*columns)[1] == row
     assert same(load_file(folder.out / "1/model.safetensors"), weights)
-    assert "3 of 3 jobs done" in done.stderr and not (folder.out / "earlier").exists()
+    assert "3 of 3 jobs done" in errors and not (folder.out / "earlier").exists()
 
 
 @pytest.mark.slow
-def test_a_crashed_fit_goes_on_with_its_drawn_seed_from_its_own_savers_folder(tmp_path):
+def test_a_killed_fit_goes_on_with_its_drawn_seed_from_its_own_savers_folder(tmp_path, monkeypatch):
     saver = {"_target_": "pytorch_lightning.callbacks.ModelCheckpoint", "dirpath": "saved"}
     trainer = {"max_epochs": 2, "callbacks": [*BREAKING["trainer"]["callbacks"], saver]}
     folder = Folder(tmp_path, {**FIT, "trainer": trainer, "seed": None})
-    folder.sweep(status=1, BREAK="0.05,1,raise")
-    seed = json.loads((folder.out / "0/manifest.json").read_text())["seed"]
+    folder.sweep(status=1, BREAK="0.05,1,job")
+    seed = yaml.safe_load((folder.out / "0/recipe.yaml").read_text())["seed"]
+    with monkeypatch.context() as patch:  # stopped again, before it has written its recipe
+        patch.setattr("trainprep._cli.job._checked", Mock(side_effect=OSError("the disk is gone")))
+        folder.resume(status=1)
     folder.resume()
     assert folder.epochs() == ["0.05,0", "0.05,1"]
     assert json.loads((folder.out / "0/manifest.json").read_text())["seed"] == seed
 
 
+def test_a_resumed_sweeps_jobs_do_not_share_a_dirpath(tmp_path):
+    ledger = Ledger(Claim(tmp_path / "out", "sweep"), resumes=True)
+
+    def dirpath(number, then=None):
+        entry = Entry(number=number, directory=str(tmp_path / f"out/{number}"), overrides=[])
+        ledger.write(entry)
+        if then:
+            entry.attempts = ["earlier"]
+            Path(entry.directory).mkdir(parents=True)
+            stored = {"trainer": {"callbacks": [{"dirpath": str(then)}]}}
+            Path(entry.directory, "recipe.yaml").write_text(yaml.safe_dump(stored))
+        saver = {"dirpath": "${place}"}
+        config = OmegaConf.create({"place": str(saved), "trainer": {"callbacks": [saver]}})
+        separate_checkpoints(config, entry, ledger)
+        return Path(config.trainer.callbacks[0].dirpath)
+
+    (saved := tmp_path / "saved").mkdir()
+    (saved / "best.ckpt").touch()
+    assert [dirpath(2), dirpath(1, saved / "1"), dirpath(0, saved)] == [
+        saved / "2",
+        saved / "1",
+        saved,
+    ]
+
+
 @pytest.mark.slow
 def test_jobs_are_matched_by_their_recipe_and_none_is_overwritten(tmp_path):
     folder, subdir = Folder(tmp_path, SCORED), "hydra.sweep.subdir=x${vars.x}"
-    folder.sweep("vars.x=1,2,3", subdir)
+    folder.sweep("vars.x=1,2", subdir)
     before = folder.stamps()
-    folder.resume("vars.x=4,3", subdir)
-    rows = [("0", "1", "x1"), ("1", "2", "x2"), ("2", "3", "x3"), ("3", "4", "x4")]
+    folder.resume("vars.x=4,2", subdir)
+    rows = [("0", "1", "x1"), ("1", "2", "x2"), ("2", "4", "x4")]
     assert folder.table("job", "vars.x", "directory") == rows
 
     folder.write({**SCORED, "vars": {"x": 0, "y": 1}})
-    done = folder.resume("vars.x=1,2", subdir)
-    assert folder.table("job", "vars.x", "directory") == [("4", "1", "x1-4"), ("5", "2", "x2-5")]
-    assert "has changed since jobs 0, 1, 2" in done.stderr
+    errors = folder.resume("vars.x=1", subdir)
+    assert folder.table("job", "directory") == [("3", "x1-3")]
+    assert "has changed since jobs 0, 1, 2" in errors
     assert before.items() <= folder.stamps().items()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("launcher", "gaps"), [("joblib", "02"), ("submitit_local", "1")])
-def test_a_launcher_runs_the_gaps_under_their_own_numbers(tmp_path, launcher, gaps):
-    folder, grid = Folder(tmp_path, SCORED), "vars.x=0,1,2"
-    folder.sweep(grid)
+@pytest.mark.parametrize(
+    ("launcher", "modes", "gaps", "statuses"),
+    [
+        ("joblib", "plan,inspect,prep", "02", ["passed"] * 3),
+        # Its worker is a new interpreter, which finds a mistake without importing torch.
+        ("submitit_local", "plan,wrong", "1", ["passed", "error"]),
+    ],
+)
+def test_a_launcher_runs_the_gaps_under_their_own_numbers(
+    tmp_path, launcher, modes, gaps, statuses
+):
+    folder, status = Folder(tmp_path, SCORED), int("error" in statuses)
+    folder.sweep(f"mode={modes}", status=status)
+    rows = folder.table("job", "mode", "directory", "finding")
     for number in gaps:
         shutil.rmtree(folder.out / number)
     before = folder.stamps()
     one_worker = ["hydra.launcher.n_jobs=1"] if launcher == "joblib" else []
-    folder.resume(grid, f"hydra/launcher={launcher}", *one_worker)
-    assert folder.table("job", "vars.x", "directory") == [(n, n, n) for n in "012"]
+    folder.resume(f"mode={modes}", f"hydra/launcher={launcher}", *one_worker, status=status)
+    assert folder.table("job", "mode", "directory", "finding") == rows
+    assert folder.table("status") == [(each,) for each in statuses]
     assert before.items() < folder.stamps().items()
 
 
@@ -211,15 +266,34 @@ def test_the_environment_and_the_chosen_groups_count(key, monkeypatch, value):
     assert keys[0] == keys[1] and len(set(keys)) == 3
 
 
+@pytest.mark.parametrize("written", ["${oc.env:%s}", "${now:}${oc.env:%s}"])
+@pytest.mark.parametrize(
+    ("name", "value", "counts"),
+    [
+        ("HF_TOKEN", "hf_" + "x" * 33, False),
+        ("DB_PASSWORD", "pass word", False),
+        ("PAD_TOKEN", "<|finetune_right_pad_id|>", True),
+        ("TOKEN_SET", "wikitext-103-raw-tokenized-v", True),
+    ],
+)
+def test_a_new_credential_makes_no_new_job(key, monkeypatch, written, name, value, counts):
+    keys = set()
+    for end in "12":
+        monkeypatch.setenv(name, value + end)
+        keys.add(key({"model": {"argument": written % name}}))
+    assert len(keys) == 1 + counts
+
+
 @pytest.mark.parametrize("named", ["data/a.csv", "data"])
 def test_a_files_content_counts_and_its_time_does_not(key, tmp_path, named):
     (tmp_path / "data").mkdir()
+    (tmp_path / "hub").mkdir()
     keys = []
     for number, text in enumerate(["1,2", "1,2", "1,3"]):
         (tmp_path / "data/a.csv").write_text(text)
         os.utime(tmp_path / "data/a.csv", (number, number))
-        (tmp_path / f"{number}.log").touch()
-        keys.append(key({"data": {"train": named, "cache": "."}}))
+        (tmp_path / f"hub/{number}").touch()
+        keys.append(key({"data": {"train": named, "root": ".", "cache_dir": "hub"}}))
     assert keys[0] == keys[1] != keys[2]
 
 

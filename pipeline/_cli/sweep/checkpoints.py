@@ -24,23 +24,40 @@ def separate_checkpoints(config: DictConfig, entry: Entry, ledger: Ledger) -> No
                 continue
             written: Any = OmegaConf.to_container(saver)
             # One that depends on other keys may be meant to tell the jobs apart.
-            if "${" not in written["dirpath"] or not ledger.reserve(Path(dirpath), entry):
+            if "${" not in written["dirpath"] or not _is_alone_in(dirpath, entry, ledger):
                 saver.dirpath = f"{written['dirpath'].rstrip('/')}/{entry.number}"
+
+
+def _is_alone_in(dirpath: str, entry: Entry, ledger: Ledger) -> bool:
+    """In a resume, the job that had the folder first may not run again."""
+    folder = Path(dirpath).expanduser()
+    if ledger.resumes and any(folder.rglob("*.ckpt*")):
+        then = stored_recipe(Path(entry.directory)) if entry.attempts else {}
+        if dirpath not in _dirpaths(OmegaConf.create(then)):
+            return False
+    return ledger.reserve(folder, entry)
+
+
+def stored_recipe(directory: Path) -> dict[str, Any]:
+    """The one that a job wrote as it began, which has the seed that it drew."""
+    file = directory / RECIPE
+    stored: Any = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else {}
+    return dict(stored)
 
 
 def continue_fit(config: DictConfig, entry: Entry, claim: Claim) -> None:
     """Have the job resume in place, from the furthest checkpoint of its earlier attempts."""
-    if not (claim.directory / RECIPE).is_file():
+    if not (then := OmegaConf.create(stored_recipe(claim.directory))):
         return
-    then = OmegaConf.load(claim.directory / RECIPE)
     names = contents_of(claim.directory, "run").names
     within = (each for name in names for each in (Path(name), *Path(name).parents))  # for shards
     files = {claim.directory / each for each in within if each.suffix == ".ckpt"}
-    files.update(claim.directory.glob(f"{CHECKPOINTS}/*.ckpt{ASIDE}"))  # killed as it was replaced
-    with suppress(OmegaConfBaseException):
-        for saver in _callbacks(OmegaConf.select(then, "trainer.callbacks")):
-            if isinstance(dirpath := saver.get("dirpath"), str) and not claim.name_of(dirpath):
-                files.update(Path(dirpath).expanduser().absolute().rglob("*.ckpt"))
+    folders = [claim.directory / CHECKPOINTS]
+    folders += (Path(each).expanduser().absolute() for each in _dirpaths(then))
+    for folder in folders:
+        files.update(folder.glob(f"*.ckpt{ASIDE}"))  # killed as it was replaced
+        if not claim.name_of(folder):
+            files.update(folder.rglob("*.ckpt"))
     steps = {file: _step_of(file, entry, claim) for file in files}
     if not (usable := [file for file in sorted(files) if steps[file] is not None]):
         return
@@ -50,7 +67,7 @@ def continue_fit(config: DictConfig, entry: Entry, claim: Claim) -> None:
     with suppress(OmegaConfBaseException):
         config.seed = OmegaConf.select(then, "seed")  # one that was drawn would be drawn anew
     # Set already here, for the records of a job that is killed as it starts.
-    claim.continued = (f"{LOGS}/", *(name for name in names if ".ckpt" in name))
+    claim.continued = (RECIPE, f"{LOGS}/", *(name for name in names if ".ckpt" in name))
 
 
 def _step_of(file: Path, entry: Entry, claim: Claim) -> int | None:
@@ -64,6 +81,13 @@ def _step_of(file: Path, entry: Entry, claim: Claim) -> int | None:
             is_own = claim.name_of(file) or content[SCORES]["lineage"] in entry.attempts
             return int(content["global_step"]) if is_own else None
     return None
+
+
+def _dirpaths(recipe: DictConfig) -> list[str]:
+    with suppress(OmegaConfBaseException):
+        savers = _callbacks(OmegaConf.select(recipe, "trainer.callbacks"))
+        return [dirpath for each in savers if isinstance(dirpath := each.get("dirpath"), str)]
+    return []
 
 
 def _callbacks(written: object) -> list[DictConfig]:

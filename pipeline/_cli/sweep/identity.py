@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -12,6 +13,7 @@ from typing import Any
 
 from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from trainprep._compat.hydra import only_resolvers
 from trainprep._protocol.plain import map_leaves
@@ -26,6 +28,10 @@ from trainprep.core._errors import Problems, RecipeError
 _STEADY = ("runtime.cwd", "runtime.choices", "job.name")
 #: The parts of a recipe whose paths are read. Those in `trainer` are written to.
 _READING = ("model", "data", "processor", "task", "stages", "ckpt_path")
+#: A variable that only grants access, as `NAME=value`. `PAD_TOKEN=<pad>` is a setting.
+_ACCESS = re.compile(
+    r"\w*(PASSWORD|PASSWD|SECRET|(API|ACCESS|SECRET)_?KEY(_ID)?)=.+|\w*TOKEN=[\w+/=.~-]{20,}", re.I
+)
 _MAX_READ_BYTES, _MAX_READ_FILES, _MAX_LISTED_FILES = 16 << 20, 100, 10_000
 
 
@@ -36,7 +42,7 @@ def key_of(config: DictConfig, hydra: Any, document: Document, cwd: Path, sweep:
     with suppress(RecipeError):  # the job will say what is wrong
         if "${" in str(written):
             check_expansion(config)
-            with only_resolvers({**HARMLESS, "hydra": partial(_steady, hydra)}):
+            with only_resolvers({**HARMLESS, "oc.env": _setting, "hydra": partial(_steady, hydra)}):
                 recipe = _resolved(config, written)
     recipe.pop("objective", None)  # it only ranks
     if isinstance(stages := recipe.get("stages"), dict):
@@ -44,9 +50,7 @@ def key_of(config: DictConfig, hydra: Any, document: Document, cwd: Path, sweep:
         names = [str(name) for name in own] if isinstance(own, dict) else []
         recipe["stages"] = ordered({str(k): v for k, v in stages.items()}, names, Problems())
 
-    texts: list[Any] = []
-    map_leaves([recipe.get(key) for key in _READING], texts.append)
-    paths = sorted({text for text in texts if isinstance(text, str)})
+    paths = sorted(set(_texts_in([recipe.get(key) for key in _READING])))
     files = [mark for text in paths if (mark := _mark_of(text, cwd, sweep))]
 
     variables: Any = OmegaConf.to_container(hydra.job.env_set)
@@ -63,6 +67,12 @@ def _steady(hydra: Any, key: str) -> Any:
     return OmegaConf.select(hydra, key)
 
 
+def _setting(name: str, *default: Any) -> Any:
+    """A credential counts by its name, as a new one changes no result."""
+    is_access = _ACCESS.fullmatch(f"{name}={os.environ.get(name, '')}")
+    return f"${name}" if is_access else oc.env(name, *default)
+
+
 def _resolved(node: Any, written: Any) -> Any:
     """A value that differs from launch to launch, as `${now:}` does, counts as it is written."""
 
@@ -77,7 +87,7 @@ def _resolved(node: Any, written: Any) -> Any:
             is_container = isinstance(found, Container)
             return OmegaConf.to_container(found, resolve=True) if is_container else found
         except (OmegaConfBaseException, RecursionError):
-            return [value, *named_in(value).values()]
+            return [value, *map(_setting, named_in(value))]
 
     if isinstance(written, dict):
         return {name: member(name) for name in written}
@@ -114,6 +124,17 @@ def _order_counts(mapping: dict[Any, Any], path: tuple[str, ...]) -> bool:
         return True
     is_entry = path[0] == "stages" and len(path) == 2
     return not is_entry and all(isinstance(item, dict | None) for item in mapping.values())
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Those that may name an input. A cache's folder grows as the jobs run."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+    elif isinstance(value, dict):
+        yield from _texts_in([item for name, item in value.items() if name != "cache_dir"])
 
 
 def _mark_of(text: str, cwd: Path, sweep: Path) -> object:

@@ -17,7 +17,7 @@ from trainprep._cli.job import Job, is_spared, mode_of
 from trainprep._cli.processes import end_with_parent, run_in_processes
 from trainprep._cli.secrets import hydras_environment
 from trainprep._cli.signals import uninterrupted
-from trainprep._cli.sweep.checkpoints import continue_fit, separate_checkpoints
+from trainprep._cli.sweep.checkpoints import continue_fit, separate_checkpoints, stored_recipe
 from trainprep._cli.sweep.identity import key_of
 from trainprep._cli.sweep.imports import import_libraries
 from trainprep._cli.sweep.ledger import Entry, Ledger
@@ -93,8 +93,9 @@ class SweepJob:
         work = partial(self._run, config, HydraConfig.instance().cfg, entry, claim)
         outcome = run_in_processes(work, [os.environ], fork=True)
         if outcome.failure and not claim.has_ended:
-            error = TrainprepError(f"The job {outcome.failure}")
-            self._record(entry, claim, *_failure(error, config))
+            manifest, recipe = _failure(TrainprepError(f"The job {outcome.failure}"), config)
+            begun = stored_recipe(claim.directory) if claim.has_begun else None
+            self._record(entry, claim, manifest, begun or recipe)
         import_libraries(outcome.value or ())
 
     def _is_wrong_without_torch(self, config: DictConfig) -> bool:

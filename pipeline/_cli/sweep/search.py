@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from trainprep._cli.sweep.past import PastJob
 from trainprep._cli.sweep.resume import Resume
 from trainprep._compat.hydra import set_in_sweeper
-from trainprep._compat.optuna import Search, patched_search
+from trainprep._compat.optuna import Search, Stored, patched_search
 from trainprep.core._errors import RecipeError, TrainprepError, problem
 
 
@@ -20,12 +20,16 @@ def searching(config: DictConfig, resume: Resume | None) -> AbstractContextManag
     sampler = config.hydra.sweeper.sampler
     if not config.hydra.sweeper.max_failure_rate:  # the default would end at the first failure
         set_in_sweeper(config, "max_failure_rate", 1.0)
-    # A grid has each of its points asked for again, and they are matched as any sweep's are.
-    if resume is None or str(sampler.get("_target_")).endswith("GridSampler"):
-        return patched_search(lambda search: None)
-    if (seed := sampler.get("seed")) is not None:  # it would draw the same points again
+    if resume and (seed := sampler.get("seed")) is not None:  # it would draw the same points again
         set_in_sweeper(config, "sampler.seed", (seed + 1_000_003 * len(resume.past)) % 2**32)
-    return patched_search(partial(_recall, resume))
+
+    def begin(search: Search) -> None:
+        if search.has_other_direction:
+            raise _other_study("objective")
+        if resume is not None:
+            _recall(resume, search)
+
+    return patched_search(begin)
 
 
 def as_trial(result: JobReturn) -> JobReturn:
@@ -38,37 +42,59 @@ def as_trial(result: JobReturn) -> JobReturn:
 
 def _recall(resume: Resume, search: Search) -> None:
     """Tell the study of the finished trials, and have it ask for the unfinished ones first."""
-    stored = search.trials()
+    stored, grid = search.trials(), search.take_grid()
     current, outdated = [], []
     for past in resume.past:
         with suppress(ValueError):  # the search space has moved away from it
             trial, overrides = search.trial_at(_params_of(past, search))
-            if resume.key(overrides) == past.key:
-                current.append((past, trial, overrides))
-            else:
+            if resume.key(overrides) != past.key:
                 outdated.append(trial.params)
+            elif grid is None or trial.params in grid:
+                current.append((past, trial, overrides))
     points = [trial.params for _, trial, _ in current]
-    if any(s == "COMPLETE" and at in outdated and at not in points for s, at, _ in stored):
-        text = "names a study whose trials had another recipe, and would steer this search."
-        raise RecipeError(problem("hydra.sweeper.study_name", text, "Choose a new name."))
+    complete = [each for each in stored if each.state == "COMPLETE"]
+    if any(each.params in outdated and each.params not in points for each in complete):
+        raise _other_study("recipe")
+    finished = [
+        (trial, _finite(resume.adopt(past, overrides).score()))
+        for past, trial, overrides in current
+        if past.is_finished
+    ]
+    if not all(_agrees(each, finished) for each in complete):
+        raise _other_study("objective")
 
-    def take(params: dict[str, Any], *states: str) -> int | None:
-        found = next((each for each in stored if each[0] in states and each[1] == params), None)
-        return None if found is None else stored.pop(stored.index(found))[2]
+    def take(params: dict[str, Any], state: str) -> Stored | None:
+        found = next((e for e in stored if e.state == state and e.params == params), None)
+        return None if found is None else stored.pop(stored.index(found))
 
-    for past, trial, overrides in sorted(current, key=lambda each: not each[0].is_finished):
-        if (number := take(trial.params, "RUNNING")) is not None:
-            search.abandon(number)
-        if not past.is_finished:
-            if take(trial.params, "WAITING") is None:
-                search.enqueue(trial.params)
-            continue
-        score = resume.adopt(past, overrides).score()
-        value = score if score is not None and math.isfinite(score) else None
-        if take(trial.params, "FAIL" if value is None else "COMPLETE") is None:
+    for params in points:
+        if running := take(params, "RUNNING"):
+            search.abandon(running.number)
+    for trial, value in finished:
+        if not take(trial.params, "FAIL" if value is None else "COMPLETE"):
             search.add(trial, value)
-        search.count_as_run(1)
+    search.count_as_run(len(finished))
+    unfinished = [trial.params for past, trial, _ in current if not past.is_finished]
+    for params in [*unfinished, *(each for each in grid or () if each not in points)]:
+        if not take(params, "WAITING"):
+            search.enqueue(params)
     resume.take_over()
+
+
+def _finite(score: float | None) -> float | None:
+    return score if score is not None and math.isfinite(score) else None
+
+
+def _agrees(stored: Stored, finished: list[tuple[Any, float | None]]) -> bool:
+    """Whether a stored value is that of a job at its point, if there is one."""
+    values = [value for trial, value in finished if trial.params == stored.params]
+    is_stored = partial(math.isclose, stored.value or 0, rel_tol=1e-4)  # a database may round
+    return not values or any(value is not None and is_stored(value) for value in values)
+
+
+def _other_study(what: str) -> RecipeError:
+    text = f"names a study whose trials had another {what}, and would steer this search."
+    return RecipeError(problem("hydra.sweeper.study_name", text, "Choose a new name."))
 
 
 def _params_of(past: PastJob, search: Search) -> dict[str, Any]:
