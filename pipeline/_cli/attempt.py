@@ -9,7 +9,7 @@ from trainprep._cli.signals import interruption, is_interrupt
 from trainprep._cli.topology import own_rank, planned_ranks, with_started_processes
 from trainprep._recipe import Recipe
 from trainprep._recipe.shard import shards
-from trainprep._recipe.targets import targets_in
+from trainprep._recipe.targets import is_users, targets_in
 from trainprep._report.narrator import Narrator
 from trainprep._report.progress import progress
 from trainprep._run.manifest import Manifest
@@ -56,9 +56,9 @@ def attempt(recipe: Recipe, claim: Claim, narrator: Narrator, ranks: Ranks | Non
 
 def _carry_out(run: Run, claim: Claim) -> None:
     mode = run.recipe.settings.mode
-    targets = [str(target) for _, target in targets_in(run.recipe.data)]
+    names_own_code = any(is_users(target) for _, target in targets_in(run.recipe.data))
     if run.context.dry:
-        collector.catch_up(targets)
+        collector.catch_up(names_own_code)
     if mode == "inspect":
         from trainprep._report.inspection import show_model
 
@@ -75,7 +75,7 @@ def _carry_out(run: Run, claim: Claim) -> None:
     else:
         from trainprep._training.fit import run_with_trainer
 
-        collector.catch_up(targets)
+        collector.catch_up(names_own_code)
         run_with_trainer(run, claim)
         run.ranks.exchange()  # nothing is saved unless every rank has got here
     run.finish()

@@ -11,15 +11,12 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 
 #: The folders of Python's own and of installed packages.
 INSTALLED = tuple(
     sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")
 )
-#: The packages whose objects are known to need no last collection.
-_LIBRARIES = {"trainprep", "torch", "torchvision", "timm", "transformers", "pytorch_lightning"}
 _usual: list[tuple[int, int, int]] = []
 
 
@@ -28,23 +25,17 @@ def slow_down() -> None:
     gc.set_threshold(200_000)
 
 
-def catch_up(targets: Iterable[str]) -> None:
+def catch_up(names_own_code: bool) -> None:
     """Call it after the imports: from here on, garbage may hold tensors. What exists is let be."""
     if _usual:
         gc.freeze()
-        atexit.register(_release_for_own_code, {name.partition(".")[0] for name in targets})
+        atexit.register(gc.unfreeze if names_own_code else _release_for_own_code)
         gc.set_threshold(*_usual[0])
         _usual.clear()
 
 
-def _release_for_own_code(packages: set[str]) -> None:
-    """A user's module may count on the last collection, as for a file that it has left open.
-
-    If it is installed, it shows only among the `packages` that the recipe names.
-    """
-    if not packages <= _LIBRARIES:
-        gc.unfreeze()
-        return
+def _release_for_own_code() -> None:
+    """A user's module may count on the last collection, as for a file that it has left open."""
     for module in list(sys.modules.values()):
         # Not `getattr`, which makes a lazy module load.
         spec = inspect.getattr_static(module, "__spec__", None)

@@ -24,7 +24,7 @@ from trainprep._recipe.resolve import as_data, resolve
 from trainprep._recipe.secrets import redacted
 from trainprep._recipe.settings import Settings
 from trainprep._recipe.steps import PLACEMENT, Step, check_step, ordered, parse_step
-from trainprep._recipe.targets import check_package, locate, targets_in
+from trainprep._recipe.targets import check_package, is_users, locate, targets_in
 from trainprep._recipe.training import check_training
 from trainprep.core._errors import Problems, RecipeError, did_you_mean, problem
 from trainprep.core._paths import join
@@ -186,6 +186,8 @@ def check_recipe(
         for key, target in targets_in(needed):
             with checks.collect():
                 (locate if imports else check_package)(target, key)
+                if not imports and is_users(target):
+                    break  # its import may put the next ones on the path
         if not handed_in:
             check_training(data, checks, imports)
     checks.found += blanks_in(document, steps)

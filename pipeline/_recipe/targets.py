@@ -26,6 +26,7 @@ _EXTRAS = {
     "sklearn": "digits",
     "datasets": "datasets",
 }
+_LIBRARIES = {"trainprep", "torch", "pytorch_lightning", "lightning", *_EXTRAS}
 
 
 def targets_in(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -49,6 +50,11 @@ def locate(target: str, key: str) -> Any:
         return pkgutil.resolve_name(target)
     except Exception as error:
         raise RecipeError(problem(key, f"cannot find {target!r}.", *_why(target, error))) from error
+
+
+def is_users(target: str) -> bool:
+    """Whether it is in none of the libraries that we know, so that its import may do anything."""
+    return str(target).partition(".")[0] not in _LIBRARIES
 
 
 def check_package(target: str, key: str) -> None:

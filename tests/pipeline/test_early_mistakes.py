@@ -4,10 +4,13 @@ import json
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from tests.helpers import python
-from trainprep import stages
+from trainprep import RecipeError, stages
+from trainprep._recipe import check_recipe
 from trainprep._recipe.calls import OPTIMIZERS, SCHEDULERS
+from trainprep._recipe.files import Document
 
 SCRIPT = """
 import json, sys
@@ -46,6 +49,16 @@ def test_mistakes_that_need_no_model_need_no_torch(tmp_path):
     manifest = json.loads((tmp_path / "out0/manifest.json").read_text())
     assert manifest["error"]["kind"] == "recipe" and (tmp_path / "out0/report.html").is_file()
     assert torch.__version__.startswith(manifest["versions"]["torch"])
+
+
+def test_a_users_module_may_put_a_later_target_on_the_path():
+    def check(model):
+        recipe = {"model": {"_target_": model}, "data": {"_target_": "vendored.points"}}
+        return check_recipe(OmegaConf.create(recipe), Document({}), imports=False)
+
+    assert check("tests.pipeline.training_parts.net").data["data"]
+    with pytest.raises(RecipeError, match="There is no module 'vendored'"):
+        check("torch.nn.Identity")
 
 
 def test_the_names_read_from_torchs_source_are_its_classes():

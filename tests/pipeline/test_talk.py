@@ -116,7 +116,7 @@ def test_the_collector_works_as_usual_for_the_stages(tmp_path):
     assert "planning with 701" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("use", ["c.catch_up([])", "c.INSTALLED = ''; c.catch_up(['mine.f'])"])
+@pytest.mark.parametrize("use", ["c.catch_up(False)", "c.INSTALLED = ''; c.catch_up(True)"])
 def test_a_file_that_a_users_module_left_open_is_flushed_at_the_exit(use, tmp_path):
     (tmp_path / "mine.py").write_text("LOG = open('log', 'w')\nLOG.write('kept')\ndef f(): pass")
     script = f"from trainprep._cli import collector as c; c.slow_down(); import mine; {use}"
