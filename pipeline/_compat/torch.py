@@ -337,6 +337,20 @@ def met_a_shard(error: BaseException) -> bool:
     return "mixed torch.Tensor and DTensor" in str(error)
 
 
+def optimizer_refused_by_shards(error: BaseException) -> str | None:
+    """The optimizer's class, if DTensor has raised the error in its step, outside the closure."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    if not (met_a_shard(error) or modules[-1].startswith("torch.distributed.tensor")):
+        return None
+    for frame, module in zip(reversed(frames), reversed(modules), strict=True):
+        if "lightning" in module.partition(".")[0]:
+            break
+        if isinstance(owner := frame.f_locals.get("self"), torch.optim.Optimizer):
+            return type(owner).__name__
+    return None
+
+
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()

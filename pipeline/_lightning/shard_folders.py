@@ -6,6 +6,7 @@ whose tensors stay on disk, and each rank reads its own parts, with no collectiv
 """
 
 import pickle
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -18,17 +19,19 @@ from torch import Tensor, nn
 
 from trainprep._compat import lightning
 from trainprep._lightning.optimizer_state import NAMES
-from trainprep._run.ranks import current_ranks
+from trainprep._run.ranks import Ranks, current_ranks
 from trainprep._storage.atomic import replacing, reporting, scratch_beside
 from trainprep._storage.contents import is_folder
 from trainprep._storage.loading import open_for_restore
 from trainprep._storage.weights import for_model, own_part
-from trainprep.core._errors import RecipeError, TrainprepError, problem
-from trainprep.core._shard_folder import in_memory
+from trainprep.core._errors import RecipeError, TrainprepError, listing, problem
+from trainprep.core._shard_folder import KEYS, in_memory, lost_keys
 from trainprep.core._shard_names import INDEX, is_shard_folder
-from trainprep.core._shards import is_dtensor
-from trainprep.core._values import map_tensors
+from trainprep.core._shards import gathered, is_dtensor
+from trainprep.core._values import map_tensors, tensors_in
 from trainprep.core._walk import Tree
+
+_OPTIMIZERS = "optimizer_states"
 
 
 def manage(strategy: Any) -> None:
@@ -49,7 +52,10 @@ def _save(
 
     ranks, path = current_ranks(), Path(filepath)
     _take_first_ranks_buffers(strategy, checkpoint["state_dict"])
+    parts = {f"optimizer_{n}": each for n, each in enumerate(checkpoint.get(_OPTIMIZERS, ()))}
+    keys = list(lost_keys({"state_dict": checkpoint["state_dict"], **parts}))
     with ranks.together(), ExitStack() as stack:
+        _gather_other_shards(checkpoint, ranks)
 
         def begin() -> Path:
             scratch = stack.enter_context(replacing(path))
@@ -64,7 +70,7 @@ def _save(
                 raise next(iter(error.failures.values()))[0] from None
         ranks.exchange()
         if ranks.rank == 0 and scratch.is_dir():
-            _finish(scratch, path)
+            _finish(scratch, path, keys)
 
 
 def _take_first_ranks_buffers(strategy: Any, state: dict[str, Any]) -> None:
@@ -75,12 +81,40 @@ def _take_first_ranks_buffers(strategy: Any, state: dict[str, Any]) -> None:
     state.update({key: value for key, value in buffers.items() if key in state})
 
 
-def _finish(scratch: Path, path: Path) -> None:
+def _gather_other_shards(checkpoint: dict[str, Any], ranks: Ranks) -> None:
+    """Of a callback's state, say, Lightning would save rank 0's shards, and give them to all."""
+
+    def whole(tensor: Any) -> Any:
+        if not is_dtensor(tensor):
+            return tensor
+        values = gathered(tensor)
+        return values.cpu() if ranks.rank == 0 else None
+
+    others = {k: part for k, part in checkpoint.items() if k not in ("state_dict", _OPTIMIZERS)}
+    found = {k: [t.shape for t in tensors_in(part) if is_dtensor(t)] for k, part in others.items()}
+    found = {key: shapes for key, shapes in found.items() if shapes}
+    everywhere = ranks.exchange(found)
+    if any(each != found for each in everywhere):
+        names = listing(sorted({str(key) for each in everywhere for key in each}))
+        text = f"only some ranks have put sharded tensors under {names}."
+        raise TrainprepError(problem("checkpoint", text, "Add them on every rank."))
+    checkpoint.update({key: map_tensors(whole, others[key]) for key in found})
+    if found and ranks.rank == 0:
+        warnings.warn(
+            f"trainprep: the sharded tensors under the checkpoint's {listing(map(repr, found))} "
+            "are gathered on rank 0, and a resume gives each rank the whole of them. To keep them "
+            "in shards, make them part of the module's state_dict.",
+            stacklevel=1,
+        )
+
+
+def _finish(scratch: Path, path: Path, keys: list[Any]) -> None:
     index = pickle.loads((scratch / INDEX).read_bytes())  # this process has just written it
     if not all((scratch / each.relative_path).exists() for each in index.storage_data.values()):
         text = "lacks the shards of other ranks, whose file system is not that of rank 0."
         raise TrainprepError(problem(str(path), text, "Choose a folder that all nodes share."))
     index.storage_meta = None  # it has the folder's path, which may hold a secret
+    setattr(index, KEYS, keys)
     (scratch / INDEX).write_bytes(pickle.dumps(index))
 
 
@@ -109,7 +143,7 @@ def _opened(path: Path, weights_only: bool | None) -> dict[str, Any]:
             break
         names = [group["params"] for group in saved["param_groups"]]
         checkpoint.setdefault(NAMES, []).append(names)
-        checkpoint.setdefault("optimizer_states", []).append(_numbered(saved))
+        checkpoint.setdefault(_OPTIMIZERS, []).append(_numbered(saved))
     return dict(checkpoint)
 
 
@@ -134,9 +168,7 @@ def _load_weights(strategy: Any, checkpoint: dict[str, Any], strict: bool = True
 
 def _load_optimizers(strategy: Any, checkpoint: dict[str, Any]) -> None:
     with current_ranks().together():
-        for optimizer, saved in zip(
-            strategy.optimizers, checkpoint["optimizer_states"], strict=False
-        ):
+        for optimizer, saved in zip(strategy.optimizers, checkpoint[_OPTIMIZERS], strict=False):
             pairs = zip(optimizer.param_groups, saved["param_groups"], strict=False)
             held = {n: p for a, b in pairs for p, n in zip(a["params"], b["params"], strict=False)}
             state = {

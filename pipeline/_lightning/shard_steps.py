@@ -49,6 +49,9 @@ class ShardSteps:
                 undo.enter_context(synced_batchnorm(strategy, module))
                 for optimizer in strategy.optimizers:
                     _step_mixed_groups_singly(optimizer)
+                    # A checkpoint brings the options of its own run, which may have had no shards.
+                    after_resume = optimizer.register_load_state_dict_post_hook
+                    undo.enter_context(after_resume(_step_mixed_groups_singly))
             if self._by_recipe and self._group.size() > 1:
                 blocks = SameBlocks(self._trainer)
                 undo.enter_context(wrapped(strategy, "training_step", blocks.step))

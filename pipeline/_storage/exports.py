@@ -1,5 +1,6 @@
 """`save.format`: folders for other libraries. Each appears once a reload has given the outputs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +20,12 @@ from trainprep._storage.weights import read_state
 from trainprep.core._cut import needs_runtime
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._random import derive_seed, isolated_rng
+from trainprep.core._trace.probe import copying_at_most
 from trainprep.core._walk import unwrap
 
 #: By the format, which is also the folder's name.
+#: Copies of all tensors up to a probe's usual limit could add up to the whole of a sharded model.
+_FEW = 1 << 14
 _WRITERS = {PRETRAINED: pretrained.write, ADAPTER: adapter.write}
 #: The models of these come without adapters.
 _PLAIN = ("transformers.", "timm.", "torchvision.", "torch.", "trainprep.models.")
@@ -70,9 +74,11 @@ def _write(run: Run, scratch: Path, trains: bool = False) -> Export:
     if needs_runtime(model):
         raise _needs_trainprep(recipe.settings.save.format, "its cut")
     job = Export(model, run.context, task_name(recipe), run.manifest.get("data", {}))
+    copies: AbstractContextManager[None] = nullcontext()
     if is_sharded(model):
         job = _from_saved_weights(job, scratch.parent)
-    with recipe.imports(), isolated_rng(derive_seed(run.context.seed, "export")):
+        copies = copying_at_most(_FEW)
+    with recipe.imports(), isolated_rng(derive_seed(run.context.seed, "export")), copies:
         if trains and has_adapters(model):
             job = replace(job, model=as_if_trained(model))
         _WRITERS[recipe.settings.save.format](job, scratch)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainprep._run.ranks import Ranks
 from trainprep._storage.atomic import replacing
 from trainprep._storage.weights import State, check_storable, stored_once
-from trainprep.core._shards import is_dtensor
+from trainprep.core._shards import gathered, is_dtensor
 
 
 def write_gathered(path: Callable[[], Path], state: State, ranks: Ranks) -> None:
@@ -41,8 +41,7 @@ def write_gathered(path: Callable[[], Path], state: State, ranks: Ranks) -> None
 
 
 def _append(file: IO[bytes] | None, value: Any) -> None:
-    if is_dtensor(value):  # an offloaded shard lies on the CPU
-        value = value.detach().to(value.device_mesh.device_type).full_tensor()
+    value = gathered(value) if is_dtensor(value) else value
     if file is not None and value.numel():
         flat = value.detach().to_dense().cpu().resolve_conj().contiguous().reshape(-1)
         file.write(flat.view(torch.uint8).numpy().data)

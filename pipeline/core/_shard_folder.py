@@ -4,8 +4,10 @@ torch's own reader unpickles the folder's index, and each value that is no tenso
 This one needs no process group, and reads only the chunks that a requested part overlaps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +21,10 @@ from trainprep.core._shard_names import INDEX
 from trainprep.core._shards import Region, overlap, shape_of, whole
 from trainprep.core._torch_file import PLAIN_PART, Unreadable, read_torch_file, why_unreadable
 from trainprep.core._values import map_tensors
+
+#: An attribute that trainprep adds to the index, with the result of `lost_keys`.
+KEYS = "trainprep_keys"
+_Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,13 @@ class _Chunks:
     def __init__(self) -> None:
         self._last: dict[_Place, Tensor] = {}
 
-    def get(self, place: _Place) -> Tensor:
+    def get(self, place: _Place, shape: tuple[int, ...]) -> Tensor:
         if place not in self._last:
             self._last.clear()
             try:
-                self._last[place] = place.read()
+                if getattr(chunk := place.read(), "shape", None) != shape:
+                    raise Unreadable("a chunk is not the one that the index describes")
+                self._last[place] = chunk
             except (Unreadable, OSError) as error:
                 reason = why_unreadable(place.file, error)
                 raise RecipeError(problem(str(place.file), *reason)) from error
@@ -84,7 +92,7 @@ class StoredTensor(Tensor):
         wanted = tuple(slice(own.start + at, own.start + at + size) for own, at, size in axes)
         for region, place in self._places:
             if (both := overlap(wanted, region)) is not None:
-                part[both[0]] = self._chunks.get(place)[both[1]]
+                part[both[0]] = self._chunks.get(place, shape_of(region))[both[1]]
 
     def _sliced(self, dim: int = 0, start: int | None = None, end: int | None = None) -> Self:
         region = list(self._region)
@@ -106,6 +114,8 @@ class StoredTensor(Tensor):
             tensor, size, dim = args[0], args[1], args[2] if args[2:] else 0
             starts = range(0, max(tensor.shape[dim], 1), max(size, 1))
             return [tensor._sliced(dim, start, start + size) for start in starts]
+        if isinstance(args[0], cls) and func.overloadpacket.__name__.endswith("_"):
+            raise RuntimeError("a sharded checkpoint's tensor stays on disk: edit its `clone()`")
         return func(*in_memory(args), **in_memory(kwargs or {}))
 
 
@@ -143,7 +153,22 @@ def _content(folder: Path, trust: bool) -> dict[str, Any]:
         else:
             value = _tensor(key, entry.state, places, chunks)
         _insert(content, (index.get("planner_data") or {}).get(key, (key,)), value)
+    for path, keys in index.get(KEYS, ()):
+        stored = reduce(getitem, path, content) if keys else {}
+        _insert(content, path, {key: stored[str(key)] for key in keys})
     return content
+
+
+def lost_keys(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, list[Any]]]:
+    """torch turns keys into text, and drops an empty dict. Gives such dicts, the inner first."""
+    if isinstance(value, Mapping):
+        for key, member in value.items():
+            yield from lost_keys(member, (*path, str(key)))
+        if not value or any(type(key) is not str for key in value):
+            yield path, list(value)
+    elif isinstance(value, list):
+        for at, member in enumerate(value):
+            yield from lost_keys(member, (*path, at))
 
 
 def _places_in(folder: Path, stored: dict[Any, Any]) -> dict[tuple[str, tuple[int, ...]], _Place]:
@@ -152,6 +177,8 @@ def _places_in(folder: Path, stored: dict[Any, Any]) -> dict[tuple[str, tuple[in
     for item, info in stored.items():
         file = folder / Path(info.state["relative_path"]).name
         place = _Place(file, info.state["offset"], info.state["length"])
+        if transforms := info.state.get("transform_descriptors"):
+            raise ValueError(f"{file.name} is encoded with {transforms[0]}, which is not supported")
         if file not in sizes:
             sizes[file] = file.stat().st_size
         if place.start + place.length > sizes[file]:

@@ -24,6 +24,12 @@ def local(tensor: Tensor) -> Tensor:
         return part.detach()
 
 
+def gathered(tensor: Any) -> Tensor:
+    """The whole of a DTensor, whose shard may be offloaded to the CPU. All ranks must call it."""
+    values: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return values
+
+
 def region_of(tensor: Tensor) -> Region:
     """Where `local(tensor)` lies in the whole. Raises ValueError if that is no rectangle."""
     region = list(whole(tensor.shape))

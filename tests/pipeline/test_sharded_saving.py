@@ -3,25 +3,31 @@
 Each step takes the whole training set, so that any number of ranks must end with the same weights.
 """
 
+import gc
+import importlib
 import json
 import pickle
 import resource
 import shutil
 import signal
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import yaml
 from safetensors.torch import load_file
 
 import trainprep
-from tests.helpers import ROOT, command
+from tests.helpers import ROOT, command, python
+from tests.pipeline.fsdp_parts import Odd
 from tests.pipeline.lightning_parts import Lit
-from tests.ranks import job, on_ranks
+from tests.ranks import LOOPBACK, fork_ranks, job
 from trainprep._cli import main
 from trainprep._recipe.calls import checkpoint_file
 from trainprep._run.ranks import current_ranks
@@ -29,6 +35,7 @@ from trainprep._storage import atomic
 from trainprep._storage.gathering import write_gathered
 from trainprep._storage.weights import read_state, write_state
 from trainprep.core._shard_folder import in_memory, read_shard_folder
+from trainprep.core._trace.probe import copying_at_most, probe
 from trainprep.data import Splits, tokens
 
 SAVER = {"_target_": "pytorch_lightning.callbacks.ModelCheckpoint", "filename": "{epoch}"}
@@ -57,12 +64,43 @@ TEST = {
     "defaults": [{"model": "llama_tiny"}, {"task": "causal_lm"}, "_self_"],
     "data": {"_target_": f"{__name__}.held_out"},
 }
+ODD = {
+    "defaults": [{"task": "classification"}, "_self_"],
+    "model": {"_target_": f"{__name__}.Noted"},
+    "data": {"_target_": "tests.pipeline.fsdp_parts.splits"},
+    "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "foreach": True},
+    "trainer": {"max_epochs": 1, "limit_val_batches": 0},
+}
+NOTES = {1: "one", "empty": {}, "inner": [{2: {}}]}
 EARLY = "checkpoints/epoch_0.ckpt"
 #: With it, only a restore leads to the same weights.
 OTHER_START = "++seed=7"
 IDS = torch.arange(8)[None]
 
 pytestmark = pytest.mark.slow
+
+
+class Noted(Odd):
+    def get_extra_state(self):
+        return NOTES
+
+    def set_extra_state(self, state):
+        assert state == NOTES
+
+
+class Copying(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *args):
+        self.head = module.net.head.weight.detach().clone()
+
+    def state_dict(self):
+        return {"head": self.head}
+
+
+class Unsuited(torch.optim.SGD):
+    def step(self, closure):
+        closure()
+        weight = self.param_groups[0]["params"][-1]
+        weight.data.add_(torch.ones(weight.shape))
 
 
 def sharded(*arguments, recipe="llama.yaml", mode="fit", **options):
@@ -82,8 +120,10 @@ def files_of_at_most(size, rank):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     if dist.get_rank() == rank:
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def on_two_ranks():
@@ -95,11 +135,17 @@ def on_two_ranks():
     if dist.get_rank() == 0:
         shutil.copytree("two", "full", symlinks=True)
     dist.barrier()
-    with files_of_at_most(4000, rank=1):
+    with mock.patch.object(dcp, "save", files_of_at_most(4000, rank=1)(dcp.save)):
         again = "trainer.max_epochs=4", "trainer.callbacks=[]", "ckpt_path=full"
         found["full"] = sharded(*again, out="full", status=3)
+    more = "trainer.max_epochs=2", f"+trainer.callbacks=[{{_target_: {__name__}.Copying}}]"
+    with warnings.catch_warnings(record=True) as caught:
+        sharded("ckpt_path=odd", *more, recipe="odd.yaml", out="odd_two")
+    found["warned"] = [str(each.message) for each in caught]
+    found["unsuited"] = sharded(recipe="unsuited.yaml", out="unsuited", status=2)
+    state = large_state()
     with files_of_at_most(9000, rank=0), pytest.raises(trainprep.TrainprepError) as raised:
-        write_gathered(lambda: Path("full.safetensors"), large_state(), current_ranks())
+        write_gathered(lambda: Path("full.safetensors"), state, current_ranks())
     return {**found, "unwritten": str(raised.value)}
 
 
@@ -126,17 +172,34 @@ def held_out():
     return Splits(splits.train, test=splits.val)
 
 
+def launch():
+    """Both worlds fork from one process, as the imports would cost each rank more than its work."""
+    for module in ("peft", "transformers.models.llama.modeling_llama", "torch.distributed.tensor"):
+        importlib.import_module(module)
+    gc.freeze()
+    for world, function in ((2, on_two_ranks), (3, on_three_ranks)):
+        assert fork_ranks(function, world) == 0
+        for file in list(Path().glob("result*")):
+            file.rename(f"{world}.{file}")
+
+
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    for name, recipe in {"llama.yaml": LLAMA, "lora.yaml": LORA, "test.yaml": TEST}.items():
-        (folder / name).write_text(yaml.safe_dump(recipe))
+    unsuited = {**ODD, "optimizer": {"_target_": f"{__name__}.Unsuited"}}
+    recipes = {"llama": LLAMA, "lora": LORA, "test": TEST, "odd": ODD, "unsuited": unsuited}
+    for name, recipe in recipes.items():
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         one = alone("save.format=pretrained", out="one")
-    two, other = on_ranks(on_two_ranks, folder)
+        alone(recipe="odd.yaml", out="odd")
+    done = python("-c", f"from {__name__} import launch; launch()", cwd=folder, env=LOOPBACK)
+    assert done.returncode == 0, done.stderr[-6000:]
+    files = (folder / f"{name}.pickle" for name in ("2.result0", "2.result1", "3.result0"))
+    two, other, tested = (pickle.loads(file.read_bytes()) for file in files)
     two["unwritten"] = [two["unwritten"], other["unwritten"]]
-    return folder, {"one": one, **two, "tested": on_ranks(on_three_ranks, folder, world=3)[0]}
+    return folder, {"one": one, **two, "tested": tested}
 
 
 @pytest.fixture
@@ -215,12 +278,43 @@ def test_all_ranks_hear_that_the_weights_cannot_be_written(runs):
     assert not [*Path().glob("full.*"), *Path().glob(".*.partial")]
 
 
+def test_a_resume_keeps_mixed_groups_off_the_kernels_for_many_tensors(runs):
+    saved = read_shard_folder(Path("odd_two/checkpoints/last.ckpt"))
+    assert saved["global_step"] == 4
+    assert saved["optimizer_0"]["param_groups"][0]["foreach"] is False
+
+
+def test_extra_state_and_a_callbacks_shards_are_stored_whole(runs):
+    saved = read_shard_folder(Path("odd_two/checkpoints/last.ckpt"))
+    assert saved["state_dict"]["net._extra_state"] == NOTES
+    head = saved["callbacks"]["Copying"]["head"]
+    assert type(head) is torch.Tensor
+    assert torch.equal(head, weights("odd_two")["head.weight"])
+    assert any("'callbacks' are gathered on rank 0" in text for text in runs["warned"])
+
+
+def test_an_optimizer_that_cannot_step_on_shards_is_named(runs):
+    assert "optimizer: Unsuited cannot step on sharded" in runs["unsuited"]["error"]["message"]
+
+
+def test_the_checks_of_an_export_need_not_copy_mapped_weights(runs):
+    layer = torch.nn.Linear(16, 64, bias=False)
+    layer.weight.data = read_state(Path("two/model.safetensors"))["model.embed_tokens.weight"]
+    place = layer.weight.data_ptr()
+    with copying_at_most(100), probe(layer):
+        assert layer.weight.data_ptr() == place
+    with probe(layer):
+        assert layer.weight.data_ptr() != place
+
+
 def test_slices_of_a_stored_tensor_cross_its_chunks(runs):
     stored = read_shard_folder(Path("two_three/checkpoints/last.ckpt"))["state_dict"]
     stored, whole = stored["net.lm_head.weight"], weights("two_three")["model.embed_tokens.weight"]
     for part in (slice(20, 50), (slice(-3, None), slice(2, 5)), 23, slice(0, 64, 5), slice(9, 3)):
         assert torch.equal(in_memory(stored[part]), whole[part])
     assert torch.equal(torch.cat(stored.split(10)), whole)
+    with pytest.raises(RuntimeError, match="clone"):
+        stored[:3].zero_()
 
 
 class Touch:
@@ -249,8 +343,6 @@ def test_a_damaged_folder_is_named_and_runs_no_code(runs, tmp_path, name, conten
 
 
 def test_a_folder_of_the_first_release_resumes():
-    import pytorch_lightning as pl
-
     from tests.pipeline.lightning_parts import INIT, QUIET, loader, recipe
 
     folder = ROOT / "tests/fixtures/sharded-0.1.0"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from trainprep.core._walk import Node, Tree
 
 # A parameter that cannot be copied lazily is copied outright up to this size. Larger ones are
 # mapped checkpoints, where a copy would double the model's memory.
-_COPY_LIMIT = 1 << 22
+_COPY_LIMIT = ContextVar("copy_limit", default=1 << 22)
 #: Converts a tensor to a probe's device and dtype.
 _Place = Callable[[Tensor], Tensor]
 #: A probe's lazy copies, one for each storage and dtype.
@@ -139,7 +140,17 @@ def _scratch(node: Node, place: _Place, copies: _Copies) -> Tensor:
         return data.clone()
     if (lazy := _lazy_copy(data, copies)) is not None:
         return lazy
-    return data.clone() if _is_renormed(node) or data.numel() <= _COPY_LIMIT else data
+    return data.clone() if _is_renormed(node) or data.numel() <= _COPY_LIMIT.get() else data
+
+
+@contextmanager
+def copying_at_most(values: int) -> Iterator[None]:
+    """For the block, probes leave larger mapped parameters in place, and undo no write to them."""
+    token = _COPY_LIMIT.set(values)
+    try:
+        yield
+    finally:
+        _COPY_LIMIT.reset(token)
 
 
 def _is_renormed(node: Node) -> bool:
