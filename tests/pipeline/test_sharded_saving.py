@@ -12,6 +12,7 @@ import shutil
 import signal
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -143,10 +144,16 @@ def on_two_ranks():
         sharded("ckpt_path=odd", *more, recipe="odd.yaml", out="odd_two")
     found["warned"] = [str(each.message) for each in caught]
     found["unsuited"] = sharded(recipe="unsuited.yaml", out="unsuited", status=2)
+    with mock.patch.object(dcp, "save", partial(save_on_own_disk, dcp.save)):
+        found["apart"] = sharded(recipe="odd.yaml", out="apart", status=3)
     state = large_state()
     with files_of_at_most(9000, rank=0), pytest.raises(trainprep.TrainprepError) as raised:
         write_gathered(lambda: Path("full.safetensors"), state, current_ranks())
     return {**found, "unwritten": str(raised.value)}
+
+
+def save_on_own_disk(save, state, checkpoint_id):
+    return save(state, checkpoint_id="other_node" if dist.get_rank() else checkpoint_id)
 
 
 def large_state():
@@ -271,6 +278,11 @@ def test_a_rank_that_cannot_write_spares_the_last_checkpoint(runs):
     assert "last.ckpt: could not be written" in runs["full"]["error"]["message"]
     assert not list(Path("full").rglob("*.partial"))
     assert read_shard_folder(checkpoint_file("full"))["global_step"] == 3
+
+
+def test_nodes_without_a_shared_folder_are_told_so(runs):
+    assert "Choose a folder that all nodes share" in runs["apart"]["error"]["message"]
+    assert not list(Path("apart").rglob("*.distcp"))
 
 
 def test_all_ranks_hear_that_the_weights_cannot_be_written(runs):
