@@ -109,7 +109,7 @@ class EagerDispatchMode(TorchDispatchMode):
 
 
 class BeforeCollectives(EagerDispatchMode):
-    """In its block, calls `announce` with the name of each operator that involves other ranks."""
+    """In its block, tells `announce` of each operator that involves other ranks, before it runs."""
 
     def __init__(self, announce: Callable[[str], object]) -> None:
         super().__init__()
@@ -122,11 +122,29 @@ class BeforeCollectives(EagerDispatchMode):
             name = func.__name__.partition(".")[0].strip("_")
             if any(word in name.replace("_", "") for word in _COLLECTIVES):
                 with unobserved():
-                    self._announce(name)
+                    self._announce(name + _fsdp_purpose())
         return func(*args, **(kwargs or {}))
 
 
 _COLLECTIVES = ("reduce", "gather", "scatter", "broadcast", "alltoall", "barrier")
+
+
+def _fsdp_purpose() -> str:
+    """The weights that FSDP2 is exchanging. Its collectives would pair those of any two units."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("foreach_all_gather", "foreach_reduce"):
+            weights = frame.f_locals.get("fsdp_params", ())
+            return f" for {', '.join(str(each._param_fqn) for each in weights)}"
+        frame = frame.f_back
+    return ""
+
+
+def average_over_gloo(modules: Iterable[nn.Module]) -> None:
+    """On a CPU, let FSDP2 divide gradients itself: the reduce-scatter of torch 2.8 only sums."""
+    for group in fsdp_parts(modules):
+        if hasattr(group, "fsdp_params") and group.device.type == "cpu":
+            group.force_sum_reduction_for_comms = True
 
 
 def waited_for(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainprep._compat.lightning import synced_batchnorm, wrapped
-from trainprep._compat.torch import is_saved
+from trainprep._compat.torch import average_over_gloo, is_saved
 from trainprep._lightning.same_blocks import SameBlocks
 from trainprep.core._shards import is_dtensor, local
 from trainprep.core._walk import Tree
@@ -42,6 +42,7 @@ class ShardSteps:
     def installed(self) -> Iterator[None]:
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         plugin = strategy.precision_plugin
+        average_over_gloo(module.modules())  # also what lies outside the recipe's network
         with ExitStack() as undo:
             undo.enter_context(wrapped(plugin, "clip_grad_by_norm", _clip_by_norm))
             undo.enter_context(wrapped(plugin, "clip_grad_by_value", _clip_by_value))

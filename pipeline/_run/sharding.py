@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import buffer_table, convert_tensors, parameter_table, refused_a_scalar
+from trainprep._compat.torch import (
+    average_over_gloo,
+    buffer_table,
+    convert_tensors,
+    parameter_table,
+    refused_a_scalar,
+)
 from trainprep._protocol import Context, Finding, finding
 from trainprep._recipe import Step
 from trainprep.core._construct.deferred import MIN_BYTES, Deferred
@@ -170,6 +176,7 @@ class Sharding:
         """Allocate and write this rank's shards. Returns what to add to build's record."""
         findings = self._own_values()
         self._allocate(device)
+        average_over_gloo(self._model.modules())
         shards = []
         for weight in self._weights:
             for tensor in weight.now():

@@ -5,6 +5,7 @@ starts a collective that another will not join, and no backend's timeout has to 
 """
 
 import pickle
+import textwrap
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -124,9 +125,10 @@ def _reason(places: tuple[str, ...], errors: tuple[Exception | None, ...]) -> Ex
             note_rank(error, rank)
             return error
     rank = next((rank for rank, place in enumerate(places) if place != places[0]), 1)
+    first, other = (textwrap.shorten(places[at], 160, placeholder=" ...") for at in (0, rank))
     return OutOfStep(
-        f"the ranks went different ways: rank 0 came to {places[0]}, and rank {rank} to "
-        f"{places[rank]}. All ranks must call the same layers, where those hold collectives."
+        f"the ranks went different ways: rank 0 came to {first}, and rank {rank} to {other}. "
+        "All ranks must call the same layers, where those hold collectives."
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from trainprep._protocol import Context, Stage
+from trainprep._protocol import Context, Stage, finding
 from trainprep.core._batch import Batch
 from trainprep.core._errors import RecipeError
 from trainprep.core._lockstep import lockstep
@@ -55,7 +55,7 @@ class Verify(Stage):
     def _check_shards(
         self, tree: Tree, context: Context, rules: bounds.MatchedRules
     ) -> report.VerifyPlan:
-        batches, rank = shared_batches(tree, context, rules, self.options, self.key)
+        batches, rank, parting = shared_batches(tree, context, rules, self.options, self.key)
         whose = f"The batches are those of rank {rank}."
         try:
             plan = self._check(tree, context, rules, batches)
@@ -67,6 +67,9 @@ class Verify(Stage):
             plan.summary.append(f"all ranks ran the batches of rank {rank}, after their own")
         for found in plan.findings if rank else ():
             found.update(message=f"{found['message']} {whose}", rank=rank)  # type: ignore[call-arg]
+        if parting is not None:
+            text = f"on their own batches, {parting} Training would hang or mix up weights."
+            plan.findings.append(finding("sharded", "warning", "", text))
         return plan
 
     def _check(

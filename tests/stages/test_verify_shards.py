@@ -98,6 +98,24 @@ class Underivable(torch.autograd.Function):
         return grad
 
 
+class Routed(nn.Module):
+    """A batch's first value picks one of two experts, whose sizes differ."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList([nn.Linear(6, 4), nn.Linear(6, 40)])
+
+    def forward(self, x):
+        return self.experts[int(x[0, 0] > 0)](x)[:, :4]
+
+
+class Reader(Net):
+    """Its batch has no tensor."""
+
+    def forward(self, texts, read=float):
+        return super().forward(X * read(texts[0]))
+
+
 def trained(recipe):
     """The dtype of the weights changes after the checks, which FSDP's first forward would fix."""
     torch.manual_seed(0)
@@ -125,6 +143,9 @@ def scenario():
     seen["bad batch"] = raised(after_the_first_block(refusing), X[: 7 if rank == 1 else 8])
     seen["bad rank"] = raised(after_the_first_block(lambda x: x[9] if rank == 3 else x), X)
     seen["bad backward"] = verified(partial(Net, after_the_first_block(Underivable.apply)), X, fsdp)
+    seen["routed"] = verified(Routed, X * (-1) ** rank, fsdp)["findings"]
+    seen["text"] = verified(Reader, {"texts": ["nan" if rank == 2 else "1"]}, fsdp)["findings"]
+    seen["closure"] = verified(Reader, {"texts": ["1"], "read": lambda _: 1 + rank / 9}, fsdp)
     seen["trained"] = trained(RECIPE), trained({"seed": 0})
     seen["fixes"] = verified(partial(Net, two_zeros), X, fsdp, fixes=True)["summary"]
     return seen
@@ -162,6 +183,21 @@ def test_a_rank_that_raises_between_collectives_ends_all_with_its_message(ranks)
         assert "seven samples" in seen["bad batch"] and "of rank 1" in seen["bad batch"]
         assert "index 9 is out of bounds" in seen["bad rank"]
         assert "no way back" in seen["bad backward"]["findings"][0]["message"]
+
+
+@pytest.mark.slow
+def test_ranks_whose_batches_call_different_blocks_are_told_so(ranks):
+    for seen in ranks:
+        (message,) = [each["message"] for each in seen["routed"] if each["check"] == "sharded"]
+        assert "experts.0.weight" in message and "experts.1.weight" in message
+
+
+@pytest.mark.slow
+def test_batches_may_hold_other_things_than_tensors(ranks):
+    for seen in ranks:
+        assert (seen["text"][0]["check"], seen["text"][0]["rank"]) == ("finite", 2)
+        assert seen["closure"] == ranks[0]["closure"] | {"seconds": seen["closure"]["seconds"]}
+        assert seen["closure"]["status"] == "passed"
 
 
 @pytest.mark.slow
