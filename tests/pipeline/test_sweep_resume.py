@@ -152,7 +152,8 @@ def test_jobs_are_matched_by_their_recipe_and_none_is_overwritten(tmp_path):
     folder, subdir = Folder(tmp_path, SCORED), "hydra.sweep.subdir=x${vars.x}"
     folder.sweep("vars.x=1,2", subdir)
     before = folder.stamps()
-    folder.resume("vars.x=4,2", subdir)
+    folder.resume("vars.x=4,2", "seed=0", "objective=val_loss", subdir)
+    assert (folder.out / "summary.csv").read_text().startswith("job,status,vars.x,parameters")
     rows = [("0", "1", "x1"), ("1", "2", "x2"), ("2", "4", "x4")]
     assert folder.table("job", "vars.x", "directory") == rows
 

@@ -64,7 +64,7 @@ def _summarise(ledger: Ledger, resume: Resume | None, held: ExitStack) -> Sweep 
     if not entries:
         return None
     if resume is not None:
-        entries += (others := resume.others())
+        entries += (others := resume.others(entries))
         sweep_progress.show_resumed(len(resume.kept), len(others), resume.outdated())
     sweep = _collected(claim.directory, entries)
     if writes:

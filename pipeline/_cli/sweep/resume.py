@@ -86,10 +86,20 @@ class Resume:
         self._has_matched = True
         return self._keep(past, overrides)
 
-    def others(self) -> list[Entry]:
+    def others(self, asked: list[Entry]) -> list[Entry]:
         """The finished jobs that nothing has asked for, and that the recipe still describes."""
         rest = (past for past in self._rest() if past.is_finished and self._is_current(past))
-        return [self._entry(past, past.overrides) for past in rest]
+        fixed = [each for each in asked[0].overrides if all(each in e.overrides for e in asked)]
+        return [self._entry(past, self._respelled(past, fixed)) for past in rest]
+
+    def _respelled(self, past: PastJob, fixed: list[str]) -> list[str]:
+        """With the command's overrides where they mean the same, or a ranking would split them."""
+        overrides = [each for each in past.overrides if _name(each).split(".")[0] != "objective"]
+        for new in (each for each in fixed if each not in overrides):
+            changed = [*(each for each in overrides if _name(each) != _name(new)), new]
+            if self.key(changed) == past.key:
+                overrides = changed
+        return overrides
 
     def outdated(self) -> list[int]:
         """The numbers of the finished jobs of another recipe."""
@@ -184,6 +194,10 @@ class Resume:
             folder / str(number) if folder == self._claim.directory else Path(f"{folder}-{number}")
         )
         return [path_override("hydra.sweep.subdir", beside)]
+
+
+def _name(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
 
 
 def _split(config: DictConfig) -> tuple[DictConfig, Any]:
