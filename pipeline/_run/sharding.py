@@ -175,6 +175,7 @@ class Sharding:
     def finish(self, device: torch.device | None, values: bool) -> dict[str, Any]:
         """Allocate and write this rank's shards. Returns what to add to build's record."""
         findings = self._own_values()
+        self._refuse_new_ties()
         self._allocate(device)
         average_over_gloo(self._model.modules())
         shards = []
@@ -201,6 +202,15 @@ class Sharding:
         findings += [*self._unsharded(), *self._held_whole(), *self._stay_whole()]
         findings += self._split_ties()
         return {"summary": self._summary(drawn_whole), "findings": findings}
+
+    def _refuse_new_ties(self) -> None:
+        paths: dict[int, list[str]] = {}
+        for weight in self._weights:
+            for tensor in weight.now() if weight.values is not None else ():
+                paths.setdefault(id(tensor), []).append(weight.path)
+        if tied := [each for each in paths.values() if len(each) > 1]:
+            text = f"sharding has tied {listing(tied[0])}, which were to get different values."
+            raise RecipeError(problem("shard", text, "Tie them in the model's constructor."))
 
     def _own_values(self) -> list[Finding]:
         waiting = (weight for weight in self._weights if weight.values is not None)

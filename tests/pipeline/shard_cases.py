@@ -61,6 +61,9 @@ class Odd(nn.Module):
         self.token = nn.Parameter(torch.randn(5, 3) * 0.02)
         self.cut = nn.Parameter(nn.init.trunc_normal_(torch.empty(5, 3)))
         self.batch(torch.randn(4, 5))  # its operator writes the statistics without saying so
+        torch.set_default_dtype(torch.float64)
+        self.signs = nn.Parameter(torch.randn(520, 520).gt(0) * 0.1)
+        torch.set_default_dtype(torch.float32)
         self.counted = nn.Parameter(torch.arange(7.0))
         self.rotated = nn.Parameter(torch.randn(5, 3, dtype=torch.complex64))
 

@@ -288,6 +288,14 @@ def test_a_tie_that_the_function_splits_is_reported():
     assert_holds_its_rows(result.model, tensors_of(trainprep.prepare(NETS["init"]).model))
 
 
+def test_a_tie_that_the_function_makes_is_refused():
+    def shard(model):
+        model.down.bias = model.norm.bias
+
+    with pytest.raises(RecipeError, match=r"shard: sharding has tied norm\.bias.* down\.bias"):
+        trainprep.prepare(NETS["no init"], shard=shard)
+
+
 def test_buffers_survive_a_function_that_calls_to_empty():
     def shard(model):
         cases.on_mesh(mesh)(model)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from trainprep._compat.torch import dispatches, lazy_clone, was_denied_memory, w
 from trainprep._compat.transformers import is_downloading
 from trainprep.core._construct.deferred import Deferred
 from trainprep.core._construct.postpone import ESCAPES, Escapes, Postponer, intercepting, postponing
-from trainprep.core._construct.programs import Elementwise, Place, Program
+from trainprep.core._construct.programs import Elementwise, Place, Program, Write
 from trainprep.core._construct.streams import OwnSeeds, PlainStream
 from trainprep.core._construct.watcher import (
     FACTORIES,
@@ -170,6 +171,8 @@ class _Call:
     def __init__(self, args: Args, kwargs: Kwargs, deferred: Deferred) -> None:
         self._operands: list[_Recalled] = []
         self.cost = 1
+        #: Integers times a float have this type, and constructors often set it for a while.
+        self._default_dtype = torch.get_default_dtype()
 
         def noted(tensor: Tensor) -> Tensor:
             storage = storage_of(tensor)
@@ -183,13 +186,18 @@ class _Call:
         with unwatched():
             self._arguments = map_tensors(noted, (args, kwargs))
 
-    def arguments(self) -> tuple[Args, Kwargs]:
+    def repeat(self, func: Any, *first: Tensor) -> Any:
         def recalled(number: Tensor) -> Tensor:
             values, place, size = self._operands[int(number)]
             return values if isinstance(values, Tensor) else place.on(values.on_scratch(size))
 
-        arguments: tuple[Args, Kwargs] = map_tensors(recalled, self._arguments)
-        return arguments
+        args, kwargs = map_tensors(recalled, self._arguments)
+        outer = torch.get_default_dtype()
+        torch.set_default_dtype(self._default_dtype)
+        try:
+            return func(*first, *args, **kwargs)
+        finally:
+            torch.set_default_dtype(outer)
 
 
 class _Holder(Postponer):
@@ -313,11 +321,7 @@ class _Holder(Postponer):
         call = _Call(args[1:], kwargs, self.deferred)
         if earlier is None or earlier.cost + call.cost > _MAX_COST:
             return False
-
-        def write(tensor: Tensor) -> None:
-            rest, keywords = call.arguments()
-            func(tensor, *rest, **keywords)
-
+        write: Write = partial(call.repeat, func)
         steps = (*earlier.steps, (place, write))
         self.deferred.postpone(storage, Program(steps, cost=earlier.cost + call.cost))
         return True
@@ -336,8 +340,7 @@ class _Holder(Postponer):
                 return tensor
 
             def write(target: Tensor) -> None:
-                args, kwargs = call.arguments()
-                target.copy_(tensors_in(func(*args, **kwargs))[number])
+                target.copy_(tensors_in(call.repeat(func))[number])
 
             place, blank = Place.of(tensor), UntypedStorage(storage.nbytes(), device="cpu")
             self.deferred.postpone(blank, Program(((place, write),), cost=call.cost))
