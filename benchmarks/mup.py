@@ -1,6 +1,8 @@
 """The best learning rate at three widths, with muP and with the model's own init.
 
 It trains the Llama of examples/llama_mup.yaml on Python's language reference, as bytes.
+Compare the best rates, and not the losses: each is of one seed, and muP carries over the base
+model's init, which is not tuned and is small for its width.
 """
 
 import functools

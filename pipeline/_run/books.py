@@ -37,6 +37,8 @@ class Books:
         self._sizes = {n: size_of(n) for n in tensors if n in self._loaded and not n.dropped}
         #: The loaded values that the stage dropped or overwrote. `update` counts them.
         self.losses: list[Loss] = []
+        #: The paths of the parameters that the stage made from no old one. `update` finds them.
+        self.drawn: list[str] = []
 
     @property
     def before(self) -> Tree:
@@ -54,6 +56,7 @@ class Books:
         paths, heirs = self._new_paths(after, named)
         new = [node for node in after.tensors if self._before.find(node.value) is None]
         sources = {node: heirs.get(node.path) or self.lineage.source_of(node.value) for node in new}
+        self.drawn = [n.path for n in new if n.kind == "parameter" and sources[n] is None]
         self._count_losses(after, sources)
         self._follow_loaded(after, sources)
         self._follow_pins(after, paths)

@@ -19,7 +19,7 @@ from trainprep._run.history import remembered
 from trainprep._run.manifest import Record, passed
 from trainprep._run.runner import Run
 from trainprep.core._errors import RecipeError, listing, problem
-from trainprep.core._mup import Factors, Group, by_factors, kind_of
+from trainprep.core._mup import Factors, Group, Member, by_factors, kind_of
 from trainprep.core._timed import ever_trainable
 from trainprep.core._walk import Tree, join
 
@@ -53,7 +53,8 @@ class Scaling:
         """By the parameter's id, for a class of optimizer. Empty for one of an unknown kind."""
         if (kind := kind_of(optimizer) or self._treat_as) is None:
             return {}
-        return {key: Factors.of(change, kind) for key, change in self._changes.items()}
+        cls = optimizer if isinstance(optimizer, type) else Optimizer
+        return {key: Factors.of(change, cls, kind) for key, change in self._changes.items()}
 
     def holds(self, optimizer: Optimizer) -> bool:
         return any(id(p) in self._changes for g in optimizer.param_groups for p in g["params"])
@@ -99,7 +100,7 @@ def _ignores(optimizer: Optimizer, factors: dict[int, Factors]) -> bool:
 def mup_groups(
     model: nn.Module,
     optimizer: type[Optimizer],
-    groups: Iterable[Group] | Iterable[Tensor] | None = None,
+    groups: Iterable[Group] | Iterable[Member] | None = None,
     **options: Any,
 ) -> list[Group]:
     """The parameter groups for a model that has been through a `mup` stage.

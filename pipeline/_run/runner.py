@@ -46,6 +46,7 @@ from trainprep._run.sharding import Sharding, too_early, without_values
 from trainprep._run.shards import is_flattened, refuse_without_values
 from trainprep._run.sources import make_data
 from trainprep._run.timed import note_reached, previewed
+from trainprep._run.unscaled import unscaled
 from trainprep._run.variants import Variants
 from trainprep._run.zeros import lost_zeros, unheld_zeros
 from trainprep.core._errors import CheckFailed, RecipeError, TrainprepError, listing, problem
@@ -250,6 +251,7 @@ class Run:
         reloads = Reloads(stage, books.before) if stage.effect == "structure" else None
         outcome = apply_plan(stage, books, plan, record)
         add_to_record(record, outcome if isinstance(outcome, (dict, Plan)) else None)
+        add_to_record(record, {"findings": unscaled(stage.name, books.drawn, self.context.records)})
         raise_findings(record)
         if books.losses:
             record["lost"] = totals(books.losses)

@@ -195,9 +195,10 @@ class Mup(Stage):
             text = "has nothing to train: all that grows with the width is frozen."
             raise RecipeError(problem(f"{self.key}.coordinate_check", text))
         optimizer = variant.optimizer([{"params": parameters}])
-        if (kind := kind_of(type(optimizer)) or self.options.treat_as) is None:
+        cls = type(optimizer)
+        if (kind := kind_of(cls) or self.options.treat_as) is None:
             return optimizer
-        factors = {id(tree[c.path].value): Factors.of(dict(c), kind) for c in changes}
+        factors = {id(tree[c.path].value): Factors.of(dict(c), cls, kind) for c in changes}
         members, given = by_factors(parameters, factors), optimizer.param_groups[0]
         return variant.optimizer([{"params": own, **f.scaled(given)} for f, own in members.items()])
 

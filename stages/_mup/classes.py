@@ -29,7 +29,7 @@ class Classes:
         self.findings: list[Finding] = []
         self.summary: list[str] = []
         nodes = [node for node in model.tree.parameters if node.value.is_floating_point()]
-        _require_twins(nodes, base.tree, key)
+        _require_twins(model.tree, base.tree, key)
         #: By path, how many times the base model's inputs and outputs a tensor has.
         self._ratios = {node.path: self._ratios_of(node) for node in nodes}
         #: The constant factors that the forward lacks, by the parameter that takes them.
@@ -174,18 +174,27 @@ def _last_norm(tree: Tree) -> Paths:
     return Paths(node.path for node in tree.parameters if node.owner in norms[-1:])
 
 
-def _require_twins(nodes: list[Node], base: Tree, key: str) -> None:
-    if lazy := [n.path for n in (*nodes, *base.parameters) if nn.parameter.is_lazy(n.value)]:
+def _require_twins(model: Tree, base: Tree, key: str) -> None:
+    both = *model.parameters, *base.parameters
+    if lazy := [node.path for node in both if nn.parameter.is_lazy(node.value)]:
         text = f"needs the sizes of the lazy {listing(dict.fromkeys(lazy))}."
         raise RecipeError(problem(key, text, "Add `inputs` or `data`."))
-    if lacking := list(_lacking(nodes, base)):
-        text = f"the base model has nothing like {listing(lacking)}."
-        hint = "It may differ from the model in width only: keep the depth and the layers."
-        raise RecipeError(problem(key, text, hint))
+    hint = "It may differ from the model in width only: keep the depth and the layers."
+    if lacking := list(_lacking(model, base)):
+        raise RecipeError(
+            problem(key, f"the base model has nothing like {listing(lacking)}.", hint)
+        )
+    if extra := list(_lacking(base, model)):
+        raise RecipeError(problem(key, f"only the base model has {listing(extra)}.", hint))
 
 
-def _lacking(nodes: list[Node], base: Tree) -> Iterator[str]:
-    for node in nodes:
-        twin = base.get(node.path)
-        if twin is None or twin.kind == "module" or twin.value.ndim != node.value.ndim:
+def _lacking(tree: Tree, other: Tree) -> Iterator[str]:
+    for node in tree.parameters:
+        twin = other.get(node.path)
+        if node.value.is_floating_point() and (
+            twin is None
+            or twin.kind == "module"
+            or twin.value.ndim != node.value.ndim
+            or (node.value.numel() and not twin.value.numel())
+        ):
             yield node.path

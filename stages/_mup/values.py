@@ -31,6 +31,7 @@ _RULES: list[_Rule] = [
     lambda fan_in, fan_out: fan_out**-0.5,
     lambda fan_in, fan_out: (fan_in + fan_out) ** -0.5,
     lambda fan_in, fan_out: max(fan_in, fan_out) ** -0.5,
+    lambda fan_in, fan_out: (fan_in * fan_out) ** -0.5,  # queries that hold attention's scale
 ]
 _CONSTANT, _BY_FAN_IN = _RULES[:2]
 

@@ -127,6 +127,24 @@ def test_ones_own_groups_are_split():
         trainprep.mup_groups(DeepMLP(), torch.optim.SGD)
 
 
+def test_named_parameters_are_split_and_keep_their_names():
+    model = trainprep.prepare(recipe(mlp())).model
+    groups = trainprep.mup_groups(model, torch.optim.AdamW, model.named_parameters(), lr=1.0)
+    groups = torch.optim.AdamW(groups).param_groups
+    rates = {name: group["lr"] for group in groups for name in group["param_names"]}
+    assert [rates[f"{name}.weight"] for name in ("linear0", "linear1", "fc")] == [1, 0.25, 0.25]
+
+
+@pytest.mark.parametrize(("decoupled", "decays"), [(False, [0.25, 1, 4]), (True, [1, 4, 4])])
+def test_a_decay_that_adam_adds_keeps_its_share_of_the_gradient(decoupled, decays):
+    """The gradients go as 1 / m, 1 / m and 1, and what training adds as 1, 1 / m and 1 / m."""
+    model = trainprep.prepare(recipe(mlp())).model
+    given = {"lr": 0.1, "weight_decay": 1.0, "decoupled_weight_decay": decoupled}
+    groups = trainprep.mup_groups(model, torch.optim.Adam, **given)
+    names = "linear0.weight", "linear1.weight", "fc.weight"
+    assert [options(groups, model, name)[1] for name in names] == decays
+
+
 def test_a_plain_loop_is_warned_once_if_it_goes_without_the_groups(caplog):
     model = trainprep.prepare(recipe(mlp())).model
     torch.optim.Adam(trainprep.mup_groups(model, torch.optim.Adam, lr=0.1)).step()

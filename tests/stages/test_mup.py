@@ -134,6 +134,17 @@ def test_a_factor_that_the_code_has_on_a_tied_readout_counts():
     assert gain.unique().tolist() == [0.5]
 
 
+def test_queries_that_are_drawn_by_the_head_size_too_look_fresh():
+    """T5 has attention's scale in their std, which muP takes from 1 / m to 1 / m ** 1.5."""
+    tokens = dict.fromkeys(("input_ids", "decoder_input_ids"), gpt2()["inputs"]["input_ids"])
+    sizes = {"vocab_size": 50, "d_model": WIDTH, "d_kv": WIDTH, "num_heads": 1, "num_layers": 1}
+    source = recipe(transformer("T5Model", "T5Config", tokens, None, d_ff=8, **sizes))
+    plain = unscaled(source)
+    result = trainprep.prepare(source, copy.deepcopy(plain))
+    assert record_of(result)["findings"] == []
+    assert factors(result.model, plain)["encoder.block.0.layer.0.SelfAttention.q.weight"] == 0.5
+
+
 class Tied(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -193,6 +204,19 @@ def test_the_base_goes_through_the_earlier_stages_and_a_preset_comes_first():
     assert found["check"] == "mup_order" and "after: init" in found["message"]
 
 
+def test_a_layer_that_is_drawn_after_the_stage_is_said():
+    def warned(width, path, layer):
+        source = recipe(mlp(), width)
+        source["stages"]["replace"] = {"rules": {"new": {"path": path, "with": layer}}}
+        found = trainprep.prepare(source).manifest["stages"][-1]["findings"]
+        return [each["path"] for each in found if each["check"] == "mup_order"]
+
+    linear = {"_target_": "torch.nn.Linear", "in_features": WIDTH, "out_features": 4}
+    assert warned(128, "fc", linear) == ["fc.weight"]
+    assert warned(32, "fc", linear) == []
+    assert warned(128, "linear1", {"_target_": "torch.nn.Identity"}) == []
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -201,6 +225,7 @@ def test_the_base_goes_through_the_earlier_stages_and_a_preset_comes_first():
         ({"base": ["vars.width"]}, "base: cannot build the model with vars.width"),
         ({"base": ["+vars.other=32"]}, "base: changes the shape of no parameter"),
         ({"base": ["vars.width=32", "model.depth=2"]}, "has nothing like linear2.weight"),
+        ({"base": ["vars.width=32", "model.depth=4"]}, "only the base model has linear3.weight"),
         ({"coordinate_check": {**CHECK, "values": [8, 8]}}, "needs two widths"),
         ({"coordinate_check": {**CHECK, "key": "seed"}}, "key: seed changes the shape of no"),
     ],
@@ -228,6 +253,12 @@ def test_the_check_passes_with_mup_and_fails_without(model, optimizer):
     page = render_report(failure.value.manifest, "")
     assert page.count('<g class="curve c8">') == len(found["paths"])
     assert f"<title>{found['path']}: slope" in page
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_base_without_width_is_refused():
+    with pytest.raises(trainprep.RecipeError, match=r"has nothing like linear0\.weight"):
+        trainprep.prepare(recipe(mlp(), base=["vars.width=0"]))
 
 
 class Branching(DeepMLP):
