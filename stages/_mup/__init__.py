@@ -167,7 +167,7 @@ class Mup(Stage):
             plan.summary.append(
                 f"coordinate check of {counted(len(result.layers), 'layer')}"
                 f"{'' if training.has_own_loss else ', on random targets'}: "
-                f"the steepest slope is {worst.slope:.2f}, of {worst.path or 'the output'}"
+                f"the steepest slope is {worst.slope:z.2f}, of {worst.path or 'the output'}"
             )
 
     def _growing(self, check: CoordinateCheck) -> set[str]:
