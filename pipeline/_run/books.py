@@ -37,7 +37,7 @@ class Books:
         self._sizes = {n: size_of(n) for n in tensors if n in self._loaded and not n.dropped}
         #: The loaded values that the stage dropped or overwrote. `update` counts them.
         self.losses: list[Loss] = []
-        #: The paths of the parameters that the stage made from no old one. `update` finds them.
+        #: The paths of the parameters that the stage made from no old one, if `lineage` ran.
         self.drawn: list[str] = []
 
     @property

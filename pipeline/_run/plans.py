@@ -12,6 +12,7 @@ from trainprep._protocol.plan import UNSTORED
 from trainprep._recipe.secrets import unredacted
 from trainprep._run.books import Books
 from trainprep._run.manifest import Record
+from trainprep._run.unscaled import scaled_by
 from trainprep.core._errors import TrainprepError, listing, problem
 from trainprep.core._timed import count_later_stage
 
@@ -45,7 +46,8 @@ def apply_plan(stage: Stage, books: Books, plan: Any, record: Record) -> object:
     """Apply a plan, given as plain data, and keep the books."""
     context, model = stage.context, books.before.root.value
     # A stage that copes with postponed fills writes in place, and must see its own operators.
-    watches = (context.loaded or context.optimizer) and not stage.handles_deferred
+    follows = context.loaded or context.optimizer or scaled_by(context.records)
+    watches = follows and not stage.handles_deferred
     with ExitStack() as watching:
         watching.enter_context(context.computing())
         if watches:

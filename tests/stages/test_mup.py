@@ -205,16 +205,17 @@ def test_the_base_goes_through_the_earlier_stages_and_a_preset_comes_first():
 
 
 def test_a_layer_that_is_drawn_after_the_stage_is_said():
-    def warned(width, path, layer):
-        source = recipe(mlp(), width)
-        source["stages"]["replace"] = {"rules": {"new": {"path": path, "with": layer}}}
+    def warned(kind, rule, width=128, **keys):
+        source = recipe(mlp(), width) | keys
+        source["stages"][kind] = {"rules": {"new": rule}}
         found = trainprep.prepare(source).manifest["stages"][-1]["findings"]
         return [each["path"] for each in found if each["check"] == "mup_order"]
 
     linear = {"_target_": "torch.nn.Linear", "in_features": WIDTH, "out_features": 4}
-    assert warned(128, "fc", linear) == ["fc.weight"]
-    assert warned(32, "fc", linear) == []
-    assert warned(128, "linear1", {"_target_": "torch.nn.Identity"}) == []
+    rule = {"path": "fc", "with": linear}
+    assert warned("replace", rule) == warned("replace", rule, mode="plan") == ["fc.weight"]
+    assert warned("replace", rule, width=32) == []
+    assert warned("narrow", {"keep": 0.5}) == []
 
 
 @pytest.mark.parametrize(
