@@ -140,9 +140,9 @@ def _fsdp_purpose() -> str:
     return ""
 
 
-def average_over_gloo(modules: Iterable[nn.Module]) -> None:
+def average_over_gloo(model: nn.Module) -> None:
     """On a CPU, let FSDP2 divide gradients itself: the reduce-scatter of torch 2.8 only sums."""
-    for group in fsdp_parts(modules):
+    for group in fsdp_parts(model.modules()):
         if hasattr(group, "fsdp_params") and group.device.type == "cpu":
             group.force_sum_reduction_for_comms = True
 

@@ -42,7 +42,7 @@ class ShardSteps:
     def installed(self) -> Iterator[None]:
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         plugin = strategy.precision_plugin
-        average_over_gloo(module.modules())  # also what lies outside the recipe's network
+        average_over_gloo(module)  # also what lies outside the recipe's network
         with ExitStack() as undo:
             undo.enter_context(wrapped(plugin, "clip_grad_by_norm", _clip_by_norm))
             undo.enter_context(wrapped(plugin, "clip_grad_by_value", _clip_by_value))

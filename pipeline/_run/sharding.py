@@ -177,7 +177,7 @@ class Sharding:
         findings = self._own_values()
         self._refuse_new_ties()
         self._allocate(device)
-        average_over_gloo(self._model.modules())
+        average_over_gloo(self._model)
         shards = []
         for weight in self._weights:
             for tensor in weight.now():
