@@ -1,12 +1,13 @@
 """The best learning rate at three widths, with muP and with the model's own init.
 
 It trains the Llama of examples/llama_mup.yaml on Python's language reference, as bytes.
-Compare the best rates, and not the losses: each is of one seed, and muP carries over the base
-model's init, which is not tuned and is small for its width.
+Compare the best rates, and not the losses: muP carries over the base model's init, which is not
+tuned and is small for its width.
 """
 
 import functools
 import math
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from examples.example_data import python_manual
 
 RECIPE = Path(__file__).parents[1] / "examples/llama_mup.yaml"
 WIDTHS, POWERS = (32, 96, 256), range(-10, -3)
+#: Near the highest rate that trains, seeds differ by more than neighbouring rates do.
+SEEDS = range(3)
 STEPS, WARMUP, BATCH = 120, 12, 12
 
 
@@ -30,9 +33,13 @@ def text() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @functools.cache
-def held_out_loss(width: int, rate: float, mup: bool) -> float:
+def mean_loss(width: int, rate: float, mup: bool) -> float:
+    return statistics.fmean(held_out_loss(width, rate, mup, seed) for seed in SEEDS)
+
+
+def held_out_loss(width: int, rate: float, mup: bool, seed: int) -> float:
     stage = "stages.mup.coordinate_check" if mup else "stages.mup"
-    overrides = ["seed=0", "mode=prep", f"vars.width={width}", "stages.verify=null"]
+    overrides = [f"seed={seed}", "mode=prep", f"vars.width={width}", "stages.verify=null"]
     model = trainprep.prepare(RECIPE, overrides=[*overrides, f"{stage}=null"]).model
     groups = trainprep.mup_groups(model, torch.optim.AdamW, lr=rate) if mup else model.parameters()
     optimizer = torch.optim.AdamW(groups, rate, fused=True)
@@ -56,7 +63,7 @@ def run() -> Iterator[Row]:
         best = []
         for width in WIDTHS:
             # At the base width, the two are the same model.
-            losses = {p: held_out_loss(width, 2.0**p, mup and width != WIDTHS[0]) for p in POWERS}
+            losses = {p: mean_loss(width, 2.0**p, mup and width != WIDTHS[0]) for p in POWERS}
             best.append(min(losses, key=losses.__getitem__))
             table = "  ".join(f"2^{power}: {loss:.3f}" for power, loss in losses.items())
             yield Row(f"{name}, width {width}: log2 of the best rate", best[-1], detail=table)
