@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainprep._compat.lightning import synced_batchnorm, wrapped
 from trainprep._compat.torch import average_over_gloo, is_saved
 from trainprep._lightning.same_blocks import SameBlocks
+from trainprep.core._errors import RecipeError, problem
 from trainprep.core._shards import is_dtensor, local
 from trainprep.core._walk import Tree
 
@@ -49,6 +50,7 @@ class ShardSteps:
             if self._trainer.state.fn == "fit":
                 undo.enter_context(synced_batchnorm(strategy, module))
                 for optimizer in strategy.optimizers:
+                    _refuse_adafactor(optimizer)
                     _step_mixed_groups_singly(optimizer)
                     # A checkpoint brings the options of its own run, which may have had no shards.
                     after_resume = optimizer.register_load_state_dict_post_hook
@@ -81,6 +83,19 @@ class ShardSteps:
         """The outermost unit keeps its gathered weights for a backward, which does not come."""
         for unit in self._units:
             unit.reshard()
+
+
+def _refuse_adafactor(optimizer: torch.optim.Optimizer) -> None:
+    """On torch 2.8 it takes other steps than on whole weights, without an error."""
+    parameters: list[Any] = [each for group in optimizer.param_groups for each in group["params"]]
+    is_split = any(is_dtensor(each) and each.device_mesh.size() > 1 for each in parameters)
+    if is_split and isinstance(optimizer, torch.optim.Adafactor):
+        raise RecipeError(unsuited_optimizer(type(optimizer).__name__))
+
+
+def unsuited_optimizer(name: str, *reasons: str) -> str:
+    hint = "Take one that works element by element, such as AdamW or SGD."
+    return problem("optimizer", f"{name} cannot step on sharded weights.", *reasons, hint)
 
 
 def _step_mixed_groups_singly(optimizer: torch.optim.Optimizer) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from trainprep._compat import lightning
 from trainprep._compat.torch import met_a_shard, optimizer_refused_by_shards
+from trainprep._lightning.shard_steps import unsuited_optimizer
 from trainprep._recipe.settings import Settings
 from trainprep._recipe.shard import shards
 from trainprep._run.runner import Run
@@ -59,8 +60,7 @@ def _mistake(error: Exception, settings: Settings) -> str | None:
         )
         return problem("ckpt_path", reason, f"{type(error).__name__}: {text}", hint)
     if name := optimizer_refused_by_shards(error):
-        hint = "Take one that works element by element, such as AdamW or SGD."
-        return problem("optimizer", f"{name} cannot step on sharded weights.", text, hint)
+        return unsuited_optimizer(name, text)
     if shards(settings.trainer) and met_a_shard(error):
         reason = "a weight was used while it was in shards, outside a call of its block."
         hint = (

@@ -1,6 +1,7 @@
 """DTensors: whether a tensor is one, the part that this rank holds, and where that lies."""
 
 import functools
+import math
 import sys
 from typing import Any
 
@@ -26,7 +27,18 @@ def local(tensor: Tensor) -> Tensor:
 
 def gathered(tensor: Any) -> Tensor:
     """The whole of a DTensor, whose shard may be offloaded to the CPU. All ranks must call it."""
-    values: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    mesh = tensor.device_mesh
+    tensor = tensor.detach().to(mesh.device_type)
+    cuts = {axis: each for axis, each in enumerate(tensor.placements) if hasattr(each, "dim")}
+    strided = (each.dim for each in cuts.values() if hasattr(each, "split_factor"))
+    if not any(tensor.shape[dim] % math.prod(map(mesh.size, cuts)) for dim in strided):
+        values: Tensor = tensor.full_tensor()
+        return values
+    # torch 2.8 gathers uneven strided shards out of order. Among zeros, a sum of bytes is exact.
+    values = local(tensor).new_zeros(tensor.shape)
+    values[region_of(tensor)] = local(tensor)
+    for axis in cuts:
+        torch.distributed.all_reduce(values.view(torch.uint8), group=mesh.get_group(axis))
     return values
 
 

@@ -17,6 +17,7 @@ from torch.nn.utils import parametrizations
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import trainprep
+from trainprep.core._shards import gathered
 
 HERE = "tests.pipeline.shard_cases"
 
@@ -178,6 +179,15 @@ def assert_gathers_to(model, expected):
         assert tensor.requires_grad == expected[name].requires_grad, name
 
 
+def _gather_uneven_strides(grid):
+    """Each half of the 6 rows goes to two ranks."""
+    torch.manual_seed(0)
+    layer = nn.Linear(3, 6)
+    expected = [each.detach().clone() for each in layer.parameters()]
+    fully_shard(parallelize_module(layer, grid["inner"], ColwiseParallel()), mesh=grid["outer"])
+    assert all(map(torch.equal, map(gathered, layer.parameters()), expected))
+
+
 def _compare(world):
     flat = init_device_mesh("cpu", (world,))
     shards = [(on_mesh(flat), NETS if world == 3 else ["init"]), (tensor_parallel(flat), ["init"])]
@@ -185,6 +195,7 @@ def _compare(world):
         grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
         shards = [(on_mesh(grid), ["init"])]
         shards += [(tensor_parallel(grid["inner"], grid["outer"]), ["init", "no init"])]
+        _gather_uneven_strides(grid)
     for shard, names in shards:
         for name in names:
             model = trainprep.prepare(NETS[name], shard=shard).model

@@ -72,6 +72,7 @@ ODD = {
     "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "foreach": True},
     "trainer": {"max_epochs": 1, "limit_val_batches": 0},
 }
+UNSUITED = {"Unsuited": f"{__name__}.Unsuited", "Adafactor": "torch.optim.Adafactor"}
 NOTES = {1: "one", "empty": {}, "inner": [{2: {}}]}
 EARLY = "checkpoints/epoch_0.ckpt"
 #: With it, only a restore leads to the same weights.
@@ -143,7 +144,8 @@ def on_two_ranks():
     with warnings.catch_warnings(record=True) as caught:
         sharded("ckpt_path=odd", *more, recipe="odd.yaml", out="odd_two")
     found["warned"] = [str(each.message) for each in caught]
-    found["unsuited"] = sharded(recipe="unsuited.yaml", out="unsuited", status=2)
+    for name in UNSUITED:
+        found[name] = sharded(recipe=f"{name}.yaml", out=name, status=2)
     with mock.patch.object(dcp, "save", partial(save_on_own_disk, dcp.save)):
         found["apart"] = sharded(recipe="odd.yaml", out="apart", status=3)
     state = large_state()
@@ -193,8 +195,8 @@ def launch():
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    unsuited = {**ODD, "optimizer": {"_target_": f"{__name__}.Unsuited"}}
-    recipes = {"llama": LLAMA, "lora": LORA, "test": TEST, "odd": ODD, "unsuited": unsuited}
+    recipes = {"llama": LLAMA, "lora": LORA, "test": TEST, "odd": ODD}
+    recipes |= {name: {**ODD, "optimizer": {"_target_": cls}} for name, cls in UNSUITED.items()}
     for name, recipe in recipes.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
     with pytest.MonkeyPatch.context() as patch:
@@ -305,8 +307,9 @@ def test_extra_state_and_a_callbacks_shards_are_stored_whole(runs):
     assert any("'callbacks' are gathered on rank 0" in text for text in runs["warned"])
 
 
-def test_an_optimizer_that_cannot_step_on_shards_is_named(runs):
-    assert "optimizer: Unsuited cannot step on sharded" in runs["unsuited"]["error"]["message"]
+@pytest.mark.parametrize("name", UNSUITED)
+def test_an_optimizer_that_cannot_step_on_shards_is_named(runs, name):
+    assert f"optimizer: {name} cannot step on sharded" in runs[name]["error"]["message"]
 
 
 def test_the_checks_of_an_export_need_not_copy_mapped_weights(runs):
