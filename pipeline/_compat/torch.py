@@ -192,6 +192,43 @@ def fsdp_parts(modules: Iterable[nn.Module]) -> list[Any]:
     return list({id(part): part for part in parts}.values())
 
 
+@contextmanager
+def zeros_for_missing_gradients(
+    units: list[nn.Module], note: Callable[[Tensor, bool], None]
+) -> Iterator[None]:
+    """In the block, FSDP2 reduces a gradient for each weight that trains, if only one of zeros.
+
+    `note` gets the shard of each such weight, and whether its gradient is a real one.
+    """
+
+    def reduce(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
+        for each in group.fsdp_params:
+            if (weight := getattr(each, "_unsharded_param", None)) is None:
+                continue
+            if weight.grad is not None or each.unsharded_accumulated_grad is not None:
+                note(each.sharded_param, True)
+            elif weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)
+                note(each.sharded_param, False)
+        post_backward(*args)
+
+    # On the objects, and not with `patched`, as a GPU's backward runs in another thread.
+    with ExitStack() as undo:
+        for part in fsdp_parts(units):
+            if hasattr(part, "fsdp_params"):
+                part.post_backward = functools.partial(reduce, part, part.post_backward)
+                undo.callback(delattr, part, "post_backward")
+        yield
+
+
+def called_units(units: list[nn.Module]) -> list[int]:
+    """A number for each call of a unit with weights since the last backward."""
+    parts = fsdp_parts(units)
+    numbers = {id(part): number for number, part in enumerate(parts)}
+    calls = (group for part in parts for group in getattr(part, "post_forward_order", ()))
+    return [numbers[id(group)] for group in calls]
+
+
 def is_under_fsdp(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on this module, or on one around it."""
     return bool(vars(module).get("_is_fsdp_managed_module"))

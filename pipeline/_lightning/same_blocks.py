@@ -4,17 +4,19 @@ FSDP does not know which block a collective is for. Ranks that skip different on
 LayerDrop, would join the shards of two blocks without an error, or wait for ever.
 """
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from trainprep._compat.torch import called_units
 from trainprep.core import Listener, ModuleCall, trace
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._walk import Tree
 
-#: Each comparison waits for the device, so only the first training batches have them.
+#: Each comparison waits for the device, so only the first training batches have one at each block.
 BATCHES = 4
 
 
@@ -22,7 +24,8 @@ class SameBlocks(Listener):
     def __init__(self, trainer: Any) -> None:
         self._module, self._device = trainer.lightning_module, trainer.strategy.root_device
         tree = Tree(self._module, tensors=False)
-        self._paths = [node.path for node in tree.modules if hasattr(node.value, "reshard")]
+        units = [node for node in tree.modules if hasattr(node.value, "reshard")]
+        self._units, self._paths = [node.value for node in units], [node.path for node in units]
         self._left = BATCHES
 
     def step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -34,18 +37,29 @@ class SameBlocks(Listener):
         self._compare(len(self._paths))
         return output
 
+    def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if len(self._extremes(zlib.crc32(repr(called_units(self._units)).encode()))) > 1:
+            raise _refusal("the ranks went through different blocks in this step")
+        return backward(*args, **kwargs)
+
     def enter_module(self, call: ModuleCall) -> None:
         if call.path in self._paths:
             self._compare(self._paths.index(call.path))
 
-    def _compare(self, place: int) -> None:
-        ends = torch.tensor([-place, place], device=self._device)
+    def _extremes(self, number: int) -> set[int]:
+        ends = torch.tensor([-number, number], device=self._device)
         dist.all_reduce(ends, dist.ReduceOp.MAX)
-        if len(places := {abs(end) for end in ends.tolist()}) > 1:
+        return {abs(end) for end in ends.tolist()}
+
+    def _compare(self, place: int) -> None:
+        if len(places := self._extremes(place)) > 1:
             one, other = ([*self._paths, "the step's end"][at] for at in sorted(places))
-            text = f"one rank came to {one} and another to {other}, but all must call the same."
-            hint = (
-                "Turn off what skips blocks by chance or by the batch, such as LayerDrop, or name "
-                "modules here that every step calls."
-            )
-            raise RecipeError(problem("shard.blocks", text, hint))
+            raise _refusal(f"one rank came to {one} and another to {other}")
+
+
+def _refusal(seen: str) -> RecipeError:
+    hint = (
+        "Turn off what skips blocks by chance or by the batch, such as LayerDrop, or name "
+        "modules here that every step calls."
+    )
+    return RecipeError(problem("shard.blocks", f"{seen}, but all must call the same.", hint))

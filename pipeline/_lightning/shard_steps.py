@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from trainprep._compat.lightning import synced_batchnorm, wrapped
 from trainprep._compat.torch import average_over_gloo, is_saved
 from trainprep._lightning.same_blocks import SameBlocks
+from trainprep._lightning.same_gradients import SameGradients
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._shards import is_dtensor, local
 from trainprep.core._walk import Tree
@@ -22,15 +22,14 @@ class ShardSteps:
     """Make it once the module is sharded and on its device.
 
     Args:
-        by_recipe: whether `shard.blocks` sharded it. A module that shards itself sees to the
-            gradients of what it leaves whole.
+        by_recipe: whether `shard.blocks` sharded it. A module that shards itself sees to it that
+            all ranks reduce the same gradients.
     """
 
     def __init__(self, trainer: Any, by_recipe: bool) -> None:
         self._trainer, self._by_recipe = trainer, by_recipe
         self._group = trainer.strategy.device_mesh["data_parallel"].get_group()
         tree = Tree(trainer.lightning_module)
-        self._whole = [n.value for n in tree.parameters if n.registered and not is_dtensor(n.value)]
         self._units = [node.value for node in tree.modules if hasattr(node.value, "reshard")]
         self._buffers: list[tuple[nn.Module, str]] = [
             (node.owner.value, node.name)
@@ -58,10 +57,11 @@ class ShardSteps:
             if self._by_recipe and self._group.size() > 1:
                 blocks = SameBlocks(self._trainer)
                 undo.enter_context(wrapped(strategy, "training_step", blocks.step))
-            for each in self._whole:
-                if self._by_recipe and each.requires_grad:
-                    average = partial(_average, self._group)
-                    undo.enter_context(each.register_post_accumulate_grad_hook(average))
+                undo.enter_context(wrapped(plugin, "backward", blocks.backward))
+                gradients = SameGradients(self._trainer, self._group)
+                undo.enter_context(wrapped(plugin, "backward", gradients.backward))
+                for optimizer in () if module.automatic_optimization else strategy.optimizers:
+                    undo.enter_context(optimizer.register_step_pre_hook(gradients.before_step))
             undo.callback(self.end_evaluation)
             yield
 
@@ -103,11 +103,6 @@ def _step_mixed_groups_singly(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         if len({getattr(each, "device_mesh", None) for each in group["params"]}) > 1:
             group.update({name: False for name in ("foreach", "fused") if name in group})
-
-
-def _average(group: Any, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    dist.all_reduce(parameter.grad.div_(group.size()), group=group)
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -63,6 +63,35 @@ class Skipping(Odd):
         return self.head(self.blocks[torch.distributed.get_rank()](x))
 
 
+class Experts(nn.Module):
+    """Each sample goes to one expert. Some get none on a rank, and some none at all in a step."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(8))
+        self.gains = nn.ParameterList(torch.tensor(0.5) for _ in range(8))
+
+    def forward(self, x):
+        choices, out = x.argmax(1), x.clone()
+        for choice in choices.unique().tolist():
+            rows = choices == choice
+            out[rows] += self.gains[choice] * self.experts[choice](x[rows])
+        return out
+
+
+def routed():
+    return nn.Sequential(nn.Flatten(), Experts(), Experts(), nn.Linear(8, 3))
+
+
+class SkippingLater(Odd):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += torch.is_grad_enabled()
+        at = torch.distributed.get_rank() if self.steps > 5 else 0
+        return self.head(self.blocks[at](self.blocks[1](self.blocks[0](self.stem(x).flatten(1)))))
+
+
 class Lit(pl.LightningModule):
     """A module for the recipe's `model`, which leaves the sharding to `shard.blocks`."""
 

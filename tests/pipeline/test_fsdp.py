@@ -49,6 +49,8 @@ FITS = {
     "lora": "llama.yaml +stages.build.dtype=bfloat16 "
     "+stages.lora={r:2,rules:{q:{path:'**.q_proj'}},train:[{type:norm}]}",
     "module": f"odd.yaml model._target_={PARTS}.Lit task=null",
+    "experts": f"odd.yaml model._target_={PARTS}.routed shard.blocks.type=Experts "
+    "+optimizer.momentum=0.9 optimizer.weight_decay=0.1",
     "hybrid": "odd.yaml shard.replicas=2",
 }
 
@@ -69,7 +71,7 @@ def fit(name):
 
 
 def on_two():
-    runs = {name: fit(name) for name in ("norm", "value", "tied", "lora", "module")}
+    runs = {name: fit(name) for name in ("norm", "value", "tied", "lora", "module", "experts")}
     runs["batchnorm"] = job(
         "odd.yaml", "trainer=fsdp", "mode=fit", "+model.norm=true", "batch.size=4", out="batchnorm"
     )
@@ -77,6 +79,8 @@ def on_two():
     runs["tested"] = job(*tested, "ckpt_path=batchnorm", out="tested_on_two")
     skipping = ("odd.yaml", "trainer=fsdp", "mode=fit", f"model._target_={PARTS}.Skipping")
     runs["skipping"] = job(*skipping, out="skipping", status=2)
+    later = (*skipping[:-1], f"model._target_={PARTS}.SkippingLater", "batch.size=2")
+    runs["later"] = job(*later, out="later", status=2)
     job(*LOSSES, "trainer=fsdp", "batch.size=4", out="losses")
     job(*SPLIT, "trainer=fsdp", "shard.tensor_parallel=2", "batch.size=8", out="split")
     return runs
@@ -107,7 +111,7 @@ def assert_as_one_process(name, manifest):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["norm", "value", "tied", "lora", "module"])
+@pytest.mark.parametrize("name", ["norm", "value", "tied", "lora", "module", "experts"])
 def test_two_ranks_train_as_one_process(two, monkeypatch, name):
     monkeypatch.chdir(two[0])
     assert_as_one_process(name, two[1][name])
@@ -155,6 +159,7 @@ def test_validation_uses_the_statistics_that_are_saved(two, monkeypatch):
 def test_ranks_that_call_different_blocks_are_refused(two):
     message = two[1]["skipping"]["error"]["message"]
     assert "one rank came to net.blocks.0 and another to net.blocks.1" in message
+    assert "different blocks in this step" in two[1]["later"]["error"]["message"]
 
 
 @pytest.mark.slow
