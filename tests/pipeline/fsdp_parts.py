@@ -79,8 +79,25 @@ class Experts(nn.Module):
         return out
 
 
+class Recurrent(nn.GRU):
+    is_ready = False
+
+    def forward(self, x):
+        return super().forward(x[None])[0][0]
+
+    @torch.no_grad()
+    def flatten_parameters(self):
+        """On a CPU too, this moves the weights to new memory, as cuDNN's does."""
+        super().flatten_parameters()
+        for weight in self._flat_weights:
+            if type(weight) is nn.Parameter and weight.is_cpu and self.is_ready:
+                weight.set_(weight.clone())
+
+
 def routed():
-    return nn.Sequential(nn.Flatten(), Experts(), Experts(), nn.Linear(8, 3))
+    recurrent = Recurrent(8, 8)
+    recurrent.is_ready = True
+    return nn.Sequential(nn.Flatten(), Experts(), Experts(), recurrent, nn.Linear(8, 3))
 
 
 class SkippingLater(Odd):

@@ -254,6 +254,22 @@ def test_one_gpu_trains_over_nccl_as_without_sharding(tmp_path, precision):
     torch.testing.assert_close(sharded, one, rtol=0, atol=1e-4 if precision == "32-true" else 2e-2)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_one_gpu_trains_a_sharded_cudnn_rnn_and_tests_it(tmp_path):
+    write_recipes(tmp_path)
+    words = ["odd.yaml", f"model._target_={PARTS}.routed", "batch.size=8", "trainer.devices=1"]
+    for out, *more in (
+        ("gpu", "trainer=gpu", "mode=fit"),
+        ("fsdp", "trainer=fsdp", "mode=fit"),
+        ("tested", "trainer=fsdp", "mode=test", "+stages.verify={}"),
+    ):
+        done = command(*words, *more, f"hydra.run.dir={out}", cwd=tmp_path)
+        assert done.returncode == 0, done.stderr[-4000:]
+    one, sharded = (load_file(tmp_path / out / "model.safetensors") for out in ("gpu", "fsdp"))
+    torch.testing.assert_close(sharded, one, rtol=0, atol=1e-4)
+
+
 def test_a_precision_that_lightning_lacks_is_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_recipes(tmp_path)
