@@ -1,15 +1,13 @@
 """Claiming a job's folder, ahead of the files that Hydra writes there."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainprep._cli.logs import log_files
 from trainprep._cli.secrets import hydras_environment
 from trainprep._cli.topology import node_rank, own_rank
 from trainprep._compat.hydra import held_back_configs
@@ -37,7 +35,7 @@ def holding(claim: Claim, config: DictConfig) -> Iterator[None]:
     if not is_writer(config):
         yield
         return
-    claim.logs = [name for file in _log_files() if (name := claim.name_of(file))]
+    claim.logs = [name for file in log_files() if (name := claim.name_of(file))]
     with claim.locked():
         claim.hides = secrets_of(hydras_environment(config))
         for file, written in configs.items():
@@ -49,8 +47,3 @@ def holding(claim: Claim, config: DictConfig) -> Iterator[None]:
                 write_text(file, text)
         claim.check([MANIFEST, RECIPE, REPORT, *claim.configs, *claim.logs])
         yield
-
-
-def _log_files() -> list[Path]:
-    handlers = (HydraConfig.get().job_logging or {}).get("handlers") or {}
-    return [Path(os.fspath(each.filename)) for each in handlers.values() if "filename" in each]

@@ -9,6 +9,7 @@ from hydra.types import RunMode
 
 from trainprep._cli.arguments import PASSED
 from trainprep._cli.job import Job
+from trainprep._cli.logs import logging_mistakes
 from trainprep._compat.hydra import (
     Hydra,
     folder_not_made,
@@ -32,6 +33,7 @@ def launch(arguments: argparse.Namespace) -> int:
     with (
         composer(document, overrides, folders, command=True) as (loader, name),
         no_list_asked_for(),
+        logging_mistakes("hydra.hydra_logging"),
     ):
         hydra = Hydra("trainprep", loader)
         GlobalHydra.instance().clear()

@@ -10,6 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log
 from omegaconf import DictConfig, OmegaConf
 
+from trainprep._cli.logs import logging_mistakes
 from trainprep._compat.hydra import no_list_asked_for
 from trainprep._recipe.secrets import Environment, hidden, named_in, redacted, secrets_of
 from trainprep._storage.secrets import hide_in_files
@@ -40,7 +41,7 @@ def start_logging(environment: Environment) -> None:
     hydra: Any = HydraConfig.get()
     for name in () if hydra.verbose is True else _HTTP_CLIENTS:
         logging.getLogger(name).setLevel(logging.WARNING)
-    with no_list_asked_for():
+    with no_list_asked_for(), logging_mistakes("hydra.job_logging"):
         configure_log(hydra.job_logging, hydra.verbose)
     if not (secrets := secrets_of(environment)):
         return

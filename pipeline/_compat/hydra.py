@@ -286,6 +286,12 @@ def folder_not_made(error: OSError) -> str | None:
     return None
 
 
+def in_logging_setup(error: Exception) -> bool:
+    """Whether the error was raised while Hydra set up logging."""
+    code = _JOB_WRITERS["configure_log"].__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 class _DropJobConfigs(Callback):
     """Takes the two whole configs out of a job's result, which the sweeper keeps to its end."""
 

@@ -408,3 +408,20 @@ class TestSweeps:
         sweep("seed=5,6", recipe=with_callbacks({**SAVER, "dirpath": dirpath}))
         files = [file for folder in folders for file in Path(folder).glob("*.ckpt")]
         assert [torch.load(file)["trainprep"]["recipe"]["seed"] for file in files] == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("override", "key", "cause"),
+    [
+        ("hydra.job_logging.root.level=LOUD", "job_logging", "LOUD"),
+        ("hydra.job_logging.handlers.file.filename=no/where.log", "job_logging", "where.log"),
+        ("hydra.job_logging.handlers.file.filename=3", "job_logging", "'file'"),
+        ("hydra.job_logging.handlers.file=3", "job_logging", "'file'"),
+        ("++hydra.hydra_logging.root.level=LOUD", "hydra_logging", "LOUD"),
+        ("hydra.verbose=3", "verbose", "true"),
+    ],
+)
+def test_wrong_logging_settings_are_a_mistake_in_the_recipe(capsys, override, key, cause):
+    run(LOGGED, override, status=2)
+    said = capsys.readouterr().err
+    assert said.startswith(f"hydra.{key}: ") and cause in said and "Traceback" not in said
