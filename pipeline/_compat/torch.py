@@ -140,11 +140,18 @@ def _fsdp_purpose() -> str:
     return ""
 
 
-def average_over_gloo(model: nn.Module) -> None:
-    """On a CPU, let FSDP2 divide gradients itself: the reduce-scatter of torch 2.8 only sums."""
+def adjust_fsdp(model: nn.Module) -> None:
+    """Work around two ways in which a model under FSDP2 would train wrongly, without an error."""
     for group in fsdp_parts(model.modules()):
         if hasattr(group, "fsdp_params") and group.device.type == "cpu":
-            group.force_sum_reduction_for_comms = True
+            group.force_sum_reduction_for_comms = True  # gloo's average in torch 2.8 only sums
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase) and is_under_fsdp(layer):
+            vars(layer)["flatten_parameters"] = _leave_in_place
+
+
+def _leave_in_place() -> None:
+    """cuDNN would move an RNN's gathered weights to a buffer that no later gather writes to."""
 
 
 def waited_for(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainprep._compat.lightning import synced_batchnorm, wrapped
-from trainprep._compat.torch import average_over_gloo, is_saved, is_under_fsdp
+from trainprep._compat.torch import adjust_fsdp, is_saved
 from trainprep._lightning.same_blocks import SameBlocks
 from trainprep._lightning.same_gradients import SameGradients
 from trainprep.core._errors import RecipeError, problem
@@ -31,8 +31,6 @@ class ShardSteps:
         self._group = trainer.strategy.device_mesh["data_parallel"].get_group()
         tree = Tree(trainer.lightning_module)
         self._units = [node.value for node in tree.modules if hasattr(node.value, "reshard")]
-        layers = (node.value for node in tree.modules)
-        self._rnns = [e for e in layers if isinstance(e, nn.RNNBase) and is_under_fsdp(e)]
         self._buffers: list[tuple[nn.Module, str]] = [
             (node.owner.value, node.name)
             for node in tree.tensors
@@ -44,12 +42,10 @@ class ShardSteps:
     def installed(self) -> Iterator[None]:
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         plugin = strategy.precision_plugin
-        average_over_gloo(module)  # also what lies outside the recipe's network
+        adjust_fsdp(module)  # also what lies outside the recipe's network
         with ExitStack() as undo:
             undo.enter_context(wrapped(plugin, "clip_grad_by_norm", _clip_by_norm))
             undo.enter_context(wrapped(plugin, "clip_grad_by_value", _clip_by_value))
-            for rnn in self._rnns:
-                undo.enter_context(wrapped(rnn, "flatten_parameters", _leave_in_place))
             if self._trainer.state.fn == "fit":
                 undo.enter_context(synced_batchnorm(strategy, module))
                 for optimizer in strategy.optimizers:
@@ -100,10 +96,6 @@ def _refuse_adafactor(optimizer: torch.optim.Optimizer) -> None:
 def unsuited_optimizer(name: str, *reasons: str) -> str:
     hint = "Take one that works element by element, such as AdamW or SGD."
     return problem("optimizer", f"{name} cannot step on sharded weights.", *reasons, hint)
-
-
-def _leave_in_place(flatten_parameters: Any) -> None:
-    """cuDNN would move an RNN's gathered weights to a buffer that no later gather writes to."""
 
 
 def _step_mixed_groups_singly(optimizer: torch.optim.Optimizer) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainprep._compat.torch import (
-    average_over_gloo,
+    adjust_fsdp,
     buffer_table,
     convert_tensors,
     parameter_table,
@@ -177,7 +177,7 @@ class Sharding:
         findings = self._own_values()
         self._refuse_new_ties()
         self._allocate(device)
-        average_over_gloo(self._model)
+        adjust_fsdp(self._model)
         shards = []
         for weight in self._weights:
             for tensor in weight.now():

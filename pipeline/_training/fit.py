@@ -1,9 +1,8 @@
 """The modes `prep`, `fit` and `test`: a recipe's stages, and what follows, under a Trainer."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -19,12 +18,11 @@ from trainprep._recipe.calls import (
     may_be_lightning,
 )
 from trainprep._recipe.targets import instantiate
-from trainprep._recipe.training import TrainingKeys, check_training
+from trainprep._recipe.training import check_training
 from trainprep._run.batches import check_source
 from trainprep._run.runner import Run
 from trainprep._run.task import make_task
 from trainprep._storage.claim import Claim
-from trainprep._storage.loading import runs_in
 from trainprep._storage.tested import tested_by
 from trainprep._training.callbacks import OwnBatches
 from trainprep._training.feeding import datamodule_for
@@ -36,7 +34,7 @@ from trainprep._training.packages import bound, package_for
 from trainprep._training.recording import Recorder
 from trainprep._training.repeats import Repeats
 from trainprep._training.result import Result
-from trainprep._training.resuming import resume_without_code
+from trainprep._training.resuming import resume_without_code, without_effect
 from trainprep._training.testing import evaluate
 from trainprep._training.trainer import make_trainer
 from trainprep.core._errors import Problems, RecipeError, problem
@@ -85,7 +83,7 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
             for text in repeats.warnings:
                 run.warn(run.recipe.steps[0], "repeated_samples", text)
             return
-        ignored = _overruled_by(resumed, run) if resumed else []
+        stored = read_ahead(resumed) if resumed else {}
         if resumed:
             resume_without_code(trainer)
         details: dict[str, Any] = {}
@@ -97,6 +95,7 @@ def run_with_trainer(run: Run, claim: Claim) -> None:
         ):
             trainer.fit(module, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
         if result is not None:
+            ignored = without_effect(run.recipe.stored, stored, trainer.global_step)
             details["warnings"] = [*details.get("warnings", []), *ignored, *repeats.warnings]
             result.record(details)
 
@@ -158,19 +157,3 @@ def _recipe_optimizer(
 
 def _no_optimizer() -> None:
     return None
-
-
-def _overruled_by(checkpoint: Path, run: Run) -> list[str]:
-    """A warning for each key that differs from the checkpoint's, whose state takes its place."""
-    warnings = []
-    for saved in runs_in(read_ahead(checkpoint)).values():
-        for key in ("optimizer", "scheduler"):
-            with suppress(ValueError):  # a value from the environment is saved unresolved
-                then, now = (
-                    getattr(TrainingKeys.model_validate({key: recipe.get(key)}), key)
-                    for recipe in (saved["recipe"], run.recipe.stored)
-                )
-                if then != now:
-                    text = "differs from the checkpoint's, but a resume restores the saved rates"
-                    warnings.append(f"{key}: {text}. To start anew, use `stages.build.weights`.")
-    return warnings

@@ -27,6 +27,19 @@ def files(result):
     return {str(p.relative_to(result.directory)) for p in found if p.parent.name != ".hydra"}
 
 
+def test_a_resume_with_a_new_limit_says_if_it_took_no_step(run):
+    stopped = run({**FIT, "trainer": {"max_epochs": 1, "max_steps": 1}})
+
+    def resumed(**trainer):
+        result = run({**FIT, "trainer": trainer, "ckpt_path": str(stopped.directory)})
+        training = result.job()["training"]
+        return training["steps"] > 1, "no step was taken" in str(training["warnings"])
+
+    assert resumed(max_epochs=1) == (False, True)
+    assert resumed(max_epochs=2) == (True, False)
+    assert resumed(max_epochs=1, max_steps=1) == (False, False)
+
+
 def test_prep_runs_only_the_stages_and_is_quiet(run, capfd, recwarn):
     result = run({**FIT, "data": {"_target_": f"{HERE}.ending", "how": "raise"}}, "mode=prep")
     assert result.metrics == {}
