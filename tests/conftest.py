@@ -1,5 +1,6 @@
 import gc
 import inspect
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ settings.load_profile("seeded")
 # As in the processes that tests start, which then round alike. The workers fill the cores.
 torch.set_num_threads(1)
 
+
+# A shell's background jobs ignore Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # With the default of 700, the collector spends its time on the libraries' million lasting objects.
 gc.set_threshold(50_000)

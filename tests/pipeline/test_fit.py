@@ -332,5 +332,5 @@ def test_fit_without_data_or_task_is_reported_without_lightning(tmp_path):
         "print(status, sorted(sys.modules.keys() & {'lightning', 'pytorch_lightning'}))"
     )
     done = python("-c", code, cwd=tmp_path, fresh=True)
-    assert done.stdout.strip() == "2 []"
+    assert done.stdout.splitlines()[1:] == ["2 []"]
     assert all(key in done.stderr for key in ("task: is", "data: is", "optimizer.momentun:"))

@@ -207,7 +207,7 @@ def test_a_folder_that_cannot_be_resumed_is_refused(tmp_path, monkeypatch, capsy
         "gone": "does not exist",
         "all": "Name one: all/old",
         "all/old/0": "inside a sweep",
-        "all/old": "from an older trainprep",
+        "all/old": "from trainprep 0.1.0",
         "run": "ckpt_path=run",
         "other": "holds no sweep",
         "busy": "in use by another run",

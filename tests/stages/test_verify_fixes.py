@@ -412,6 +412,7 @@ def test_a_resume_has_no_search(tried, tmp_path):
 def pasted(capsys):
     """The printed commands, as a shell would split them."""
     lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
+    lines = [line for line in lines if not line.startswith(f"trainprep {trainprep.__version__}:")]
     return [shlex.split(line)[1:] for line in lines if line.startswith("trainprep ")]
 
 

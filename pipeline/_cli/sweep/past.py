@@ -59,7 +59,7 @@ def past_jobs(sweep: Path) -> list[PastJob]:
             elif MANIFEST in files:
                 is_release |= "folder" not in read_record(directory / MANIFEST)
     if is_release and not jobs:
-        text = f"{sweep} is from an older trainprep, whose jobs did not note their identity."
+        text = f"{sweep} is from trainprep 0.1.0, whose jobs did not note their identity."
         hint = "Run the missing values as a new sweep, without --resume."
         raise RecipeError(problem("--resume", text, hint))
     return sorted(jobs, key=lambda job: job.number)
