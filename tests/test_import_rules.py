@@ -91,7 +91,7 @@ def test_imports_point_one_way():
 
 def test_the_core_imports_torch_only():
     allowed = ("trainprep.core", "trainprep._compat.torch", "trainprep._compat.lightning")
-    allowed += ("trainprep._compat.transformers",)
+    allowed += ("trainprep._compat.transformers", "trainprep._compat.shards")
     found = [name for module in modules("core") for name in beyond(module, *allowed)]
     assert found == ["trainprep.core._regex: regex"]  # on first use, for its time limit
 
@@ -103,6 +103,7 @@ def test_the_protocol_is_a_leaf():
 
 def test_a_stage_imports_the_core_the_protocol_and_itself():
     allowed = ("trainprep.core", "trainprep._protocol", "trainprep._compat.torch")
+    allowed += ("trainprep._compat.shards",)
     allowed += ("pydantic", "safetensors")
     found = []
     for module in modules("stages"):
@@ -194,7 +195,8 @@ def test_a_forward_is_watched_only_through_the_tracer():
 
     assert places(hooks, "core._trace.tracer") == []
     # A constructor is no forward.
-    assert places(is_mode, "core._trace.tracer", "core._construct", "_compat.torch") == []
+    compat = "_compat.torch", "_compat.shards"
+    assert places(is_mode, "core._trace.tracer", "core._construct", *compat) == []
     assert catches(hooks, "layer.register_forward_pre_hook(f)")
     assert catches(is_mode, "class Mine(TorchFunctionMode): pass")
 

@@ -11,13 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprep._compat.torch import (
-    before_sharding,
-    meta_as_cpu,
-    modules_in_calls,
-    reseed_quietly,
-    sparing_loops,
-)
+from trainprep._compat.shards import before_sharding
+from trainprep._compat.torch import meta_as_cpu, modules_in_calls, reseed_quietly, sparing_loops
 from trainprep._lightning.session import Session
 from trainprep._run.network import find_network
 from trainprep._run.ranks import current_ranks

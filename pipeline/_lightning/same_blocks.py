@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainprep._compat.torch import called_units
+from trainprep._compat.shards import called_units
 from trainprep.core import Listener, ModuleCall, trace
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._walk import Tree

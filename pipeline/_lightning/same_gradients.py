@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainprep._compat.torch import zeros_for_missing_gradients
+from trainprep._compat.shards import zeros_for_missing_gradients
 from trainprep.core._shards import is_dtensor
 from trainprep.core._walk import Tree
 

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainprep._compat.lightning import synced_batchnorm, wrapped
-from trainprep._compat.torch import adjust_fsdp, is_saved
+from trainprep._compat.shards import adjust_fsdp
+from trainprep._compat.torch import is_saved
 from trainprep._lightning.same_blocks import SameBlocks
 from trainprep._lightning.same_gradients import SameGradients
 from trainprep.core._errors import RecipeError, problem

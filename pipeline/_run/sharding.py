@@ -8,13 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import (
-    adjust_fsdp,
-    buffer_table,
-    convert_tensors,
-    parameter_table,
-    refused_a_scalar,
-)
+from trainprep._compat.shards import adjust_fsdp, refused_a_scalar
+from trainprep._compat.torch import buffer_table, convert_tensors, parameter_table
 from trainprep._protocol import Context, Finding, finding
 from trainprep._recipe import Step
 from trainprep.core._construct.deferred import MIN_BYTES, Deferred

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from trainprep._compat.torch import is_flat_shard
+from trainprep._compat.shards import is_flat_shard
 from trainprep.core._errors import RecipeError, listing, problem
 from trainprep.core._walk import Tree
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import copy_without_sharding
+from trainprep._compat.shards import copy_without_sharding
 from trainprep._storage.exporting import KEY, OTHERWISE
 from trainprep._storage.weights import State, without_wrappers
 from trainprep.core._errors import RecipeError, problem

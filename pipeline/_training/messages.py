@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from trainprep._compat import lightning
-from trainprep._compat.torch import met_a_shard, optimizer_refused_by_shards
+from trainprep._compat.shards import met_a_shard, optimizer_refused_by_shards
 from trainprep._lightning.shard_steps import unsuited_optimizer
 from trainprep._recipe.settings import Settings
 from trainprep._recipe.shard import shards

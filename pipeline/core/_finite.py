@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainprep._compat.torch import has_values, waited_for
+from trainprep._compat.shards import waited_for
+from trainprep._compat.torch import has_values
 from trainprep.core._families import in_family
 from trainprep.core._shards import is_dtensor, local
 from trainprep.core._walk import Node, Tree

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainprep._compat.torch import BeforeCollectives
+from trainprep._compat.shards import BeforeCollectives
 from trainprep.core._errors import TrainprepError
 
 

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainprep._compat.torch import has_values, waited_for
+from trainprep._compat.shards import waited_for
+from trainprep._compat.torch import has_values
 from trainprep.core._finite import share_of, without_partial_sums
 from trainprep.core._lockstep import exchange_device
 from trainprep.core._random import reseed

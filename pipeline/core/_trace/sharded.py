@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainprep._compat.torch import (
+from trainprep._compat.shards import (
     fsdp_parts,
     is_under_fsdp,
     kept_local_tensors,
