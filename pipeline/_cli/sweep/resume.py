@@ -180,7 +180,7 @@ class Resume:
         if written["subdir"] == "${hydra.job.num}":
             return []
         config, hosts = self._loader.job_config(self._config, overrides), HydraConfig.instance().cfg
-        config.hydra.job.num = config.hydra.job.id = number
+        config.hydra.job.num, config.hydra.job.id = number, str(number)
         try:
             HydraConfig.instance().set_config(config)
             folder = self._claim.directory / str(config.hydra.sweep.subdir)
