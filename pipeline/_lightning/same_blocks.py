@@ -14,6 +14,7 @@ import torch.distributed as dist
 from trainprep._compat.shards import called_units
 from trainprep.core import Listener, ModuleCall, trace
 from trainprep.core._errors import RecipeError, problem
+from trainprep.core._trace.sharded import fsdp_units
 from trainprep.core._walk import Tree
 
 #: Each comparison waits for the device, so only the first training batches have one at each block.
@@ -24,7 +25,7 @@ class SameBlocks(Listener):
     def __init__(self, trainer: Any) -> None:
         self._module, self._device = trainer.lightning_module, trainer.strategy.root_device
         tree = Tree(self._module, tensors=False)
-        units = [node for node in tree.modules if hasattr(node.value, "reshard")]
+        units = fsdp_units(tree)
         self._units, self._paths = [node.value for node in units], [node.path for node in units]
         self._left = BATCHES
 

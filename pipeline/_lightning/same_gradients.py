@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from trainprep._compat.shards import zeros_for_missing_gradients
 from trainprep.core._shards import is_dtensor
+from trainprep.core._trace.sharded import fsdp_units
 from trainprep.core._walk import Tree
 
 
@@ -19,7 +20,7 @@ class SameGradients:
     def __init__(self, trainer: Any, group: Any) -> None:
         self._group, self._device = group, trainer.strategy.root_device
         tree = Tree(trainer.lightning_module)
-        self._units = [node.value for node in tree.modules if hasattr(node.value, "reshard")]
+        self._units = [node.value for node in fsdp_units(tree)]
         self._parameters = [node.value for node in tree.parameters if node.registered]
 
     def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from trainprep._lightning.same_blocks import SameBlocks
 from trainprep._lightning.same_gradients import SameGradients
 from trainprep.core._errors import RecipeError, problem
 from trainprep.core._shards import is_dtensor, local
+from trainprep.core._trace.sharded import fsdp_units
 from trainprep.core._walk import Tree
 
 
@@ -31,7 +32,7 @@ class ShardSteps:
         self._trainer, self._by_recipe = trainer, by_recipe
         self._group = trainer.strategy.device_mesh["data_parallel"].get_group()
         tree = Tree(trainer.lightning_module)
-        self._units = [node.value for node in tree.modules if hasattr(node.value, "reshard")]
+        self._units = [node.value for node in fsdp_units(tree)]
         self._buffers: list[tuple[nn.Module, str]] = [
             (node.owner.value, node.name)
             for node in tree.tensors

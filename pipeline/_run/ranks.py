@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from trainprep._compat.torch import default_store
 from trainprep.core._errors import RecipeError, problem
-from trainprep.core._lockstep import note_rank, portable
+from trainprep.core._lockstep import has_other_ranks, note_rank, portable
 
 SEED_WAIT_SECONDS = 20.0
 _seeds_asked: Counter[str] = Counter()
@@ -95,7 +95,7 @@ def is_distributed() -> bool:
 
 def current_ranks() -> Ranks:
     """In torch's fake process group there is nobody to exchange with."""
-    has_others = is_distributed() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
+    has_others = has_other_ranks() and dist.get_backend() != "fake"
     return Group() if has_others else Ranks()
 
 

@@ -16,7 +16,7 @@ from trainprep._compat.shards import (
 )
 from trainprep.core._shards import is_dtensor
 from trainprep.core._trace.snapshot import Snapshot, kept_attributes
-from trainprep.core._walk import OWN_PREFIX, Tree
+from trainprep.core._walk import OWN_PREFIX, Node, Tree
 
 _SHARD = f"{OWN_PREFIX}_shard"
 
@@ -30,6 +30,11 @@ def holds_shards(tree: Tree) -> bool:
 
 def uses_fsdp(tree: Tree) -> bool:
     return bool(fsdp_parts(node.value for node in tree.modules))
+
+
+def fsdp_units(tree: Tree) -> list[Node]:
+    """The modules that `fully_shard` was called on."""
+    return [node for node in tree.modules if hasattr(node.value, "reshard")]
 
 
 def is_gathered_from_outside(tree: Tree) -> bool:
